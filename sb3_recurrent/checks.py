@@ -1,0 +1,70 @@
+"""Small checks of user input. Each returns the value as the rest of the code wants it, or raises an error that names it."""
+
+import difflib
+import math
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import numpy as np
+
+
+def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:
+    """A finite number in `[low, high]`. Text counts too, since YAML reads `3e-4` as text."""
+    try:
+        if isinstance(value, bool):
+            raise TypeError
+        result = float(value)
+    except (TypeError, ValueError):
+        raise TypeError(f"`{name}` must be a number, got {value!r}.") from None
+    if not math.isfinite(result):
+        raise ValueError(f"`{name}` must be a finite number, got {value!r}.")
+    if not low <= result <= high:
+        bounds = f"at least {low:g}" if high == math.inf else f"between {low:g} and {high:g}"
+        raise ValueError(f"`{name}` must be {bounds}, got {value!r}.")
+    return result
+
+
+def positive(name: str, value: Any) -> float:
+    if (result := number(name, value)) <= 0:
+        raise ValueError(f"`{name}` must be greater than 0, got {value!r}.")
+    return result
+
+
+def fraction(name: str, value: Any) -> float:
+    return number(name, value, 0, 1)
+
+
+def count(name: str, value: Any, low: int = 1) -> int:
+    """A whole number of at least `low`, however it is written: `128`, `128.0`, `"1e5"`."""
+    if not (result := number(name, value, low)).is_integer():
+        raise ValueError(f"`{name}` must be a whole number, got {value!r}.")
+    return int(result)
+
+
+def flag(name: str, value: Any) -> bool:
+    """A truth value. The text `"False"` would be true to Python, so text is read for what it says."""
+    if isinstance(value, str) and value.lower() in ("true", "false"):
+        return value.lower() == "true"
+    if isinstance(value, int | np.integer | np.bool_) and value in (0, 1):
+        return bool(value)
+    raise TypeError(f"`{name}` must be True or False, got {value!r}.")
+
+
+def choice(name: str, value: Any, choices: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(
+            f"`{name}` must be one of {', '.join(map(repr, choices))}; got {value!r}.{suggestion(value, choices)}"
+        )
+    return value
+
+
+def known_names(what: str, names: Iterable[str], known: Collection[str]) -> None:
+    for name in names:
+        if name not in known:
+            hint = suggestion(name, known) or f" The choices are: {', '.join(sorted(known))}."
+            raise TypeError(f"Unknown {what} `{name}`.{hint}")
+
+
+def suggestion(misspelt: Any, known: Collection[str]) -> str:
+    matches = difflib.get_close_matches(str(misspelt), list(known), n=1)
+    return f" Did you mean `{matches[0]}`?" if matches else ""

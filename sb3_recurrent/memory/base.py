@@ -1,0 +1,87 @@
+"""The interface that every memory implements."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from sb3_recurrent.sequences import invert, pack, take
+
+State = tuple[Tensor, ...]
+"""What a memory carries from step to step: tensors of any dtype, with the batch on axis 1."""
+
+Lengths = np.ndarray | Tensor | Sequence[int]
+
+
+class Memory(nn.Module, ABC):
+    """A function of a sequence so far. It knows nothing of episodes: no sequence that it is given contains a reset.
+
+    A memory is built as `cls(input_size, **memory_kwargs)`. A subclass supplies `output_size`, `initial_state` and `step`.
+    The other methods have defaults that work, and are there to be made faster or leaner.
+    """
+
+    output_size: int
+
+    @abstractmethod
+    def initial_state(self, batch_size: int) -> State:
+        """The state before a first step. It is a constant: no gradient reaches it."""
+
+    @abstractmethod
+    def step(self, x: Tensor, state: State) -> tuple[Tensor, State]:
+        """Read one step `[E, F]` of each sequence; return `[E, output_size]` and a new state, leaving the old one as it is.
+
+        Write it in plain torch, without branches on values: it is what ONNX exports and second derivatives go through.
+        """
+
+    def unroll(self, x: Tensor, state: State, lengths: Lengths) -> tuple[Tensor, State]:
+        """Read the real steps `[N, F]` of `B` sequences, one sequence after another, each from its own starting state.
+
+        Returns the outputs `[N, output_size]` and each sequence's state after its last step.
+        """
+        order, rows, sizes = pack(np.asarray(lengths))
+        state = select_states(state, order)
+        outputs, finished = [], []
+        for x_now, still_running in zip(take(x, rows).split(sizes.tolist()), [*sizes[1:], 0], strict=True):
+            y, state = self.step(x_now, state)
+            outputs.append(y)
+            if still_running < len(x_now):
+                finished.append(tuple(part[:, still_running:] for part in state))
+                state = tuple(part[:, :still_running] for part in state)
+        return take(torch.cat(outputs), invert(rows)), select_states(join_states(finished[::-1]), invert(order))
+
+    @classmethod
+    def unroll_many(
+        cls, memories: Sequence["Memory"], inputs: Sequence[Tensor], states: Sequence[State], lengths: np.ndarray
+    ) -> list[Tensor]:
+        """The outputs alone of like memories over the same sequences: all that training needs, and a chance to share work."""
+        return [memory.unroll(x, state, lengths)[0] for memory, x, state in zip(memories, inputs, states, strict=True)]
+
+    def record(self, state: State) -> State:
+        """What to store of `state` at each step so that `restore` can rebuild it, with the batch on axis 1."""
+        return state
+
+    def restore(self, first: State, records: State, steps: np.ndarray, columns: np.ndarray) -> State:
+        """The states that went into step `steps[b]` of batch column `columns[b]`, as one batch.
+
+        `first` is the whole state that went into step 0. `records` holds `record` of the state that went into each step,
+        after any reset, joined along axis 1: step `t` of column `e` is at `t * E + e`.
+        """
+        return select_states(records, steps * first[0].shape[1] + columns)
+
+
+def select_states(state: State, columns: np.ndarray) -> State:
+    return tuple(take(part, columns, axis=1) for part in state)
+
+
+def join_states(states: Sequence[State]) -> State:
+    return tuple(torch.cat(parts, dim=1) for parts in zip(*states, strict=True))
+
+
+def reset_where(starts: Tensor, initial: State, state: State) -> State:
+    """`initial` in the columns where `starts` `[E]` is true, and `state` in the others."""
+    return tuple(
+        torch.where(starts.reshape(1, -1, *[1] * (part.ndim - 2)), fresh, part)
+        for fresh, part in zip(initial, state, strict=True)
+    )

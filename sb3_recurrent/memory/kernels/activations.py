@@ -1,0 +1,36 @@
+"""Sigmoid and tanh in arithmetic that vectorises, within 2e-7 of the true value. NaN in gives NaN out."""
+
+import math
+
+import numpy as np
+
+from sb3_recurrent.memory.kernels.compiler import inlined
+
+ONE, TWO = np.float32(1), np.float32(2)
+_SATURATED = np.float32(30)
+_LOG_2, _PER_LOG_2 = np.float32(math.log(2)), np.float32(1 / math.log(2))
+# Adding this rounds a float32 to a whole number n, and leaves the exponent field of 2 ** n in its lowest bits.
+_ROUNDER = np.float32(1.5 * 2**23 + 127)
+_C2, _C3, _C4, _C5, _C6 = (np.float32(1 / math.factorial(power)) for power in range(2, 7))
+
+
+@inlined
+def _exp(x: np.float32) -> np.float32:
+    """`exp(x) = 2 ** n * exp(r)` with `|r| <= log(2) / 2`, where seven terms of the series are enough."""
+    rounded = x * _PER_LOG_2 + _ROUNDER
+    r = x - (rounded - _ROUNDER) * _LOG_2
+    power_of_two = np.int32(np.float32(rounded).view(np.int32) << 23).view(np.float32)
+    return power_of_two * (ONE + r * (ONE + r * (_C2 + r * (_C3 + r * (_C4 + r * (_C5 + r * _C6))))))
+
+
+@inlined
+def sigmoid(x: np.float32) -> np.float32:
+    # Comparisons keep NaN, where min and max might drop it.
+    x = _SATURATED if x > _SATURATED else x
+    x = -_SATURATED if x < -_SATURATED else x
+    return ONE / (ONE + _exp(-x))
+
+
+@inlined
+def tanh(x: np.float32) -> np.float32:
+    return TWO * sigmoid(TWO * x) - ONE

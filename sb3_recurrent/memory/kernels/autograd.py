@@ -1,0 +1,65 @@
+"""The bridge between a compiled kernel and torch's autograd."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from sb3_recurrent.sequences import Packing
+
+T = TypeVar("T")
+Arrays = tuple[np.ndarray, ...]
+
+
+class Kernel(NamedTuple):
+    forward: Callable[..., Arrays]
+    backward: Callable[..., Arrays]
+    run_jobs: Callable[[Sequence[Callable[[], Arrays]]], list[Arrays]]
+
+    def run(self, packing: Packing, lanes: Sequence[Sequence[Tensor]], n_outputs: int) -> list[Sequence[Tensor]]:
+        """The differentiable outputs for each lane's inputs. Lanes are independent, and run at once."""
+        outputs = _KernelFunction.apply(self, packing, len(lanes), n_outputs, *(tensor for lane in lanes for tensor in lane))
+        return _by_lane(outputs, len(lanes))
+
+
+class _KernelFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, kernel: Kernel, packing: Packing, n_lanes: int, n_outputs: int, *inputs: Tensor
+    ) -> tuple[Tensor, ...]:
+        lanes = _by_lane(inputs, n_lanes)
+        results = kernel.run_jobs([partial(kernel.forward, *packing, *_arrays(lane)) for lane in lanes])
+        outputs, saved = [], []
+        for lane, result in zip(lanes, results, strict=True):
+            outputs += map(torch.from_numpy, result[:n_outputs])
+            saved += [*lane, *map(torch.from_numpy, result[n_outputs:])]
+        ctx.kernel, ctx.packing, ctx.n_lanes = kernel, packing, n_lanes
+        ctx.save_for_backward(*saved)
+        return tuple(outputs)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *output_gradients: Tensor) -> tuple[Tensor | None, ...]:
+        needs = ctx.needs_input_grad[4:]
+        lanes = zip(*(_by_lane(items, ctx.n_lanes) for items in (needs, ctx.saved_tensors, output_gradients)), strict=True)
+        jobs = [
+            partial(ctx.kernel.backward, *ctx.packing, needed[0], *_arrays(saved), *_arrays(incoming))
+            for needed, saved, incoming in lanes
+        ]
+        gradients = (gradient for result in ctx.kernel.run_jobs(jobs) for gradient in result)
+        wanted = (torch.from_numpy(gradient) if needed else None for gradient, needed in zip(gradients, needs, strict=True))
+        return None, None, None, None, *wanted
+
+
+def _arrays(tensors: Sequence[Tensor]) -> list[np.ndarray]:
+    # Autograd is off in `forward` and `backward`, so parameters convert without a detach.
+    return [tensor.contiguous().numpy() for tensor in tensors]
+
+
+def _by_lane(items: Sequence[T], n_lanes: int) -> list[Sequence[T]]:
+    size = len(items) // n_lanes
+    return [items[lane * size : (lane + 1) * size] for lane in range(n_lanes)]

@@ -1,0 +1,58 @@
+"""How kernels are compiled: once, aloud, and into a cache."""
+
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numba
+from numba.core import event
+
+if numba.config.DISABLE_JIT:
+    raise ImportError("NUMBA_DISABLE_JIT is set")
+
+# Of the fast-math licences only fused multiply-add: the others would swallow NaN or reorder the rounding in `exp`.
+_OPTIONS = {"nogil": True, "error_model": "numpy", "fastmath": {"contract"}}
+
+VECTOR = numba.float32[::1]
+MATRIX = numba.float32[:, ::1]
+STRIDED = numba.float32[:, :]
+BLOCKS = numba.float32[:, :, ::1]
+INDICES = numba.int64[::1]
+PACKING = (INDICES, INDICES, INDICES)
+
+
+def cached(decorator: Callable[..., Any], function: Callable[..., Any]) -> Any:
+    """Apply a numba decorator with its cache, which lies beside the source or else in the user's cache folder."""
+    try:
+        return decorator(cache=True)(function)
+    except (RuntimeError, OSError):  # Nowhere to write: compile in every process.
+        return decorator(cache=False)(function)
+
+
+def compiled(*argument_types: Any, reorder_sums: bool = False) -> Callable[[Callable[..., Any]], Any]:
+    """Compile a function now, for these argument types alone. A loop that sums needs `reorder_sums` to be vectorised."""
+    options = _OPTIONS | ({"fastmath": {"contract", "reassoc"}} if reorder_sums else {})
+    return lambda function: cached(lambda cache: numba.njit(argument_types, cache=cache, **options), function)
+
+
+def inlined(function: Callable[..., Any]) -> Any:
+    """Compile a scalar function into its callers, so that their loops can be vectorised."""
+    return numba.njit(forceinline=True, **_OPTIONS)(function)
+
+
+class _Announcer(event.Listener):
+    def __init__(self, name: str) -> None:
+        self.message = f"sb3_recurrent: compiling the {name} kernel for this processor. It takes some seconds and is cached.\n"
+
+    def on_start(self, _: event.Event) -> None:
+        sys.stderr.write(self.message)
+        self.message = ""
+
+    def on_end(self, _: event.Event) -> None:
+        pass
+
+
+def announce_compiling(name: str) -> AbstractContextManager[Any]:
+    """Print one line if anything inside has to be compiled rather than read from the cache."""
+    return event.install_listener("numba:compile", _Announcer(name))

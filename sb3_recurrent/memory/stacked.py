@@ -1,0 +1,106 @@
+"""What the classic recurrences share: layers of cells, run by a compiled kernel where one applies."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import ClassVar, cast
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from sb3_recurrent.checks import choice, count, fraction
+from sb3_recurrent.memory.base import Lengths, Memory, State
+from sb3_recurrent.memory.kernels import Kernel, load_kernel
+from sb3_recurrent.sequences import pack
+
+INITS = ("long", "torch")
+
+
+class StackedMemory(Memory):
+    """Layers of cells whose state is `n_parts` tensors of `[n_layers, B, hidden_size]`."""
+
+    kernel_name: ClassVar[str]
+    n_parts: ClassVar[int]
+
+    def __init__(self, hidden_size: int, n_layers: int, init: str, dropout: float = 0.0) -> None:
+        super().__init__()
+        self.output_size = self.hidden_size = count("hidden_size", hidden_size)
+        self.n_layers = count("n_layers", n_layers)
+        self.init = choice("init", init, INITS)
+        self.dropout = fraction("dropout", dropout)
+
+    @abstractmethod
+    def layer_weights(self, layer: int) -> Sequence[Tensor]:
+        """One layer's weights, in the order that `cell` and the kernel take them."""
+
+    @abstractmethod
+    def cell(self, x: Tensor, state: State, weights: Sequence[Tensor]) -> tuple[Tensor, State]:
+        """One step of one layer, whose state is `n_parts` tensors of `[E, hidden_size]`."""
+
+    def initial_state(self, batch_size: int) -> State:
+        weight = self.layer_weights(0)[0]
+        return tuple(weight.new_zeros(self.n_layers, batch_size, self.hidden_size) for _ in range(self.n_parts))
+
+    def step(self, x: Tensor, state: State) -> tuple[Tensor, State]:
+        layer_states = []
+        for layer in range(self.n_layers):
+            x, layer_state = self.cell(self._layer_input(x, layer), _layer_of(state, layer), self.layer_weights(layer))
+            layer_states.append(layer_state)
+        return x, _stack_layers(layer_states)
+
+    def unroll(self, x: Tensor, state: State, lengths: Lengths) -> tuple[Tensor, State]:
+        lengths = np.asarray(lengths, dtype=np.int64)
+        if kernel := self._kernel_for(x):
+            (y,), (layer_states,) = _unroll_compiled(kernel, [self], [x], [state], lengths)
+            return y, _stack_layers(layer_states)
+        return self._unroll_in_torch(x, state, lengths)
+
+    @classmethod
+    def unroll_many(
+        cls, memories: Sequence[Memory], inputs: Sequence[Tensor], states: Sequence[State], lengths: np.ndarray
+    ) -> list[Tensor]:
+        stacks = cast(Sequence[StackedMemory], memories)
+        if kernel := stacks[0]._kernel_for(inputs[0]):
+            return _unroll_compiled(kernel, stacks, inputs, states, lengths)[0]
+        return [stack._outputs_in_torch(x, state, lengths) for stack, x, state in zip(stacks, inputs, states, strict=True)]
+
+    def _kernel_for(self, x: Tensor) -> Kernel | None:
+        return load_kernel(self.kernel_name) if x.is_cpu and x.dtype == torch.float32 else None
+
+    def _unroll_in_torch(self, x: Tensor, state: State, lengths: np.ndarray) -> tuple[Tensor, State]:
+        return Memory.unroll(self, x, state, lengths)
+
+    def _outputs_in_torch(self, x: Tensor, state: State, lengths: np.ndarray) -> Tensor:
+        return self._unroll_in_torch(x, state, lengths)[0]
+
+    def _layer_input(self, x: Tensor, layer: int) -> Tensor:
+        return functional.dropout(x, self.dropout, self.training) if layer and self.dropout else x
+
+
+def _unroll_compiled(
+    kernel: Kernel, stacks: Sequence[StackedMemory], inputs: Sequence[Tensor], states: Sequence[State], lengths: np.ndarray
+) -> tuple[list[Tensor], list[list[State]]]:
+    """Each memory's outputs, and its final state layer by layer. One call runs a layer of all the memories."""
+    packing = pack(lengths)
+    outputs = list(inputs)
+    finals: list[list[State]] = [[] for _ in stacks]
+    for layer in range(stacks[0].n_layers):
+        lanes = [
+            (stack._layer_input(x, layer), *_layer_of(state, layer), *stack.layer_weights(layer))
+            for stack, x, state in zip(stacks, outputs, states, strict=True)
+        ]
+        for lane, (y, *final) in enumerate(kernel.run(packing, lanes, n_outputs=1 + stacks[0].n_parts)):
+            outputs[lane] = y
+            finals[lane].append(tuple(final))
+    return outputs, finals
+
+
+def _layer_of(state: State, layer: int) -> State:
+    return tuple(part[layer] for part in state)
+
+
+def _stack_layers(layer_states: Sequence[State]) -> State:
+    if len(layer_states) == 1:
+        return tuple(part.unsqueeze(0) for part in layer_states[0])
+    return tuple(torch.stack(parts) for parts in zip(*layer_states, strict=True))

@@ -1,0 +1,45 @@
+"""Memories that torch itself has a fused module for, which serves wherever the compiled kernel does not."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+
+from sb3_recurrent.memory.base import State, select_states
+from sb3_recurrent.memory.kernels import Kernel
+from sb3_recurrent.memory.stacked import StackedMemory
+from sb3_recurrent.sequences import group_by_length, invert, pack, pad, take, unpad
+
+
+class TorchRnnMemory(StackedMemory):
+    rnn: nn.RNNBase
+
+    def layer_weights(self, layer: int) -> Sequence[Tensor]:
+        rnn = self.rnn
+        names = ("weight_ih", "weight_hh", "bias_ih", "bias_hh") if rnn.bias else ("weight_ih", "weight_hh")
+        return [getattr(rnn, f"{name}_l{layer}") for name in names]
+
+    def _kernel_for(self, x: Tensor) -> Kernel | None:
+        return super()._kernel_for(x) if self.rnn.bias else None
+
+    def _unroll_in_torch(self, x: Tensor, state: State, lengths: np.ndarray) -> tuple[Tensor, State]:
+        order, rows, sizes = pack(lengths)
+        y, final = self._call_rnn(PackedSequence(take(x, rows), torch.from_numpy(sizes)), select_states(state, order))
+        return take(y.data, invert(rows)), select_states(final, invert(order))
+
+    def _outputs_in_torch(self, x: Tensor, state: State, lengths: np.ndarray) -> Tensor:
+        if x.is_cuda:
+            return super()._outputs_in_torch(x, state, lengths)
+        # Only cuDNN fuses packed sequences. Elsewhere padded groups are several times faster, but lose the final states.
+        groups = group_by_length(lengths)
+        outputs = []
+        for members, rows in groups:
+            y, _ = self._call_rnn(pad(take(x, rows), lengths[members]), select_states(state, members))
+            outputs.append(unpad(y, lengths[members]))
+        return take(torch.cat(outputs), invert(np.concatenate([group.rows for group in groups])))
+
+    def _call_rnn(self, x: Tensor | PackedSequence, state: State) -> tuple[Tensor, State]:
+        y, final = self.rnn(x, state if self.n_parts > 1 else state[0])
+        return y, final if self.n_parts > 1 else (final,)
