@@ -1,0 +1,60 @@
+"""What the buffer hands to the policy."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sb3_recurrent.memory import State
+from sb3_recurrent.sequences import pad, padding_mask
+
+
+class RNNStates(NamedTuple):
+    """The actor's and the critic's memory states. A critic without a memory of its own repeats the actor's."""
+
+    pi: State
+    vf: State
+
+
+def map_parts(function: Callable[[Any], Any], field: Any) -> Any:
+    """Apply a function to an array, or to each array of a Dict observation."""
+    return {key: function(part) for key, part in field.items()} if isinstance(field, dict) else function(field)
+
+
+@dataclass(frozen=True)
+class _Batch:
+    fields: dict[str, Any]
+    states: RNNStates
+    """The state that each of the `B` sequences starts from."""
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return vars(self)["fields"][name]
+        except KeyError:
+            raise AttributeError(f"The batch has no field `{name}`.") from None
+
+
+@dataclass(frozen=True)
+class PaddedBatch(_Batch):
+    """A batch whose fields are `[T, B, ...]`."""
+
+    mask: Tensor
+    """`[T, B]`: true at real steps."""
+
+
+@dataclass(frozen=True)
+class SequenceBatch(_Batch):
+    """The real steps `[N, ...]` of `B` sequences, one sequence after another.
+
+    Fields read as attributes. A rollout's are `observations`, `actions`, `old_values`, `old_log_prob`, `advantages`,
+    `returns`, and whatever else was added to the buffer.
+    """
+
+    lengths: np.ndarray
+
+    def padded(self) -> PaddedBatch:
+        fields = {name: map_parts(lambda part: pad(part, self.lengths), field) for name, field in self.fields.items()}
+        return PaddedBatch(fields, self.states, torch.as_tensor(padding_mask(self.lengths), device=self.states.pi[0].device))

@@ -1,0 +1,77 @@
+"""Tuple and nested Dict spaces as flat Dicts, whose keys are paths such as `"0"` or `"robot/joints"`."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import gymnasium as gym
+from gymnasium import spaces
+
+_Path = tuple[str | int, ...]
+
+
+def is_nested(space: spaces.Space) -> bool:
+    """Whether the space has more structure than SB3 can take, which is one level of Dict."""
+    if isinstance(space, spaces.Dict):
+        return any(isinstance(part, spaces.Dict | spaces.Tuple) for part in space.values())
+    return isinstance(space, spaces.Tuple)
+
+
+def leaves(space: spaces.Space) -> dict[str, spaces.Space]:
+    """The space's simple parts, in its own order."""
+    found = list(_walk(space))
+    by_key = {_key(path): part for path, part in found}
+    if len(by_key) < len(found):
+        raise ValueError(f"Two parts of {space} have the same path once keys are joined by '/'. Rename one of them.")
+    return by_key
+
+
+def flatten(space: spaces.Space, value: Any) -> dict[str, Any]:
+    """The parts of a value of `space`, under the keys of `leaves(space)`. Parts that it lacks are left out."""
+    parts = {}
+    for path, _ in _walk(space):
+        part = value
+        try:
+            for step in path:
+                part = part[step]
+        except (KeyError, IndexError, TypeError):
+            continue
+        parts[_key(path)] = part
+    return parts
+
+
+def unflatten(space: spaces.Space, parts: Mapping[str, Any], path: _Path = ()) -> Any:
+    """The inverse of `flatten`."""
+    if isinstance(space, spaces.Dict):
+        return {key: unflatten(part, parts, (*path, key)) for key, part in space.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(unflatten(part, parts, (*path, index)) for index, part in enumerate(space))
+    return parts[_key(path)]
+
+
+def _walk(space: spaces.Space, path: _Path = ()) -> Iterator[tuple[_Path, spaces.Space]]:
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        for step, part in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
+            yield from _walk(part, (*path, step))
+    else:
+        yield path, space
+
+
+def _key(path: _Path) -> str:
+    return "/".join(map(str, path))
+
+
+class FlattenNestedObservation(gym.ObservationWrapper, gym.utils.RecordConstructorArgs):
+    """Turn Tuple and nested Dict observations into a flat Dict. Other observations pass unchanged.
+
+    The algorithms apply it to a single environment themselves. SB3's `make_vec_env` needs it as `wrapper_class`.
+    """
+
+    def __init__(self, env: gym.Env) -> None:
+        gym.utils.RecordConstructorArgs.__init__(self)
+        gym.ObservationWrapper.__init__(self, env)
+        self._is_needed = is_nested(env.observation_space)
+        if self._is_needed:
+            self.observation_space = spaces.Dict(leaves(env.observation_space))
+
+    def observation(self, observation: Any) -> Any:
+        return flatten(self.env.observation_space, observation) if self._is_needed else observation

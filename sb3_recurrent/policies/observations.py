@@ -1,0 +1,166 @@
+"""Between an observation space and the network: nesting, `start` offsets, one-hot codes and images."""
+
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from stable_baselines3.common.preprocessing import is_image_space, is_image_space_channels_first, maybe_transpose
+from stable_baselines3.common.vec_env import VecTransposeImage
+from torch import Tensor, nn
+
+from sb3_recurrent.envs.nested import flatten, is_nested, leaves
+
+_Categorical = spaces.Discrete | spaces.MultiDiscrete
+
+
+def flat_space(space: spaces.Space) -> spaces.Space:
+    """The space as a model's own `VecEnv` shows it: at most one level of Dict. Flattened images have their channels first."""
+    if not is_nested(space):
+        return space
+
+    def channels_first(part: Any) -> spaces.Space:
+        is_last = is_image_space(part) and not is_image_space_channels_first(part)
+        return VecTransposeImage.transpose_space(part) if is_last else part
+
+    return spaces.Dict({key: channels_first(part) for key, part in leaves(space).items()})
+
+
+class _Part(nn.Module):
+    """A Box or MultiBinary space."""
+
+    def __init__(self, space: spaces.Space) -> None:
+        super().__init__()
+        self.space = self.network_space = space
+        self.shape = space.shape or ()
+
+    def encode(self, values: Tensor) -> Tensor:
+        return values.float()
+
+    def faults(self, values: np.ndarray) -> np.ndarray | None:
+        """Which entries the network cannot take, or `None` if it can take all."""
+        if values.dtype.kind != "f" or (finite := np.isfinite(values)).all():
+            return None
+        return ~finite
+
+
+class _Image(_Part):
+    def __init__(self, space: spaces.Space, memory_format: torch.memory_format) -> None:
+        super().__init__(space)
+        self.memory_format = memory_format
+
+    def encode(self, values: Tensor) -> Tensor:
+        return values.to(torch.float32, memory_format=self.memory_format, copy=True).div_(255)
+
+
+class _Categories(_Part):
+    columns: Tensor
+    symbols: Tensor
+
+    def __init__(self, space: _Categorical) -> None:
+        super().__init__(space)
+        sizes = space.n if isinstance(space, spaces.Discrete) else space.nvec
+        self.low, self.high = space.start, space.start + (sizes - 1)
+        sizes = np.ravel(sizes).tolist()
+        self.network_space = spaces.Discrete(sizes[0]) if isinstance(space, spaces.Discrete) else spaces.MultiDiscrete(sizes)
+        # Entry j of the one-hot code says whether the observation's entry `columns[j]` equals `symbols[j]`.
+        symbols = [
+            start + symbol for start, size in zip(np.ravel(space.start).tolist(), sizes, strict=True) for symbol in range(size)
+        ]
+        self.register_buffer("symbols", torch.tensor(symbols), persistent=False)
+        self.register_buffer("columns", torch.tensor(np.repeat(range(len(sizes)), sizes)), persistent=False)
+
+    def encode(self, values: Tensor) -> Tensor:
+        return (values.reshape(values.shape[0], -1).index_select(1, self.columns) == self.symbols).float()
+
+    def faults(self, values: np.ndarray) -> np.ndarray | None:
+        valid = (values >= self.low) & (values <= self.high)
+        if values.dtype.kind == "f":
+            valid &= values == np.floor(values)
+        return None if valid.all() else ~valid
+
+
+class ObservationAdapter(nn.Module):
+    """`channels_last` is faster for convolutions, but breaks an extractor that calls `.view` on their result."""
+
+    def __init__(self, space: spaces.Space, normalize_images: bool = True, channels_last: bool = False) -> None:
+        super().__init__()
+        self.user_space, self.space = space, flat_space(space)
+        self.is_dict = isinstance(self.space, spaces.Dict)
+        memory_format = torch.channels_last if channels_last else torch.contiguous_format
+        self.parts = {key: _part_for(part, normalize_images, memory_format) for key, part in leaves(self.space).items()}
+        self.part_modules = nn.ModuleList(self.parts.values())  # So that their tensors follow the policy's device.
+
+    def network_space(self, without: Collection[str] = ()) -> spaces.Space:
+        """The space that a feature extractor is built for."""
+        if not self.is_dict:
+            return self.parts[""].network_space
+        return spaces.Dict([(key, part.network_space) for key, part in self.parts.items() if key not in without])
+
+    def encode(self, obs: Any) -> Any:
+        """A batch of observations as the floats that a feature extractor takes."""
+        if self.is_dict:
+            return {key: self.parts[key].encode(values) for key, values in obs.items()}
+        return self.parts[""].encode(obs)
+
+    def find_fault(self, obs: Any) -> tuple[int, str] | None:
+        """The first row of a batch that holds NaN, an infinity or an unknown category, and a phrase that describes it."""
+        for key, values in obs.items() if self.is_dict else [("", obs)]:
+            if (faults := self.parts[key].faults(values)) is not None:
+                row, *index = np.argwhere(faults)[0].tolist()
+                place = (f"[{key!r}]" if key else "") + (str(index) if index else "")
+                return row, f"observation{place} is {values[(row, *index)]}, which {self.parts[key].space} does not allow"
+        return None
+
+    def to_batch(self, obs: Any, optional_keys: Collection[str] = ()) -> tuple[Any, bool]:
+        """A user's observation, or batch of them, as a checked batch; and whether it was a batch already."""
+        given = self._by_key(obs)
+        if missing := [key for key in self.parts if key not in given and key not in optional_keys]:
+            raise ValueError(f"The observation lacks {missing}. The model's observation space is {self.user_space}.")
+        arrays = {key: self._as_array(key, given[key]) for key in self.parts if key not in optional_keys}
+        batch_shapes = {key: values.shape[: values.ndim - len(self.parts[key].shape)] for key, values in arrays.items()}
+        batch_shape, *others = set(batch_shapes.values())
+        if others:
+            raise ValueError(f"The observation's parts are for different numbers of environments: {batch_shapes}.")
+        arrays = {key: values if batch_shape else values[None] for key, values in arrays.items()}
+        batch = arrays if self.is_dict else arrays[""]
+        if fault := self.find_fault(batch):
+            raise ValueError(f"In environment {fault[0]}, {fault[1]}.")
+        return batch, bool(batch_shape)
+
+    def _by_key(self, obs: Any) -> dict[str, Any]:
+        space = self.user_space
+        is_pair = isinstance(obs, tuple) and len(obs) == 2 and isinstance(obs[1], dict)
+        if is_pair and not (isinstance(space, spaces.Tuple) and len(space) == 2 and isinstance(space[1], spaces.Dict)):
+            raise ValueError(
+                "Got the `(obs, info)` pair that Gymnasium's `reset()` returns. Unpack it: `obs, info = env.reset()`."
+            )
+        if not self.is_dict:
+            return {"": obs}
+        if not isinstance(obs, dict | tuple | list):
+            raise TypeError(f"Got an observation of type {type(obs).__name__}, but the model's observation space is {space}.")
+        return flatten(space, obs) | (obs if isinstance(obs, dict) else {})
+
+    def _as_array(self, key: str, value: Any) -> np.ndarray:
+        part = self.parts[key]
+        name = f"observation[{key!r}]" if key else "The observation"
+        values = np.asarray(value.detach().cpu() if isinstance(value, Tensor) else value)
+        if values.dtype.kind not in "biuf":
+            raise TypeError(f"{name} must be numbers, for {part.space}; got {type(value).__name__}.")
+        if values.ndim in (3, 4):
+            values = maybe_transpose(values, part.space)
+        if part.shape not in (values.shape, values.shape[1:]) or not values.size:
+            batch_shape = ", ".join(["n_envs", *map(str, part.shape)])
+            raise ValueError(f"{name} has shape {values.shape}, but the model takes {part.shape} or a batch ({batch_shape}).")
+        return values.copy()  # torch takes neither read-only arrays nor negative strides.
+
+
+def _part_for(space: spaces.Space, normalize_images: bool, memory_format: torch.memory_format) -> _Part:
+    if isinstance(space, _Categorical):
+        return _Categories(space)
+    if not isinstance(space, spaces.Box | spaces.MultiBinary):
+        raise TypeError(
+            f"Observations of {space} are not supported. Use Box, Discrete, MultiDiscrete, MultiBinary, or a Dict or Tuple of them."
+        )
+    return _Image(space, memory_format) if normalize_images and is_image_space(space) else _Part(space)

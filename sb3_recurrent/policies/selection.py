@@ -1,0 +1,67 @@
+"""Which policy class an algorithm's `policy` argument means, and whether training would honour it."""
+
+from typing import Any
+
+from stable_baselines3.common.policies import BasePolicy
+
+from sb3_recurrent.checks import choice
+from sb3_recurrent.policies.policy import (
+    CnnLnLstmPolicy,
+    MlpLnLstmPolicy,
+    RecurrentActorCriticCnnPolicy,
+    RecurrentActorCriticPolicy,
+    RecurrentMultiInputActorCriticPolicy,
+)
+
+POLICY_NAMES: dict[str, type[BasePolicy]] = {
+    "MlpLstmPolicy": RecurrentActorCriticPolicy,
+    "CnnLstmPolicy": RecurrentActorCriticCnnPolicy,
+    "MultiInputLstmPolicy": RecurrentMultiInputActorCriticPolicy,
+    "MlpLnLstmPolicy": MlpLnLstmPolicy,
+    "CnnLnLstmPolicy": CnnLnLstmPolicy,
+    "MlpPolicy": RecurrentActorCriticPolicy,
+    "CnnPolicy": RecurrentActorCriticCnnPolicy,
+    "MultiInputPolicy": RecurrentMultiInputActorCriticPolicy,
+}
+
+# sb3-contrib's methods are adapters here: training never calls them, so it would not notice an override.
+_OVERRIDE_INSTEAD = {
+    "forward": "`act` (collection), `step_actor` (predict) and `evaluate_sequences` (training)",
+    "evaluate_actions": "`evaluate_sequences`",
+    "get_distribution": "`action_distribution`",
+    "_predict": "`action_distribution`, or `predict` itself",
+    "predict_values": "`_build_mlp_extractor`, or replace `value_net` in `_build`",
+    "_process_sequence": "`step` in a `Memory` subclass, passed as `policy_kwargs=dict(memory=...)`",
+}
+
+
+def resolve_policy_class(policy: Any, names: dict[str, type[BasePolicy]]) -> Any:
+    """Our class for a name or for one of sb3-contrib's stock policies. Anything that is ours already passes unchanged."""
+    if isinstance(policy, str):
+        return names[choice("policy", policy, names)]
+    if getattr(policy, "__module__", None) == "sb3_contrib.common.recurrent.policies":
+        return {ours.__name__: ours for ours in POLICY_NAMES.values()}[policy.__name__]
+    if not (isinstance(policy, type) and issubclass(policy, RecurrentActorCriticPolicy)):
+        raise TypeError(
+            f"`policy` must be a name such as 'MlpLstmPolicy', or a subclass of `sb3_recurrent.RecurrentActorCriticPolicy`; got "
+            f"{policy!r}. Derive a custom policy from that class instead of sb3-contrib's, and override `extract_features`, "
+            "`_build_mlp_extractor` or `action_distribution`."
+        )
+    return policy
+
+
+def refuse_ignored_changes(policy: RecurrentActorCriticPolicy) -> None:
+    name = type(policy).__name__
+    for method, instead in _OVERRIDE_INSTEAD.items():
+        if getattr(type(policy), method, None) is not getattr(RecurrentActorCriticPolicy, method, None) or method in vars(
+            policy
+        ):
+            raise TypeError(f"{name} overrides `{method}`, which training does not call. Override {instead}.")
+    for attribute in {"lstm_actor", "lstm_critic"} & dict(policy.named_children()).keys():
+        raise TypeError(
+            f"{name} replaces `{attribute}`, which training does not read. Override {_OVERRIDE_INSTEAD['_process_sequence']}."
+        )
+    if policy._options.critic_only_keys and type(policy).extract_features is not RecurrentActorCriticPolicy.extract_features:
+        raise TypeError(
+            f"{name} overrides `extract_features`, which could leak `critic_only_keys`. Use a `features_extractor_class`."
+        )

@@ -1,0 +1,175 @@
+"""The rollout buffer."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from stable_baselines3.common.buffers import RolloutBuffer
+from stable_baselines3.common.utils import get_device
+from torch import Tensor
+
+from sb3_recurrent.batches import RNNStates, SequenceBatch, map_parts
+from sb3_recurrent.capacity import require_capacity
+from sb3_recurrent.memory import Memory
+from sb3_recurrent.rollouts.states import StateStore
+from sb3_recurrent.sequences import Sequences, cut, shuffle
+
+_SCALAR_FIELDS = ("rewards", "episode_starts", "values", "log_probs", "advantages", "returns")
+
+
+class RecurrentRolloutBuffer(RolloutBuffer):
+    """One rollout of any observation space, served as shuffled sequences.
+
+    As in SB3, whose GAE it inherits, the fields are NumPy arrays `[T, E, ...]` that callbacks may read and edit. They keep
+    that shape during training. Images stay uint8.
+
+    Args:
+        memories: The actor's memory, and the critic's if it has its own.
+        reset_memory: Whether an episode's start clears the memory, and so ends a sequence.
+    """
+
+    observations: Any
+
+    def __init__(
+        self,
+        buffer_size: int,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
+        device: torch.device | str = "auto",
+        gae_lambda: float = 1,
+        gamma: float = 0.99,
+        n_envs: int = 1,
+        *,
+        memories: Sequence[Memory],
+        reset_memory: bool = True,
+    ) -> None:
+        device = get_device(device)
+        _require_room(buffer_size, n_envs, observation_space, action_space, memories, device)
+        self.reset_memory = reset_memory
+        self._states = StateStore(memories, buffer_size, n_envs, device)
+        self._tensors: dict[str, Any] = {}
+        self.extras: dict[str, np.ndarray] = {}
+        """Further fields, by the names that `add` was given."""
+        super().__init__(buffer_size, observation_space, action_space, device, gae_lambda, gamma, n_envs)
+
+    def reset(self) -> None:
+        # The old arrays go first, so that two rollouts never take up memory at once. A callback may still hold them.
+        self.observations, self._tensors, self.extras = None, {}, {}
+        shape, space = (self.buffer_size, self.n_envs), self.observation_space
+        parts = space.spaces if isinstance(space, spaces.Dict) else space
+        self.observations = map_parts(lambda part: np.zeros(shape + part.shape, _stored_type(part)), parts)
+        self.actions = np.zeros((*shape, self.action_dim), _stored_type(self.action_space))
+        for name in _SCALAR_FIELDS:
+            setattr(self, name, np.zeros(shape, np.float32))
+        self.pos, self.full = 0, False
+
+    def add(
+        self,
+        obs: Any,
+        action: np.ndarray,
+        reward: np.ndarray,
+        episode_start: np.ndarray,
+        value: Tensor,
+        log_prob: Tensor,
+        lstm_states: RNNStates,
+        **extras: np.ndarray,
+    ) -> None:
+        """Store one step of each environment. `lstm_states` is what went into the step, after any reset."""
+        step = self.pos
+        if isinstance(obs, dict):
+            for key, stored in self.observations.items():
+                stored[step] = obs[key]
+        else:
+            self.observations[step] = obs
+        self.actions[step] = action.reshape(self.n_envs, -1)
+        self.rewards[step], self.episode_starts[step] = reward, episode_start
+        self.values[step], self.log_probs[step] = value.numpy(force=True).ravel(), log_prob.numpy(force=True)
+        self._states.add(step, lstm_states)
+        for name, values in extras.items():
+            if name not in self.extras:
+                self.extras[name] = np.zeros((self.buffer_size, *values.shape), values.dtype)
+            self.extras[name][step] = values
+        self.pos += 1
+        self.full = self.pos == self.buffer_size
+
+    def compute_returns_and_advantage(self, last_values: Tensor, dones: np.ndarray) -> None:
+        super().compute_returns_and_advantage(last_values, dones)
+        self._tensors = {}
+
+    def get(
+        self,
+        batch_size: int | None = None,
+        *,
+        sequence_length: int | None = None,
+        rng: np.random.Generator | None = None,
+        refresh: Callable[[SequenceBatch], RNNStates] | None = None,
+    ) -> Iterator[SequenceBatch]:
+        """One epoch: every step once, in batches of `batch_size` real steps.
+
+        Args:
+            batch_size: `None` gives the whole rollout at once.
+            sequence_length: The most steps in one sequence.
+            rng: Shuffles the sequences. By default one is seeded from NumPy's global generator.
+            refresh: Gives a batch's final states. With it, starting states are recomputed rather than read from storage.
+        """
+        if not self.full:
+            raise ValueError(
+                f"The buffer holds {self.pos} of {self.buffer_size} steps. Collect a whole rollout before training."
+            )
+        resets = (self.episode_starts != 0) & self.reset_memory
+        rng = rng or np.random.default_rng(np.random.randint(2**31))
+        batches = shuffle(cut(resets, sequence_length), batch_size or resets.size, rng)
+        if refresh is None:
+            return (self._batch(sequences, self._states.starting_states(sequences)) for sequences in batches)
+        return map(
+            self._batch, batches, self._states.refreshed_states(batches, resets, lambda *run: refresh(self._batch(*run)))
+        )
+
+    def _batch(self, sequences: Sequences, states: RNNStates) -> SequenceBatch:
+        if not self._tensors:
+            self._tensors = {name: map_parts(self._flat_tensor, field) for name, field in self._training_fields().items()}
+        rows = torch.from_numpy(sequences.rows(self.n_envs)).to(self.device, non_blocking=True)
+        fields = {name: map_parts(lambda part: part.index_select(0, rows), field) for name, field in self._tensors.items()}
+        return SequenceBatch(fields, states, sequences.lengths)
+
+    def _training_fields(self) -> dict[str, Any]:
+        return {
+            "observations": self.observations,
+            "actions": self.actions,
+            "old_values": self.values,
+            "old_log_prob": self.log_probs,
+            "advantages": self.advantages,
+            "returns": self.returns,
+            **self.extras,
+        }
+
+    def _flat_tensor(self, array: np.ndarray) -> Tensor:
+        """`[T * E, ...]` on the device: one transfer for each rollout, and on the CPU no copy at all."""
+        return torch.as_tensor(array, device=self.device).flatten(0, 1)
+
+
+def _stored_type(space: spaces.Space) -> type[np.generic]:
+    """The network computes in float32, so no more than that is kept of a number."""
+    if space.dtype == np.uint8 and isinstance(space, spaces.Box):
+        return np.uint8
+    return np.int64 if isinstance(space, spaces.Discrete | spaces.MultiDiscrete) or space.dtype == np.int64 else np.float32
+
+
+def _require_room(
+    n_steps: int,
+    n_envs: int,
+    observation_space: spaces.Space,
+    action_space: spaces.Space,
+    memories: Sequence[Memory],
+    device: torch.device,
+) -> None:
+    parts = [*observation_space.values()] if isinstance(observation_space, spaces.Dict) else [observation_space]
+    field_bytes = sum(math.prod(part.shape or ()) * np.dtype(_stored_type(part)).itemsize for part in [*parts, action_space])
+    step_bytes = field_bytes + 4 * len(_SCALAR_FIELDS) + StateStore.bytes_per_step(memories)
+    what = f"A rollout of n_steps={n_steps:,} in {n_envs:,} environment(s)"
+    require_capacity(
+        n_steps * n_envs * step_bytes, device, what, "Lower `n_steps`, the number of environments or the memory's size."
+    )

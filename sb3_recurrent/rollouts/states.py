@@ -1,0 +1,75 @@
+"""The memory states of a rollout. Minibatch cuts move every epoch, so any step may have to start a sequence."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+
+from sb3_recurrent.batches import RNNStates
+from sb3_recurrent.memory import Memory, State
+from sb3_recurrent.memory.base import select_states
+from sb3_recurrent.sequences import Sequences, offsets, step_numbers
+
+
+class StateStore:
+    """One record for each step and memory; the memory decides what a record is."""
+
+    def __init__(self, memories: Sequence[Memory], n_steps: int, n_envs: int, device: torch.device) -> None:
+        self.memories, self.n_envs = memories, n_envs
+        self.records = [
+            tuple(
+                part.new_zeros((len(part), n_steps * n_envs, *part.shape[2:]), device=device) for part in _one_record(memory)
+            )
+            for memory in memories
+        ]
+        self.first: list[State] = []
+
+    @staticmethod
+    def bytes_per_step(memories: Sequence[Memory]) -> int:
+        return sum(part.nbytes for memory in memories for part in _one_record(memory))
+
+    def add(self, step: int, states: RNNStates) -> None:
+        if step == 0:
+            self.first = list(states)
+        for memory, records, state in zip(self.memories, self.records, states, strict=False):
+            for stored, part in zip(records, memory.record(state), strict=True):
+                stored.narrow(1, step * self.n_envs, self.n_envs).copy_(part)
+
+    def starting_states(self, sequences: Sequences) -> RNNStates:
+        states = [
+            memory.restore(first, records, sequences.steps, sequences.envs)
+            for memory, first, records in zip(self.memories, self.first, self.records, strict=False)
+        ]
+        return RNNStates(states[0], states[-1])
+
+    def refreshed_states(
+        self, batches: list[Sequences], resets: np.ndarray, advance: Callable[[Sequences, RNNStates], RNNStates]
+    ) -> list[RNNStates]:
+        """Each batch's starting states, recomputed by `advance`, which runs sequences from given states to their ends.
+
+        Sequences that continue one another form a chain, from a reset or the rollout's start. All chains advance together,
+        one link at a time, and no call is larger than a batch.
+        """
+        everything = Sequences(*map(np.concatenate, zip(*batches, strict=True)))
+        states = self.starting_states(everything)
+        in_time = np.lexsort((everything.steps, everything.envs))
+        envs, steps, _ = everything.select(in_time)
+        depths = step_numbers(np.diff(np.flatnonzero((steps == 0) | resets[steps, envs]), append=len(steps)))
+        for depth in range(1, depths.max() + 1):
+            links = np.flatnonzero(depths == depth)
+            calls = offsets(everything.lengths[in_time[links - 1]]) // batches[0].lengths.sum()
+            for chunk in np.split(links, np.flatnonzero(np.diff(calls)) + 1):
+                sources, targets = in_time[chunk - 1], in_time[chunk]
+                for state, final in zip(states, advance(everything.select(sources), _select(states, sources)), strict=True):
+                    for part, refreshed in zip(state, final, strict=True):
+                        part[:, targets] = refreshed
+        borders = np.cumsum([len(batch.lengths) for batch in batches])
+        return [_select(states, columns) for columns in np.split(np.arange(borders[-1]), borders[:-1])]
+
+
+def _one_record(memory: Memory) -> State:
+    return tuple(part.detach() for part in memory.record(memory.initial_state(1)))
+
+
+def _select(states: RNNStates, columns: np.ndarray) -> RNNStates:
+    return RNNStates(select_states(states.pi, columns), select_states(states.vf, columns))
