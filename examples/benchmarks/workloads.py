@@ -1,0 +1,107 @@
+"""The speed workloads: an environment and the arguments that every library gets."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize
+from torch import nn
+
+SMALL = {"ortho_init": False, "activation_fn": nn.ReLU, "lstm_hidden_size": 64, "net_arch": {"pi": [64], "vf": [64]}}
+
+
+class Frames(gym.Env):
+    """64x64 colour frames that cost nothing to make, in episodes whose lengths `next_length` gives."""
+
+    def __init__(self, next_length: Callable[[np.random.Generator, int], int]) -> None:
+        self.observation_space, self.action_space = spaces.Box(0, 255, (64, 64, 3), np.uint8), spaces.Discrete(4)
+        self.frames = np.random.default_rng(0).integers(0, 256, (16, 64, 64, 3), np.uint8)
+        self.next_length, self.steps_taken = next_length, 0
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[np.ndarray, dict[str, Any]]:
+        super().reset(seed=seed)
+        self.steps_left = self.next_length(self.np_random, self.steps_taken)
+        return self.frames[0], {}
+
+    def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+        self.steps_left, self.steps_taken = self.steps_left - 1, self.steps_taken + 1
+        return self.frames[self.steps_left % 16], float(action == self.steps_left % 4), self.steps_left == 0, False, {}
+
+
+def log_uniform(rng: np.random.Generator, steps_taken: int) -> int:
+    return round(2 ** rng.uniform(1, 7))
+
+
+def even(rng: np.random.Generator, steps_taken: int) -> int:
+    return 16
+
+
+def skewed(rng: np.random.Generator, steps_taken: int) -> int:
+    """Each rollout of 256 steps is one episode of 128, and then episodes of 1 or 2."""
+    return 128 if steps_taken % 256 == 0 else min(int(rng.integers(1, 3)), -steps_taken % 256)
+
+
+def without_velocity(env_id: str) -> gym.Env:
+    """rl-zoo's NoVel task."""
+    from rl_zoo3.wrappers import MaskVelocityWrapper
+
+    return MaskVelocityWrapper(gym.make(env_id))
+
+
+def popgym_task() -> gym.Env:
+    import popgym  # noqa: F401  (registers its tasks)
+
+    return gym.make("popgym-RepeatPreviousEasy-v0")
+
+
+@dataclass(frozen=True)
+class Workload:
+    make_env: Callable[[], gym.Env]
+    n_envs: int
+    settings: dict[str, Any] = field(default_factory=dict)
+    policy_kwargs: dict[str, Any] = field(default_factory=dict)
+    policy: str = "MlpLstmPolicy"
+    normalize: bool = False
+
+    @property
+    def rollout_size(self) -> int:
+        return self.n_envs * self.settings.get("n_steps", 128)
+
+    def vec_env(self) -> VecEnv:
+        env = make_vec_env(self.make_env, self.n_envs, seed=0)
+        return VecNormalize(env, gamma=self.settings.get("gamma", 0.99)) if self.normalize else env
+
+
+def _pixels(next_length: Callable[[np.random.Generator, int], int], n_envs: int, n_steps: int) -> Workload:
+    settings = {"n_steps": n_steps, "batch_size": 256, "n_epochs": 4}
+    return Workload(
+        partial(Frames, next_length), n_envs, settings, {"lstm_hidden_size": 128, "enable_critic_lstm": False}, "CnnLstmPolicy"
+    )
+
+
+WORKLOADS = {
+    "default": Workload(partial(gym.make, "CartPole-v1"), 1),
+    "cartpole": Workload(
+        partial(without_velocity, "CartPole-v1"),
+        8,
+        {"n_steps": 32, "batch_size": 256, "n_epochs": 20, "gae_lambda": 0.8, "gamma": 0.98, "learning_rate": 1e-3},
+        SMALL,
+        normalize=True,
+    ),
+    "pendulum": Workload(
+        partial(without_velocity, "Pendulum-v1"),
+        4,
+        {"n_steps": 1024, "gamma": 0.9, "use_sde": True, "sde_sample_freq": 4, "learning_rate": 1e-3},
+        SMALL,
+        normalize=True,
+    ),
+    "popgym": Workload(popgym_task, 64, {"batch_size": 2048, "n_epochs": 4}, {"lstm_hidden_size": 128}),
+    "pixels": _pixels(log_uniform, n_envs=8, n_steps=128),
+}
+
+EPISODE_PATTERNS = {"even": _pixels(even, n_envs=1, n_steps=256), "skewed": _pixels(skewed, n_envs=1, n_steps=256)}

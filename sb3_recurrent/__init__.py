@@ -1,0 +1,23 @@
+"""Fast recurrent agents for Stable-Baselines3."""
+
+from sb3_recurrent import envs
+from sb3_recurrent.algorithms.base import RecurrentOnPolicyAlgorithm
+from sb3_recurrent.algorithms.ppo import RecurrentPPO
+from sb3_recurrent.batches import RNNStates
+from sb3_recurrent.memory import Memory
+from sb3_recurrent.policies import RecurrentActorCriticPolicy
+from sb3_recurrent.rollouts import RecurrentRolloutBuffer
+from sb3_recurrent.schedules import StepSchedule
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Memory",
+    "RNNStates",
+    "RecurrentActorCriticPolicy",
+    "RecurrentOnPolicyAlgorithm",
+    "RecurrentPPO",
+    "RecurrentRolloutBuffer",
+    "StepSchedule",
+    "envs",
+]

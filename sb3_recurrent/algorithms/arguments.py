@@ -1,0 +1,93 @@
+"""The algorithms' arguments, checked in one place that the constructor, `load` and `learn` all pass through."""
+
+import math
+import os
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from stable_baselines3.common.utils import LinearSchedule
+
+from sb3_recurrent.checks import count, flag, fraction, number, positive
+from sb3_recurrent.rollouts import RecurrentRolloutBuffer
+
+Check = Callable[[str, Any], Any]
+
+non_negative: Check = partial(number, low=0)
+
+
+def _optional(check: Check) -> Check:
+    return lambda name, value: None if value is None else check(name, value)
+
+
+def _schedule(check: Check) -> Check:
+    """A number, a function of the progress that remains, or rl-zoo's `lin_0.01`, which falls linearly to 0."""
+
+    def check_schedule(name: str, value: Any) -> Any:
+        if isinstance(value, str) and value.startswith("lin_"):
+            return LinearSchedule(check(name, value.removeprefix("lin_")), 0.0, 1.0)
+        return value if callable(value) else check(name, value)
+
+    return check_schedule
+
+
+def _limit(name: str, value: Any) -> float:
+    return value if value == math.inf else positive(name, value)
+
+
+def _seed(name: str, value: Any) -> int:
+    return int(number(name, count(name, value, low=0), 0, 2**32 - 1))
+
+
+def _instance(kind: Any, described: str) -> Check:
+    def check_instance(name: str, value: Any) -> Any:
+        if not isinstance(value, kind):
+            raise TypeError(f"`{name}` must be {described}, got {value!r}.")
+        return value
+
+    return check_instance
+
+
+def _buffer_class(name: str, value: Any) -> type[RecurrentRolloutBuffer]:
+    if value is not None and not (isinstance(value, type) and issubclass(value, RecurrentRolloutBuffer)):
+        raise TypeError(f"`{name}` must be a subclass of `sb3_recurrent.RecurrentRolloutBuffer`, got {value!r}.")
+    return value
+
+
+_CHECKS: dict[str, Check] = {
+    "learning_rate": _schedule(non_negative),
+    "critic_learning_rate": _optional(_schedule(non_negative)),
+    "n_steps": count,
+    "batch_size": _optional(count),
+    "n_epochs": count,
+    "sequence_length": _optional(count),
+    "gamma": fraction,
+    "gae_lambda": fraction,
+    "clip_range": _schedule(non_negative),
+    "clip_range_vf": _optional(_schedule(positive)),
+    "ent_coef": _schedule(number),
+    "action_std": _optional(_schedule(positive)),
+    "vf_coef": non_negative,
+    "max_grad_norm": _limit,
+    "target_kl": _optional(_limit),
+    "normalize_advantage": flag,
+    "normalize_value": flag,
+    "refresh_states": flag,
+    "use_sde": flag,
+    "sde_sample_freq": partial(count, low=-1),
+    "_stats_window_size": count,
+    "seed": _optional(_seed),
+    "tensorboard_log": _optional(_instance(str | os.PathLike, "the path of a folder")),
+    "policy_kwargs": _instance(dict, "a dict"),
+    "rollout_buffer_class": _buffer_class,
+    "rollout_buffer_kwargs": _instance(dict, "a dict"),
+}
+
+
+def check_arguments(model: Any) -> None:
+    """Replace each argument that the model has by its checked value."""
+    for name, check in _CHECKS.items():
+        if name in vars(model):
+            setattr(model, name, check(name.lstrip("_"), getattr(model, name)))
+    for name in {"use_sde", "normalize_value"} & model.policy_kwargs.keys():
+        raise TypeError(f"`{name}` is an argument of {type(model).__name__} itself. Move it out of `policy_kwargs`.")
