@@ -1,0 +1,13 @@
+"""Optional dependencies."""
+
+import importlib
+from types import ModuleType
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Import a module that comes with one of our extras, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        command = f'pip install ".[{extra}]"'
+        raise ImportError(f"This needs `{error.name}`, from the `{extra}` extra. In a clone of sb3_recurrent, run: {command}") from error
