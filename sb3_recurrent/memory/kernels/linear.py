@@ -1,0 +1,80 @@
+"""One layer of the gated linear recurrence. With no product between steps, every array stays in the caller's order.
+
+i, f, g, o = W x + b
+c' = sigmoid(f) c + sigmoid(i) tanh(g)
+y = sigmoid(o) tanh(c')
+"""
+
+import numba
+import numpy as np
+from numpy import ndarray
+
+from sb3_recurrent.memory.kernels.activations import ONE, sigmoid, tanh
+from sb3_recurrent.memory.kernels.affine import affine, affine_gradients
+from sb3_recurrent.memory.kernels.compiler import BLOCKS, MATRIX, PACKING, VECTOR, compiled
+from sb3_recurrent.memory.kernels.rows import gather, scatter
+
+_INPUTS = (MATRIX, MATRIX, MATRIX, VECTOR)
+
+
+@compiled(*PACKING, *_INPUTS)
+def forward(
+    order: ndarray, rows: ndarray, sizes: ndarray, x: ndarray, c0: ndarray, weight: ndarray, bias: ndarray
+) -> tuple[ndarray, ...]:
+    n_steps, hidden = len(x), c0.shape[1]
+    gates = affine(x, weight, bias)
+    gate = gates.reshape(n_steps, 4, hidden)
+    y = np.empty((n_steps, hidden), np.float32)
+    cells = np.empty((n_steps, 2, hidden), np.float32)  # c and tanh(c')
+    c = gather(c0, order)
+    n = 0
+    for size in sizes:
+        for b in range(size):
+            row = rows[n]
+            for j in range(2 * hidden):
+                gates[row, j] = sigmoid(gates[row, j])
+            for j in range(hidden):
+                gate[row, 2, j] = tanh(gate[row, 2, j])
+            for j in range(hidden):
+                gate[row, 3, j] = sigmoid(gate[row, 3, j])
+            for j in range(hidden):
+                cells[row, 0, j] = c[b, j]
+                c[b, j] = gate[row, 1, j] * c[b, j] + gate[row, 0, j] * gate[row, 2, j]
+            for j in range(hidden):
+                cells[row, 1, j] = squashed = tanh(c[b, j])
+                y[row, j] = gate[row, 3, j] * squashed
+            n += 1
+    return y, scatter(c, order), gate, cells
+
+
+@compiled(*PACKING, numba.boolean, *_INPUTS, BLOCKS, BLOCKS, MATRIX, MATRIX)
+def backward(
+    order: ndarray, rows: ndarray, sizes: ndarray, needs_dx: bool,
+    x: ndarray, c0: ndarray, weight: ndarray, bias: ndarray,
+    gate: ndarray, cells: ndarray,
+    dy: ndarray, dc_final: ndarray,
+) -> tuple[ndarray, ...]:  # fmt: skip
+    n_steps, hidden = dy.shape
+    d_gates = np.empty((n_steps, 4 * hidden), np.float32)
+    d_gate = d_gates.reshape(gate.shape)
+    dc = gather(dc_final, order)
+    first = n_steps
+    for size in sizes[::-1]:
+        first -= size
+        for b in range(size):
+            row = rows[first + b]
+            for j in range(hidden):
+                d_output, o, squashed = dy[row, j], gate[row, 3, j], cells[row, 1, j]
+                d_gate[row, 3, j] = d_output * squashed * o * (ONE - o)
+                dc[b, j] += d_output * o * (ONE - squashed * squashed)
+            for j in range(hidden):
+                d_cell, i, g = dc[b, j], gate[row, 0, j], gate[row, 2, j]
+                d_gate[row, 0, j] = d_cell * g * i * (ONE - i)
+                d_gate[row, 2, j] = d_cell * i * (ONE - g * g)
+            for j in range(hidden):
+                d_cell, f = dc[b, j], gate[row, 1, j]
+                d_gate[row, 1, j] = d_cell * cells[row, 0, j] * f * (ONE - f)
+                dc[b, j] = d_cell * f
+
+    dx, d_weight, d_bias = affine_gradients(x, weight, d_gates, needs_dx)
+    return dx, scatter(dc, order), d_weight, d_bias

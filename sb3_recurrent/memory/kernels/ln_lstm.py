@@ -1,0 +1,105 @@
+"""One LSTM layer with layer normalisation.
+
+i, f, g, o = LayerNorm(W_ih x + b + W_hh h)
+c' = sigmoid(f) c + sigmoid(i) tanh(g)
+h' = sigmoid(o) tanh(LayerNorm(c'))
+"""
+
+import numba
+import numpy as np
+from numpy import ndarray
+
+from sb3_recurrent.memory.kernels.activations import ONE, sigmoid, tanh
+from sb3_recurrent.memory.kernels.affine import affine, affine_gradients
+from sb3_recurrent.memory.kernels.compiler import BLOCKS, MATRIX, PACKING, VECTOR, compiled
+from sb3_recurrent.memory.kernels.normalization import layer_norm_backward, standardize
+from sb3_recurrent.memory.kernels.products import add_product, to_panels
+from sb3_recurrent.memory.kernels.rows import gather, scatter
+
+_INPUTS = (MATRIX, MATRIX, MATRIX, MATRIX, VECTOR, MATRIX, VECTOR, VECTOR, VECTOR, VECTOR)
+
+
+@compiled(*PACKING, *_INPUTS)
+def forward(
+    order: ndarray, rows: ndarray, sizes: ndarray,
+    x: ndarray, h0: ndarray, c0: ndarray, w_ih: ndarray, bias: ndarray, w_hh: ndarray,
+    gate_gain: ndarray, gate_bias: ndarray, cell_gain: ndarray, cell_bias: ndarray,
+) -> tuple[ndarray, ...]:  # fmt: skip
+    n_steps, hidden = len(x), h0.shape[1]
+    packed_x = gather(x, rows)
+    standard_gates, standard_c = affine(packed_x, w_ih, bias), np.empty((n_steps, hidden), np.float32)
+    scales = np.empty((n_steps, 2), np.float32)  # Of the gates and of c'.
+    gates = np.empty((n_steps, 4 * hidden), np.float32)
+    gate = gates.reshape(n_steps, 4, hidden)
+    cells = np.empty((n_steps, 2, hidden), np.float32)  # c and tanh(LayerNorm(c'))
+    y, previous_h = np.empty((n_steps, hidden), np.float32), np.empty((n_steps, hidden), np.float32)
+    h, c, recurrent = gather(h0, order), gather(c0, order), to_panels(w_hh.T)
+    n = 0
+    for size in sizes:
+        add_product(standard_gates[n:], h[:size], recurrent)
+        for b in range(size):
+            row = rows[n]
+            for j in range(hidden):
+                previous_h[n, j], cells[n, 0, j] = h[b, j], c[b, j]
+            scales[n, 0] = standardize(standard_gates, n)
+            for j in range(4 * hidden):
+                gates[n, j] = standard_gates[n, j] * gate_gain[j] + gate_bias[j]
+            for j in range(2 * hidden):
+                gates[n, j] = sigmoid(gates[n, j])
+            for j in range(hidden):
+                gate[n, 2, j] = tanh(gate[n, 2, j])
+            for j in range(hidden):
+                gate[n, 3, j] = sigmoid(gate[n, 3, j])
+            for j in range(hidden):
+                standard_c[n, j] = c[b, j] = gate[n, 1, j] * c[b, j] + gate[n, 0, j] * gate[n, 2, j]
+            scales[n, 1] = standardize(standard_c, n)
+            for j in range(hidden):
+                cells[n, 1, j] = tanh(standard_c[n, j] * cell_gain[j] + cell_bias[j])
+            for j in range(hidden):
+                y[row, j] = h[b, j] = gate[n, 3, j] * cells[n, 1, j]
+            n += 1
+    return y, scatter(h, order), scatter(c, order), packed_x, previous_h, standard_gates, standard_c, scales, gate, cells
+
+
+@compiled(*PACKING, numba.boolean, *_INPUTS, MATRIX, MATRIX, MATRIX, MATRIX, MATRIX, BLOCKS, BLOCKS, MATRIX, MATRIX, MATRIX)
+def backward(
+    order: ndarray, rows: ndarray, sizes: ndarray, needs_dx: bool,
+    x: ndarray, h0: ndarray, c0: ndarray, w_ih: ndarray, bias: ndarray, w_hh: ndarray,
+    gate_gain: ndarray, gate_bias: ndarray, cell_gain: ndarray, cell_bias: ndarray,
+    packed_x: ndarray, previous_h: ndarray, standard_gates: ndarray, standard_c: ndarray, scales: ndarray,
+    gate: ndarray, cells: ndarray,
+    dy: ndarray, dh_final: ndarray, dc_final: ndarray,
+) -> tuple[ndarray, ...]:  # fmt: skip
+    n_steps, hidden = dy.shape
+    d_gates, d_shown = np.empty((n_steps, 4 * hidden), np.float32), np.empty((n_steps, hidden), np.float32)
+    d_gate = d_gates.reshape(gate.shape)
+    d_gate_gain, d_gate_bias = np.zeros(4 * hidden, np.float32), np.zeros(4 * hidden, np.float32)
+    d_cell_gain, d_cell_bias = np.zeros(hidden, np.float32), np.zeros(hidden, np.float32)
+    dh, dc, recurrent = gather(dh_final, order), gather(dc_final, order), to_panels(w_hh)
+    first = n_steps
+    for size in sizes[::-1]:
+        first -= size
+        for b in range(size):
+            n = first + b
+            row = rows[n]
+            for j in range(hidden):
+                d_output, o, squashed = dh[b, j] + dy[row, j], gate[n, 3, j], cells[n, 1, j]
+                d_gate[n, 3, j] = d_output * squashed * o * (ONE - o)
+                d_shown[n, j] = d_output * o * (ONE - squashed * squashed)
+                dh[b, j] = 0
+            layer_norm_backward(d_shown, standard_c, n, scales[n, 1], cell_gain, d_cell_gain, d_cell_bias)
+            for j in range(hidden):
+                d_cell, i, g = dc[b, j] + d_shown[n, j], gate[n, 0, j], gate[n, 2, j]
+                d_gate[n, 0, j] = d_cell * g * i * (ONE - i)
+                d_gate[n, 2, j] = d_cell * i * (ONE - g * g)
+            for j in range(hidden):
+                d_cell, f = dc[b, j] + d_shown[n, j], gate[n, 1, j]
+                d_gate[n, 1, j] = d_cell * cells[n, 0, j] * f * (ONE - f)
+                dc[b, j] = d_cell * f
+            layer_norm_backward(d_gates, standard_gates, n, scales[n, 0], gate_gain, d_gate_gain, d_gate_bias)
+        add_product(dh, d_gates[first : first + size], recurrent)
+
+    dx, dw_ih, d_bias = affine_gradients(packed_x, w_ih, d_gates, needs_dx)
+    _, dw_hh, _ = affine_gradients(previous_h, w_hh, d_gates, False)
+    d_norms = d_gate_gain, d_gate_bias, d_cell_gain, d_cell_bias
+    return scatter(dx, rows), scatter(dh, order), scatter(dc, order), dw_ih, d_bias, dw_hh, *d_norms

@@ -1,0 +1,83 @@
+"""A gated linear recurrence: its gates read the input alone, so all steps can be computed at once."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from sb3_recurrent.memory.base import State
+from sb3_recurrent.memory.long_init import slow_forget_biases
+from sb3_recurrent.memory.stacked import StackedMemory
+from sb3_recurrent.sequences import step_numbers, take
+
+
+class LinearMemory(StackedMemory):
+    """A recurrence that is linear in its state `(c,)`.
+
+        i, f, g, o = W x + b
+        c' = sigmoid(f) c + sigmoid(i) tanh(g)
+        y = sigmoid(o) tanh(c')
+
+    The state is only ever multiplied by a number below 1, so neither it nor a gradient can explode.
+    """
+
+    kernel_name = "linear"
+    n_parts = 1
+
+    def __init__(self, input_size: int, hidden_size: int = 256, n_layers: int = 1, init: str = "long") -> None:
+        super().__init__(hidden_size, n_layers, init)
+        input_sizes = [input_size] + [self.hidden_size] * (self.n_layers - 1)
+        self.layers = nn.ModuleList(nn.Linear(size, 4 * self.hidden_size) for size in input_sizes)
+        if init == "long":
+            for layer in range(self.n_layers):
+                _slow_down(*self.layer_weights(layer))
+
+    def layer_weights(self, layer: int) -> Sequence[Tensor]:
+        return list(self.layers[layer].parameters())
+
+    def cell(self, x: Tensor, state: State, weights: Sequence[Tensor]) -> tuple[Tensor, State]:
+        kept, written, shown = _gates(x, weights)
+        c = kept * state[0] + written
+        return shown * c.tanh(), (c,)
+
+    def _unroll_in_torch(self, x: Tensor, state: State, lengths: np.ndarray) -> tuple[Tensor, State]:
+        finals = []
+        for layer, first in enumerate(state[0]):
+            kept, written, shown = _gates(x, self.layer_weights(layer))
+            c = _parallel_scan(kept, written, first, lengths)
+            x = shown * c.tanh()
+            finals.append(take(c, lengths.cumsum() - 1))
+        return x, (torch.stack(finals),)
+
+
+def _gates(x: Tensor, weights: Sequence[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+    """The share of the state that is kept, what is written to it, and the share that is shown."""
+    i, f, g, o = functional.linear(x, *weights).chunk(4, dim=1)
+    return f.sigmoid(), i.sigmoid() * g.tanh(), o.sigmoid()
+
+
+def _parallel_scan(kept: Tensor, written: Tensor, first: Tensor, lengths: np.ndarray) -> Tensor:
+    """`c[t] = kept[t] c[t - 1] + written[t]` over real steps `[N, H]`, each sequence starting from its row of `first`.
+
+    Each row holds the joint effect of the last `span` steps, and every round doubles the span. There is no division or
+    logarithm, so a product too small for a float just becomes zero.
+    """
+    times = torch.from_numpy(step_numbers(lengths)).to(kept.device, non_blocking=True).unsqueeze(1)
+    for span in (2**power for power in range(int(lengths.max() - 1).bit_length())):
+        in_sequence = times >= span
+        written = written + kept * torch.where(in_sequence, written.roll(span, 0), 0)
+        kept = kept * torch.where(in_sequence, kept.roll(span, 0), 1)
+    return written + kept * take(first, np.repeat(np.arange(len(lengths)), lengths))
+
+
+@torch.no_grad()
+def _slow_down(weight: Tensor, bias: Tensor) -> None:
+    forget = slow_forget_biases(len(bias) // 4)
+    slow_weights, slow_biases = (part.unflatten(0, (4, -1))[:, : len(forget)] for part in (weight, bias))
+    nn.init.normal_(slow_weights, std=weight.shape[1] ** -0.5)
+    slow_biases[1] = forget
+    # A cell that hardly forgets would saturate with a wide-open input gate, or with a constant to add up.
+    slow_biases[0] = -0.5 * forget
+    slow_biases[2] = 0

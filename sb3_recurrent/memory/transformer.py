@@ -1,0 +1,136 @@
+"""A transformer over the last `window` steps, whose cache of keys and values is its state."""
+
+from collections.abc import Sequence
+from typing import cast
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from sb3_recurrent.checks import choice, count
+from sb3_recurrent.memory.attention import WindowAttention
+from sb3_recurrent.memory.base import Lengths, Memory, State
+from sb3_recurrent.memory.stacked import INITS
+from sb3_recurrent.memory.windows import Windows
+from sb3_recurrent.sequences import step_numbers, take
+
+
+class TransformerMemory(Memory):
+    """Layers of causal attention, each of which sees a step and the `window - 1` steps before it.
+
+    The state is `(cache, n_filled)`: keys and values `[n_layers, B, window, 2 * hidden_size]`, the newest last, and how many
+    slots are in use, `[1, B]`. The other slots hold zeros.
+    """
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int = 256,
+        n_layers: int = 1,
+        init: str = "long",
+        window: int = 64,
+        n_heads: int = 4,
+    ) -> None:
+        super().__init__()
+        self.output_size = self.hidden_size = count("hidden_size", hidden_size)
+        self.n_layers, self.init = count("n_layers", n_layers), choice("init", init, INITS)
+        self.window, self.n_heads = count("window", window), count("n_heads", n_heads)
+        if self.hidden_size % self.n_heads:
+            raise ValueError(f"`hidden_size={hidden_size}` must be a multiple of `n_heads={n_heads}`. Change one of them.")
+        self.embedding = nn.Linear(input_size, self.hidden_size)
+        self.layers = nn.ModuleList(_Layer(self.hidden_size, self.n_heads, self.window, init) for _ in range(self.n_layers))
+        self.output_norm = nn.LayerNorm(self.hidden_size)
+
+    def initial_state(self, batch_size: int) -> State:
+        cache = self.embedding.weight.new_zeros(self.n_layers, batch_size, self.window, 2 * self.hidden_size)
+        return cache, cache.new_zeros(1, batch_size, dtype=torch.int64)
+
+    def step(self, x: Tensor, state: State) -> tuple[Tensor, State]:
+        n_filled = (state[1] + 1).clamp(max=self.window)
+        x, caches = self.embedding(x).unsqueeze(1), []
+        for layer, cache in self._with_caches(state):
+            query, entry = layer.queries_and_entries(x)
+            caches.append(torch.cat([cache[:, 1:], entry], dim=1))
+            x = layer(x, layer.attention(query, caches[-1], n_filled.T))
+        return self.output_norm(x.squeeze(1)), (torch.stack(caches), n_filled)
+
+    def unroll(self, x: Tensor, state: State, lengths: Lengths) -> tuple[Tensor, State]:
+        windows = Windows(np.asarray(lengths, dtype=np.int64), self.window)
+        y, tables, n_filled = self._unroll(x, state, windows)
+        cache = torch.stack([_look_up(table, windows.final_entries()) for table in tables])
+        return y, (cache, take(n_filled, windows.lengths.cumsum() - 1).unsqueeze(0))
+
+    @classmethod
+    def unroll_many(
+        cls, memories: Sequence[Memory], inputs: Sequence[Tensor], states: Sequence[State], lengths: np.ndarray
+    ) -> list[Tensor]:
+        transformers = cast(Sequence[TransformerMemory], memories)
+        windows = Windows(lengths, transformers[0].window)
+        return [memory._unroll(x, state, windows)[0] for memory, x, state in zip(transformers, inputs, states, strict=True)]
+
+    def record(self, state: State) -> State:
+        """The newest entry alone. The older ones were each the newest at an earlier step."""
+        cache, n_filled = state
+        return cache[:, :, -1], n_filled
+
+    def restore(self, first: State, records: State, steps: np.ndarray, columns: np.ndarray) -> State:
+        (first_cache, _), (entries, all_filled) = first, records
+        n_envs, device = first_cache.shape[1], entries.device
+        # For each slot, the step whose record holds it. What is older than the records is still in the first cache.
+        recorded_at = steps[:, None] + np.arange(1 - self.window, 1)
+        cache = take(entries, (recorded_at.clip(min=0) * n_envs + columns[:, None]).ravel(), axis=1)
+        older = np.flatnonzero(recorded_at < 0)
+        first_slots = ((columns[:, None] + 1) * self.window - 1 + recorded_at).ravel()[older]
+        cache.index_copy_(1, _on(device, older), take(first_cache.flatten(1, 2), first_slots, axis=1))
+
+        n_filled = take(all_filled, steps * n_envs + columns, axis=1)
+        is_before_reset = torch.arange(self.window, 0, -1, device=device) > n_filled.unsqueeze(2)
+        return cache.unflatten(1, recorded_at.shape).masked_fill_(is_before_reset.unsqueeze(3), 0), n_filled
+
+    def _unroll(self, x: Tensor, state: State, windows: Windows) -> tuple[Tensor, list[Tensor], Tensor]:
+        """The outputs, each layer's table of entries, and the number of slots that each step sees in use."""
+        lengths = windows.lengths
+        filled_before = take(state[1][0], np.repeat(np.arange(len(lengths)), lengths))
+        n_filled = (filled_before + _on(x.device, step_numbers(lengths) + 1)).clamp(max=self.window)
+        x, tables = self.embedding(x), []
+        for layer, cache in self._with_caches(state):
+            queries, entries = layer.queries_and_entries(x)
+            tables.append(torch.cat([cache.flatten(0, 1), entries]))
+            attended = [
+                layer.attention(_look_up(queries, steps), _look_up(tables[-1], rows), _look_up(n_filled, steps)).flatten(0, 1)
+                for steps, rows in windows.groups
+            ]
+            x = layer(x, take(torch.cat(attended), windows.positions))
+        return self.output_norm(x), tables, n_filled
+
+    def _with_caches(self, state: State) -> list[tuple["_Layer", Tensor]]:
+        return [(cast(_Layer, layer), state[0][index]) for index, layer in enumerate(self.layers)]
+
+
+class _Layer(nn.Module):
+    """Attention and then a small network, each of which reads a normalised copy of `x` and adds to `x`."""
+
+    def __init__(self, hidden_size: int, n_heads: int, window: int, init: str) -> None:
+        super().__init__()
+        self.attention_norm, self.attention_input = nn.LayerNorm(hidden_size), nn.Linear(hidden_size, 3 * hidden_size)
+        self.attention = WindowAttention(hidden_size, n_heads, window, init)
+        self.attention_output = nn.Linear(hidden_size, hidden_size)
+        self.network_norm = nn.LayerNorm(hidden_size)
+        self.network_input, self.network_output = nn.Linear(hidden_size, hidden_size), nn.Linear(hidden_size, hidden_size)
+
+    def queries_and_entries(self, x: Tensor) -> Sequence[Tensor]:
+        """An entry is a key and a value, side by side."""
+        return self.attention_input(self.attention_norm(x)).split([x.shape[-1], 2 * x.shape[-1]], dim=-1)
+
+    def forward(self, x: Tensor, attended: Tensor) -> Tensor:
+        x = x + self.attention_output(attended)
+        return x + self.network_output(functional.silu(self.network_input(self.network_norm(x))))
+
+
+def _look_up(table: Tensor, rows: np.ndarray) -> Tensor:
+    return take(table, rows.ravel()).unflatten(0, rows.shape)
+
+
+def _on(device: torch.device, indices: np.ndarray) -> Tensor:
+    return torch.from_numpy(indices).to(device, non_blocking=True)
