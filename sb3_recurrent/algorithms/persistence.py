@@ -1,24 +1,35 @@
 """Between a model and a checkpoint's contents. The file itself is the business of `checkpoints`."""
 
 import inspect
-from collections.abc import Iterable
+import math
+import warnings
+from abc import abstractmethod
+from collections import deque
+from collections.abc import Callable, Iterable
+from difflib import get_close_matches
 from typing import Any, TypeVar
 
 import torch
+from gymnasium import spaces
 from stable_baselines3.common.save_util import recursive_getattr, recursive_setattr
 from stable_baselines3.common.type_aliases import GymEnv
-from stable_baselines3.common.utils import check_for_correct_spaces, get_system_info
+from stable_baselines3.common.utils import check_for_correct_spaces, get_system_info, set_random_seed
 
 from sb3_recurrent.algorithms.collection import CollectingAlgorithm
 from sb3_recurrent.algorithms.environments import wrap_env
 from sb3_recurrent.batches import RNNStates
-from sb3_recurrent.checkpoints import Checkpoint, File, read_checkpoint, write_checkpoint
+from sb3_recurrent.checkpoints import Checkpoint, File, read_checkpoint, read_parameters, write_checkpoint
+from sb3_recurrent.checkpoints.attributes import how_to_supply
 from sb3_recurrent.checkpoints.optimizer_state import load_by_name, with_names
-from sb3_recurrent.checks import known_names
+from sb3_recurrent.checkpoints.weights import fitting_weights
+from sb3_recurrent.checks import count, flag, known_names
 from sb3_recurrent.policies.observations import flat_space
-from sb3_recurrent.policies.policy import our_weight_name
 
 SelfAlgorithm = TypeVar("SelfAlgorithm", bound="SavableAlgorithm")
+
+_ESSENTIALS = {"policy_class": object, "observation_space": spaces.Space, "action_space": spaces.Space, "n_envs": object}
+# What belongs to the running process. An `env` given as text, for one, would import a module of the file's choosing.
+_NOT_FROM_STRANGERS = ("env", "policy", "rollout_buffer", "_vec_normalize_env", "_logger", "_custom_logger", "_ahead", "_rng")
 
 
 class SavableAlgorithm(CollectingAlgorithm):
@@ -33,7 +44,7 @@ class SavableAlgorithm(CollectingAlgorithm):
             "_random_state": self._rng.bit_generator.state,
             "_requires_masks": self.policy.requires_masks,
         }
-        left_out = {*(exclude or ()), *self._excluded_save_params()} - set(include or ())
+        left_out = {*_names(exclude), *self._excluded_save_params()} - _names(include)
         left_out |= {name.split(".")[0] for name in state_dict_names + variable_names}
         data = {name: value for name, value in data.items() if name not in left_out}
         variables = {name: recursive_getattr(self, name) for name in variable_names}
@@ -59,40 +70,42 @@ class SavableAlgorithm(CollectingAlgorithm):
             allow_code: `False` runs no code from the file, and refuses a file that cannot be opened that way.
             kwargs: Constructor arguments to change, such as `n_steps`.
         """
+        force_reset, allow_code = flag("force_reset", force_reset), flag("allow_code", allow_code)
+        if not isinstance(custom_objects, dict | None):
+            raise TypeError(f"`custom_objects` must be a dict of values by attribute, got {custom_objects!r}.")
+        cls._refuse_misspelt_options(kwargs)
         if print_system_info:
             print("== CURRENT SYSTEM INFO ==")
             get_system_info()
-        checkpoint = read_checkpoint(path, custom_objects, allow_code=allow_code, print_system_info=print_system_info)
-        if checkpoint.algorithm != cls._algorithm_name():
-            raise ValueError(f"{path} holds a {checkpoint.algorithm} model. Open it with `{checkpoint.algorithm}.load`.")
-        data = checkpoint.data | cls._checked_changes(kwargs, checkpoint.data)
+        given = ({} if allow_code else {"tensorboard_log": None}) | (custom_objects or {})
+        given |= {name: value for name, value in kwargs.items() if name != "policy_kwargs"}
+        checkpoint = read_checkpoint(
+            path, cls._algorithm_name(), given, allow_code=allow_code, print_system_info=print_system_info
+        )
+        if not allow_code:
+            cls._refuse_shadowing(checkpoint.data.keys() - given.keys())
+        data = cls._changed(checkpoint.data, given, kwargs)
         memory, random_state = data.pop("_live_memory", None), data.pop("_random_state", None)
         requires_masks, saved_env = data.pop("_requires_masks", False), data.pop("env", None)
         if env is not None:
-            env = wrap_env(env, data.get("verbose", 0))
+            env = wrap_env(env, data["verbose"])
             check_for_correct_spaces(env, flat_space(data["observation_space"]), data["action_space"])
             if not force_reset:
                 refuse_other_count(env.num_envs, data["n_envs"])
             data |= {"n_envs": env.num_envs, "_last_obs": None if force_reset else data.get("_last_obs")}
 
-        model = cls(
+        construct: Callable[..., SelfAlgorithm] = cls  # A concrete class has defaults for the other arguments.
+        model = construct(
             policy=data.pop("policy_class"), env=saved_env if env is None else env, device=device, _init_setup_model=False
         )
         vars(model).update(data)
-        model._setup_model()
-        model.set_parameters(checkpoint.params, device=device)
-        for name, variable in checkpoint.variables.items():
-            if variable is not None:
-                recursive_setattr(model, f"{name}.data", variable.data.to(model.device))
-        model.policy.requires_masks = requires_masks
-        if memory is not None and model._last_obs is not None:
-            model._last_lstm_states = RNNStates(
-                *(tuple(torch.tensor(part, device=model.device) for part in state) for state in memory)
-            )
-        if random_state is not None and "seed" not in kwargs:
-            model._rng.bit_generator.state = random_state
-        if model.use_sde:
-            model.policy.reset_noise()
+        model._set_up_loaded(keep_env_seed=not force_reset and "seed" not in given)
+        model._restore_tensors(checkpoint)
+        model.policy.requires_masks = bool(requires_masks)
+        model._restore_position(memory)
+        model._restore_episode_log()
+        if random_state is not None and "seed" not in given:
+            model._restore_random_state(random_state)
         return model
 
     def get_parameters(self) -> dict[str, dict]:
@@ -102,58 +115,136 @@ class SavableAlgorithm(CollectingAlgorithm):
 
     def set_parameters(self, load_path_or_dict: Any, exact_match: bool = True, device: torch.device | str = "auto") -> None:
         """Take the weights and optimizer state of a dict from `get_parameters` or of a saved model, ours or sb3-contrib's."""
-        params = dict(
-            load_path_or_dict
-            if isinstance(load_path_or_dict, dict)
-            else read_checkpoint(load_path_or_dict, load_data=False).params
-        )
+        is_dict = isinstance(load_path_or_dict, dict)
+        params = dict(load_path_or_dict) if is_dict else read_parameters(load_path_or_dict)
+        expected = set(self._get_torch_save_params()[0])
+        if exact_match and params.keys() != expected:
+            raise ValueError(
+                f"{type(self).__name__} has the state dicts {sorted(expected)}, but got {sorted(params)}. Use the class that "
+                "saved them; or, to take only some, `set_parameters(..., exact_match=False)`."
+            )
         if "policy" in params:
-            params["policy"] = self._fitting_weights(params["policy"], exact_match)
+            params["policy"] = fitting_weights(params["policy"], self.policy, exact_match)
         if "policy.optimizer" in params:
             order = list(params.get("policy", ()))
             params["policy.optimizer"] = load_by_name(params["policy.optimizer"], self.policy.optimizer, self.policy, order)
         super().set_parameters(params, exact_match, device)
 
-    def _fitting_weights(self, given: dict[str, Any], exact_match: bool) -> dict[str, Any]:
-        """The weights under our names, checked before any of them is copied."""
-        own = self.policy.state_dict()
-        weights = {our_weight_name(name): weight for name, weight in given.items()}
-        # Value normalisation starts as the identity, so it can be switched on for a model that was saved without it.
-        weights |= {name: own[name] for name in own.keys() - weights.keys() if name.startswith("value_scale.")}
-        misfits = [
-            f"`{name}` has another shape"
-            for name in own
-            if getattr(weights.get(name), "shape", own[name].shape) != own[name].shape
-        ]
-        if exact_match:
-            misfits += [
-                f"`{name}` is {'missing' if name in own else 'not expected'}" for name in sorted(own.keys() ^ weights.keys())
-            ]
-        if misfits:
-            raise ValueError(
-                f"The saved weights do not fit this policy: {', '.join(misfits[:3])}. Keep the `policy_kwargs`, `use_sde` and "
-                "`normalize_value` that they were trained with."
-            )
-        return weights
+    @abstractmethod
+    def _apply_action_std(self) -> None:
+        """Put the `action_std` argument, if there is one, into the policy."""
 
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), "_last_lstm_states", "_ahead", "_rng"]
 
+    def _set_up_loaded(self, keep_env_seed: bool) -> None:
+        """A run that goes on must not have its environment seeded again, which would replay episodes at the next reset."""
+        if not keep_env_seed or self.seed is None:
+            return self._setup_model()
+        seed, self.seed = count("seed", self.seed, low=0), None
+        set_random_seed(seed, using_cuda=self.device.type == "cuda")
+        self._setup_model()
+        self.seed = seed
+
+    def _restore_tensors(self, checkpoint: Checkpoint) -> None:
+        self.set_parameters(checkpoint.params, device=self.device)
+        known_names("saved tensor", checkpoint.variables, self._get_torch_save_params()[1])
+        for name, variable in checkpoint.variables.items():
+            if variable is not None:
+                recursive_setattr(self, f"{name}.data", variable.data.to(self.device))
+        self._apply_action_std()
+        if self.use_sde:
+            self.policy.reset_noise()
+
+    def _restore_position(self, memory: Any) -> None:
+        """Observations are kept only with the memory that belongs to them. Otherwise `learn` starts new episodes."""
+        if self._last_obs is None:
+            return
+        initial = self._last_lstm_states
+        has_memory = _shapes(memory) == [[part.shape for part in state] for state in initial]
+        if has_memory and _shapes(self._last_episode_starts) == (self.n_envs,) and self._fits_environments(self._last_obs):
+            pi, vf = (tuple(map(torch.Tensor.new_tensor, *pair)) for pair in zip(initial, memory, strict=True))
+            self._last_lstm_states = RNNStates(pi, vf)
+            return
+        self._last_obs = None
+        if self.env is not None:
+            warnings.warn(
+                "The file holds no memory for the episodes in progress (sb3-contrib's never do), so `learn` will reset the "
+                "environment in spite of `force_reset=False`.",
+                stacklevel=3,
+            )
+
+    def _fits_environments(self, obs: Any) -> bool:
+        space = flat_space(self.observation_space)
+        parts, arrays = (space.spaces, obs) if isinstance(space, spaces.Dict) else ({"": space}, {"": obs})
+        sizes = {key: self.n_envs * math.prod(part.shape or ()) for key, part in parts.items()}
+        return isinstance(arrays, dict) and sizes == {key: getattr(array, "size", None) for key, array in arrays.items()}
+
+    def _restore_episode_log(self) -> None:
+        for name in "ep_info_buffer", "ep_success_buffer":
+            saved = getattr(self, name)
+            setattr(self, name, deque(saved if isinstance(saved, deque) else (), maxlen=self._stats_window_size))
+
+    def _restore_random_state(self, state: Any) -> None:
+        try:
+            self._rng.bit_generator.state = state
+        except (TypeError, ValueError, KeyError, OverflowError) as error:
+            raise ValueError(f"The saved `_random_state` is damaged ({error!r}). Pass a `seed` to `load`.") from error
+
     @classmethod
     def _algorithm_name(cls) -> str:
         """The nearest of our own classes, so that a user's subclass and its parent open each other's files."""
-        return next(parent.__name__ for parent in cls.__mro__ if parent.__module__.startswith(__package__))
+        return next(parent.__name__ for parent in cls.__mro__ if parent.__module__.startswith(f"{__package__}."))
 
     @classmethod
-    def _checked_changes(cls, changes: dict[str, Any], saved: dict[str, Any]) -> dict[str, Any]:
-        arguments = {name for parent in cls.__mro__ for name in inspect.signature(parent.__init__).parameters}
-        known_names("argument of `load`", changes, (arguments | saved.keys()) - {"self", "args", "kwargs", "policy"})
-        if changes.get("policy_kwargs", saved.get("policy_kwargs")) != saved.get("policy_kwargs"):
+    def _refuse_misspelt_options(cls, changes: dict[str, Any]) -> None:
+        """Before the file is read, since `alow_code=False` must not end in an error only after its code has run."""
+        options = list(inspect.signature(cls.load).parameters)
+        for name in changes:
+            if get_close_matches(name, options, cutoff=0.8) and name not in cls._argument_names():
+                known_names("argument of `load`", [name], options)
+
+    @classmethod
+    def _refuse_shadowing(cls, names: Iterable[str]) -> None:
+        for name in names:
+            on_class = inspect.getattr_static(cls, name, None)
+            if name in _NOT_FROM_STRANGERS or name.startswith("__") or callable(on_class) or hasattr(on_class, "__get__"):
+                raise ValueError(
+                    f"The file would replace the model's own `{name}`, which `allow_code=False` forbids. Use a plain `load` "
+                    f"if you trust the file, or {how_to_supply([name])}"
+                )
+
+    @classmethod
+    def _argument_names(cls) -> set[str]:
+        subclasses = [vars(parent) for parent in cls.__mro__ if issubclass(parent, SavableAlgorithm)]
+        constructors = [members["__init__"] for members in subclasses if "__init__" in members]
+        parameters = [parameter for init in constructors for parameter in inspect.signature(init).parameters.values()]
+        named = {it.name for it in parameters if it.kind not in (it.VAR_POSITIONAL, it.VAR_KEYWORD)}
+        return named - {"self", "policy", "env", "device", "_init_setup_model"} | {"stats_window_size"}
+
+    @classmethod
+    def _changed(cls, saved: dict[str, Any], given: dict[str, Any], keywords: dict[str, Any]) -> dict[str, Any]:
+        """The attributes of the model to be. As in SB3, `custom_objects` may hold names that mean nothing to it."""
+        known = cls._argument_names() | saved.keys() | _ESSENTIALS.keys()
+        known_names("argument of `load`", keywords, known)
+        if (keywords.get("policy_kwargs", saved.get("policy_kwargs")) or {}) != (saved.get("policy_kwargs") or {}):
             raise ValueError(
-                f"`policy_kwargs={changes['policy_kwargs']}` differs from the saved {saved.get('policy_kwargs')}. Leave it out; or, "
-                "if the weights still fit, pass it as `custom_objects=dict(policy_kwargs=...)`."
+                f"`policy_kwargs={keywords['policy_kwargs']}` differs from the saved {saved.get('policy_kwargs')}. Leave it "
+                "out; or, if the weights still fit, pass it as `custom_objects=dict(policy_kwargs=...)`."
             )
-        return {"_stats_window_size" if name == "stats_window_size" else name: value for name, value in changes.items()}
+        data = saved | {name: given[name] for name in (known & given.keys()) - saved.keys()}
+        if "stats_window_size" in data:
+            data["_stats_window_size"] = data.pop("stats_window_size")
+        data.pop("device", None)
+        for name, kind in _ESSENTIALS.items():
+            if name not in data or not isinstance(data[name], kind):
+                raise ValueError(f"The file has no usable `{name}`. Use another copy of it, or {how_to_supply([name])}")
+        verbose = data.get("verbose", 0)
+        return data | {
+            "verbose": verbose if isinstance(verbose, int) else count("verbose", verbose, low=0),
+            "n_envs": count("n_envs", data["n_envs"]),
+            "num_timesteps": count("num_timesteps", data.get("num_timesteps", 0), low=0),
+        }
 
 
 def refuse_other_count(n_envs: int, n_envs_before: int) -> None:
@@ -162,3 +253,11 @@ def refuse_other_count(n_envs: int, n_envs_before: int) -> None:
             f"`force_reset=False` goes on with the {n_envs_before} environment(s) that the model had, but got {n_envs}. "
             "Use `force_reset=True`."
         )
+
+
+def _names(names: Iterable[str] | None) -> set[str]:
+    return {names} if isinstance(names, str) else set(names or ())
+
+
+def _shapes(value: Any) -> Any:
+    return [_shapes(item) for item in value] if isinstance(value, list) else getattr(value, "shape", None)

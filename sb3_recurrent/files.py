@@ -1,0 +1,145 @@
+"""Writing a file so that no failure harms the previous one, and saying what is wrong with one that cannot be read."""
+
+import errno
+import io
+import os
+import secrets
+import shutil
+import warnings
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, Any
+
+import cloudpickle
+import torch
+
+File = str | os.PathLike[str] | IO[bytes] | io.BufferedIOBase
+
+
+def write_file(file: File, content: bytes, suffix: str = "") -> None:
+    """Replace the file in one step. As in SB3, a path without a suffix gets `suffix`, and missing folders are made."""
+    if not isinstance(file, str | os.PathLike):
+        stream, rest = _binary_stream(file, "write"), content
+        while (n_written := stream.write(rest)) and n_written < len(rest):  # An unbuffered file may take only a part.
+            rest = rest[n_written:]
+        return
+    path = Path(file) if Path(file).suffix else Path(f"{Path(file)}{suffix}")
+    while path.is_dir():
+        warnings.warn(f"Path '{path}' is a folder. Will save instead to {path}_2", stacklevel=2)
+        path = Path(f"{path}_2")
+    try:
+        if path.exists() and not path.is_file():  # A pipe or a device must stay what it is.
+            path.write_bytes(content)
+        else:
+            _replace(Path(os.path.realpath(path)), content)
+    except OSError as error:
+        raise OSError(error.errno, f"Could not save ({error.strerror}); any earlier file is untouched", str(path)) from error
+
+
+def _replace(path: Path, content: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if path.exists() and not os.access(path, os.W_OK):  # Renaming would get around the write protection.
+        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
+    draft = path.with_name(f".{path.name[:40]}.{secrets.token_hex(4)}.tmp")
+    try:
+        with draft.open("xb") as stream:
+            _copy_permissions(path, draft)
+            stream.write(content)
+            stream.flush()
+            os.fsync(stream.fileno())
+        os.replace(draft, path)
+    except BaseException:
+        with suppress(OSError):
+            draft.unlink()
+        raise
+
+
+def _copy_permissions(source: Path, target: Path) -> None:
+    """As far as there is a source, and the system and the user's rights allow."""
+    with suppress(OSError, AttributeError):
+        os.chown(target, -1, source.stat().st_gid)
+        os.chown(target, source.stat().st_uid, -1)
+    with suppress(OSError):
+        shutil.copymode(source, target)
+
+
+@contextmanager
+def open_file(file: File, suffix: str = "") -> Iterator[IO[bytes]]:
+    """A seekable stream at the start of a file that has contents. As in SB3, a path may leave out `suffix`."""
+    if isinstance(file, str | os.PathLike):
+        with _find(Path(file), suffix).open("rb") as stream:
+            yield _with_contents(stream)
+    else:
+        yield _with_contents(_binary_stream(file, "read"))
+
+
+def _find(path: Path, suffix: str) -> Path:
+    candidates = [path, Path(f"{path}{suffix}")]
+    for candidate in candidates:
+        if candidate.exists() and not candidate.is_dir():
+            return candidate
+    if path.is_dir():
+        inside = ", ".join(sorted(found.name for found in path.glob(f"*{suffix}"))[:5])
+        hint = f", such as {inside}" if inside else ""
+        raise IsADirectoryError(errno.EISDIR, f"This is a folder. Give the path of a saved file{hint}", str(path))
+    with_suffix = f", with or without `{suffix}`" if suffix and path.suffix != suffix else ""
+    raise FileNotFoundError(errno.ENOENT, f"There is no such file{with_suffix}", str(path.absolute()))
+
+
+def _binary_stream(file: Any, method: str) -> Any:
+    if isinstance(file, io.TextIOBase) or not hasattr(file, method):
+        raise TypeError(f"`path` must be a path or a file opened in binary mode, got {type(file).__name__}.")
+    if getattr(file, "closed", False) or not getattr(file, f"{method.rstrip('e')}able", lambda: True)():
+        raise ValueError(f"The file object is not open to {method}. Open it with the mode '{method[0]}b'.")
+    return file
+
+
+def _with_contents(stream: Any) -> IO[bytes]:
+    if not (hasattr(stream, "seekable") and stream.seekable()):
+        stream = io.BytesIO(stream.read())
+    stream.seek(0)
+    head = stream.read(64)
+    stream.seek(0)
+    if not head:
+        raise ValueError(f"{name_of(stream)} is empty (0 bytes). The save or the copy that made it did not finish.")
+    if head.startswith(b"version https://git-lfs"):
+        raise ValueError(f"{name_of(stream)} is a Git LFS pointer, not the file itself. Fetch that with `git lfs pull`.")
+    return stream
+
+
+def name_of(file: File) -> str:
+    """What to call a file at the start of an error."""
+    name = file if isinstance(file, str | os.PathLike) else getattr(file, "name", None)
+    return f"'{os.fspath(name)}'" if isinstance(name, str | os.PathLike) else "The file"
+
+
+def write_policy(file: File, arguments: dict[str, Any], weights: dict[str, torch.Tensor]) -> None:
+    """The file of SB3's `policy.save`."""
+    for name, value in arguments.items():
+        try:
+            cloudpickle.dumps(value)
+        except Exception as error:
+            raise TypeError(f"The policy's `{name}` cannot be pickled ({error}), so nothing was saved.") from error
+    content = io.BytesIO()
+    on_cpu = {name: weight.cpu() for name, weight in weights.items()}
+    torch.save({"state_dict": on_cpu, "data": arguments}, content, pickle_module=cloudpickle)
+    write_file(file, content.getvalue())
+
+
+def read_policy(file: File) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
+    """The arguments and weights in a file of `policy.save`. It is a pickle, and may run code."""
+    with open_file(file) as stream:
+        name = name_of(stream)
+        with suppress(zipfile.BadZipFile):
+            if "policy.pth" in zipfile.ZipFile(stream).namelist():
+                raise ValueError(f"{name} holds a whole model. Open it with its algorithm's `load`, and take `.policy`.")
+        stream.seek(0)
+        try:
+            saved = torch.load(stream, map_location="cpu", weights_only=False)
+            return saved["data"], saved["state_dict"]
+        except (ImportError, AttributeError) as error:
+            raise ValueError(f"{name} needs code that is not there ({error}). Install or define it first.") from error
+        except Exception as error:
+            raise ValueError(f"{name} is damaged, or was not written by `policy.save` ({error!r}).") from error
