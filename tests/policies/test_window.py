@@ -1,0 +1,99 @@
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+
+from sb3_recurrent import WindowExtractor
+from sb3_recurrent.memory import MEMORY_KINDS
+from tests.real_tasks import Recall, many, reloaded, replay_error, score, sharpen, tiny_model
+
+ENCODERS = ["convolution", "attention", "lstm"]
+WINDOW = spaces.Box(-9, 9, (8, 2))
+MIXTURE = spaces.Dict(
+    fast=WINDOW,
+    slow=spaces.Box(-9, 9, (21, 3)),
+    cash=spaces.Box(-9, 9, (4,)),
+    chart=spaces.Box(0, 255, (1, 36, 36), np.uint8),
+)
+
+
+class RisingOrFalling(Recall):
+    """Either window holds the same rows and ends alike, so only their order tells the sign."""
+
+    observation_space = WINDOW
+
+    def observe(self, sign):
+        window = self.np_random.normal(0, 0.1, WINDOW.shape).astype(np.float32)
+        window[:-1, 0] += sign * np.linspace(-2, 2, 7)
+        return window
+
+
+def window_model(env, encoder, memory="lstm", **kwargs):
+    options = {"encoder": encoder, "features_dim": 16}
+    return tiny_model(
+        env, memory, {"features_extractor_class": WindowExtractor, "features_extractor_kwargs": options}, **kwargs
+    )
+
+
+def random_batch(n_rows):
+    return {key: torch.rand(n_rows, *part.shape) for key, part in MIXTURE.items()}
+
+
+@pytest.mark.parametrize("encoder", ENCODERS)
+def test_the_order_of_the_rows_is_learnt(encoder):
+    model = window_model(many(RisingOrFalling), encoder, learning_rate=5e-3).learn(2500)
+    assert score(reloaded(model), RisingOrFalling()) > 0.9
+
+
+@pytest.mark.parametrize("encoder", ENCODERS)
+@pytest.mark.parametrize("memory", MEMORY_KINDS)
+def test_training_replays_what_was_collected(encoder, memory):
+    assert replay_error(sharpen(window_model(RisingOrFalling(), encoder, memory))) < 1e-5
+
+
+@pytest.mark.parametrize("encoder", ENCODERS)
+@pytest.mark.parametrize("n_rows", [1, 2, 4, 5, 16, 17, 60])
+def test_an_encoding_reads_every_row_of_its_own_window_only(encoder, n_rows):
+    torch.manual_seed(0)
+    windows = torch.randn(3, n_rows, 2, dtype=torch.float64, requires_grad=True)
+    features = WindowExtractor(spaces.Box(-9, 9, (n_rows, 2)), encoder, features_dim=19).double()(windows)
+    assert features.shape == (3, 19)
+    features[1].sum().backward()
+    assert windows.grad[1].all()
+    assert not windows.grad[[0, 2]].any()
+
+
+def test_other_keys_are_read_as_sb3_does():
+    extractor, batch = WindowExtractor(MIXTURE, features_dim=8), random_batch(2)
+    features = extractor(batch)
+    assert features.shape == (2, extractor.features_dim) == (2, 8 + 8 + 4 + 256)
+    assert torch.equal(features[:, 16:20], batch["cash"])
+
+
+@pytest.mark.parametrize("encoder", ENCODERS)
+def test_exports_to_onnx_for_any_batch_size(encoder):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    extractor = WindowExtractor(WINDOW, encoder, features_dim=8).eval()
+    program = torch.onnx.export(extractor, (torch.rand(2, 8, 2),), dynamic_shapes=({0: "batch"},), dynamo=True, verbose=False)
+    session = onnxruntime.InferenceSession(program.model_proto.SerializeToString())
+    for windows in torch.rand(1, 8, 2), torch.rand(5, 8, 2):
+        (features,) = session.run(None, {"observations": windows.numpy()})
+        np.testing.assert_allclose(features, extractor(windows).detach(), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("space", "kwargs", "message"),
+    [
+        (spaces.Box(0, 1, (8,)), {}, r"shape \(time, 1\)"),
+        (WINDOW, {"encoder": "conv"}, "must be one of 'lstm', 'attention', 'convolution'"),
+        (WINDOW, {"features_dim": 0}, "`features_dim` must be at least 1"),
+    ],
+)
+def test_bad_arguments_are_explained(space, kwargs, message):
+    with pytest.raises(ValueError, match=message):
+        WindowExtractor(space, **kwargs)
+
+
+def test_a_dict_without_a_window_draws_a_warning():
+    with pytest.warns(UserWarning, match="has none"):
+        assert WindowExtractor(spaces.Dict(cash=spaces.Box(0, 1, (4,)))).features_dim == 4
