@@ -26,7 +26,10 @@ def leaves(space: spaces.Space) -> dict[str, spaces.Space]:
 
 
 def flatten(space: spaces.Space, value: Any) -> dict[str, Any]:
-    """The parts of a value of `space`, under the keys of `leaves(space)`. Parts that it lacks are left out."""
+    """The parts of a value of `space`, under the keys of `leaves(space)`. Parts that it lacks are left out.
+
+    Either of the two may be flat already.
+    """
     parts = {}
     for path, _ in _walk(space):
         part = value
@@ -34,9 +37,16 @@ def flatten(space: spaces.Space, value: Any) -> dict[str, Any]:
             for step in path:
                 part = part[step]
         except (KeyError, IndexError, TypeError):
-            continue
+            if (part := _by_key(value).get(_key(path))) is None:
+                continue
         parts[_key(path)] = part
     return parts
+
+
+def unknown_paths(space: spaces.Space, value: Any) -> list[str]:
+    """The parts of `value`, other than `None`, that lie in none of the space's."""
+    known = tuple(f"{key}/" for key in leaves(space))
+    return [key for key, part in _by_key(value).items() if part is not None and not f"{key}/".startswith(known)]
 
 
 def unflatten(space: spaces.Space, parts: Mapping[str, Any], path: _Path = ()) -> Any:
@@ -54,6 +64,14 @@ def _walk(space: spaces.Space, path: _Path = ()) -> Iterator[tuple[_Path, spaces
             yield from _walk(part, (*path, step))
     else:
         yield path, space
+
+
+def _by_key(value: Any, path: _Path = ()) -> dict[str, Any]:
+    """The parts of a value, going by its own dicts and tuples."""
+    if not isinstance(value, Mapping | tuple):
+        return {_key(path): value}
+    children = value.items() if isinstance(value, Mapping) else enumerate(value)
+    return {key: part for step, child in children for key, part in _by_key(child, (*path, step)).items()}
 
 
 def _key(path: _Path) -> str:

@@ -13,8 +13,12 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from sb3_recurrent.envs.nested import flatten, leaves, unflatten
+from sb3_recurrent.envs.nested import flatten, leaves, unflatten, unknown_paths
 from sb3_recurrent.policies.distributions import ActionDistribution, Bernoulli, Categorical, Gaussian, Joint
+from sb3_recurrent.sequences import offsets
+
+# The bounds themselves are infinitely far away before the tanh.
+_LARGEST_SQUASHED = 0.999
 
 
 class _Part(nn.Module, ABC):
@@ -101,7 +105,9 @@ class _Continuous(_Part):
         return actions.round() if self.is_whole else actions
 
     def encode(self, values: Tensor) -> Tensor:
-        return 2 * (values - self.low) / (self.high - self.low) - 1 if self.is_squashed else values
+        if not self.is_squashed:
+            return values
+        return (2 * (values - self.low) / (self.high - self.low) - 1).clamp(-_LARGEST_SQUASHED, _LARGEST_SQUASHED)
 
 
 def _part_for(space: spaces.Space, is_squashed: bool) -> _Part:
@@ -133,6 +139,8 @@ class ActionAdapter(nn.Module):
         self.continuous_widths = [0 if part.choices else part.width for part in self.parts.values()]
         self.choices = [n for part in self.parts.values() for n in part.choices]
         """The number of options in each discrete column. A mask has one entry for each option."""
+        self.first_options = offsets(np.array(self.choices, dtype=np.int64))
+        """Where each discrete column's entries begin in a mask."""
 
     @property
     def sb3_space(self) -> spaces.Space:
@@ -184,22 +192,42 @@ class ActionAdapter(nn.Module):
             return values[""]
         env_actions = np.empty(len(actions), dtype=object)
         for env in range(len(actions)):
-            env_actions[env] = unflatten(self.space, {key: part[env] for key, part in values.items()})
+            # A Discrete's value is a scalar, but a Box of shape () holds an array.
+            row = {key: part[env] if self.parts[key].choices else part[env, ...] for key, part in values.items()}
+            env_actions[env] = unflatten(self.space, row)
         return env_actions
 
     def encode(self, values: dict[str, Tensor]) -> Tensor:
         """The inverse of `decode`."""
         return torch.cat([part.encode(values[key].reshape(-1, part.width)) for key, part in self.parts.items()], dim=1)
 
+    def is_legal(self, actions: np.ndarray, masks: np.ndarray) -> np.ndarray:
+        """`[N]`: whether flat masks allow the network's actions."""
+        is_discrete = np.repeat([bool(part.choices) for part in self.parts.values()], self.widths)
+        options = self.first_options + actions[:, is_discrete].astype(np.int64)
+        return np.asarray(np.take_along_axis(masks, options, axis=1).all(axis=1))
+
     def flatten_mask(self, mask: Any) -> np.ndarray:
-        """One environment's mask as a vector. A mixed space's may come in the space's own form, for the discrete parts."""
-        if self.is_mixed and (isinstance(mask, dict) or (isinstance(mask, tuple) and not np.isscalar(mask[0]))):
-            given = flatten(self.space, mask)
-            masks = [
-                np.ones(sum(part.choices)) if given.get(key) is None else np.ravel(given[key])
-                for key, part in self.parts.items()
-            ]
-            if unknown := set(mask) - set(self.space.keys()) if isinstance(self.space, spaces.Dict) else None:
-                raise ValueError(f"The action mask has the keys {sorted(unknown)}, which the action space lacks.")
-            return np.concatenate(masks)
-        return np.ravel(mask)
+        """One environment's mask as a vector.
+
+        It may come in pieces: an array for each column of a MultiDiscrete, or a mixed space's own form, in which a part
+        that is left out or `None` is unrestricted.
+        """
+        is_by_part = isinstance(mask, dict) or (isinstance(mask, tuple) and not all(map(np.isscalar, mask)))
+        if not (self.is_mixed and is_by_part):
+            return _joined(mask)
+        if unknown := unknown_paths(self.space, mask):
+            raise ValueError(f"The action mask has the parts {unknown}, but the action space has {list(self.parts)}.")
+        given, pieces = flatten(self.space, mask), []
+        for key, part in self.parts.items():
+            n_options = sum(part.choices)
+            piece = np.ones(n_options, bool) if given.get(key) is None else _joined(given[key])
+            if len(piece) != n_options:
+                raise ValueError(f"The action mask's part {key!r} has {len(piece)} entries; {part.space} needs {n_options}.")
+            pieces.append(piece)
+        return np.concatenate(pieces)
+
+
+def _joined(mask: Any) -> np.ndarray:
+    is_in_pieces = isinstance(mask, tuple | list) and len(mask) > 0 and np.ndim(mask[0]) > 0
+    return np.concatenate([np.ravel(piece) for piece in mask]) if is_in_pieces else np.ravel(mask)

@@ -1,0 +1,99 @@
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+
+from sb3_recurrent import WindowExtractor
+from sb3_recurrent.memory import MEMORY_KINDS
+from tests.real_tasks import Everything, Recall, many, reloaded, replay_error, score, sharpen, tiny_model
+
+SECRET = {"critic_only_keys": ["secret"]}
+
+
+class SecretBonus(Recall):
+    """`Recall`, plus a bonus of 0 or 1 that only the key "secret" foretells."""
+
+    observation_space = spaces.Dict(cue=spaces.Box(-1, 1, (1,)), secret=spaces.Box(0, 1, (1,)))
+
+    def observe(self, sign):
+        if sign:
+            self.bonus = self.np_random.integers(2)
+        return {"cue": super().observe(sign), "secret": np.array([self.bonus], np.float32)}
+
+    def reward(self, action):
+        return super().reward(action) + self.bonus
+
+
+class SecretAnswer(SecretBonus):
+    def observe(self, sign):
+        return {"cue": np.zeros(1, np.float32), "secret": np.array([self.sign > 0], np.float32)}
+
+    reward = Recall.reward
+
+
+class WithoutSecret(Recall):
+    observation_space = spaces.Dict(cue=spaces.Box(-1, 1, (1,)))
+
+    def observe(self, sign):
+        return {"cue": super().observe(sign)}
+
+
+def first_value(model, secret):
+    obs, _ = model.policy.obs_to_tensor({"cue": np.ones(1), "secret": np.array([secret])})
+    return model.policy.predict_values(obs, model.policy.initial_states(1).vf, torch.ones(1)).item()
+
+
+@pytest.mark.parametrize("critic_memory", ["separate", "none"])
+def test_the_critic_learns_the_secret_and_the_actor_the_task(critic_memory):
+    model = reloaded(tiny_model(many(SecretBonus), policy_kwargs=SECRET | {"critic_memory": critic_memory}).learn(2500))
+    assert first_value(model, 1) - first_value(model, 0) == pytest.approx(1, abs=0.25)
+    assert score(model, WithoutSecret()) > 0.9
+
+
+def test_the_actor_cannot_learn_an_answer_that_is_secret():
+    assert score(tiny_model(many(SecretAnswer)).learn(1000), SecretAnswer()) > 0.9
+    assert score(tiny_model(many(SecretAnswer), policy_kwargs=SECRET).learn(1000), SecretAnswer()) < 0.65
+
+
+@pytest.mark.parametrize("critic_memory", ["separate", "none"])
+@pytest.mark.parametrize("memory", MEMORY_KINDS)
+def test_no_action_depends_on_the_secret(memory, critic_memory):
+    model = sharpen(tiny_model(SecretBonus(), memory, SECRET | {"critic_memory": critic_memory}))
+    assert replay_error(model) < 1e-5
+    batch = next(model.rollout_buffer.get())
+    inputs = [batch.observations[key].requires_grad_() for key in ("cue", "secret")]
+    values, log_prob, _ = model.policy.evaluate_sequences(batch)
+    by_cue, by_secret = torch.autograd.grad(log_prob.sum(), inputs, retain_graph=True, materialize_grads=True)
+    assert by_cue.any()
+    assert not by_secret.any()
+    assert torch.autograd.grad(values.sum(), inputs[1])[0].any()
+
+
+def test_predict_ignores_the_secret():
+    model, cue = tiny_model(SecretBonus(), policy_kwargs=SECRET), {"cue": np.ones(1)}
+    np.testing.assert_array_equal(model.predict(cue)[1], model.predict(cue | {"secret": np.full(1, np.nan)})[1])
+
+
+@pytest.mark.parametrize(
+    ("policy_kwargs", "message"),
+    [
+        (SECRET | {"critic_memory": "shared"}, "leaking them to the actor"),
+        (SECRET | {"critic_memory": "detached"}, "leaking them to the actor"),
+        (SECRET | {"shared_lstm": True}, "leaking them to the actor"),
+        ({"critic_only_keys": ["secrt"]}, "Did you mean `secret`"),
+        ({"critic_only_keys": ["secret", "cue"]}, "Leave the actor at least one"),
+    ],
+)
+def test_leaks_and_wrong_keys_are_refused(policy_kwargs, message):
+    with pytest.raises(ValueError, match=message):
+        tiny_model(SecretBonus(), policy_kwargs=policy_kwargs)
+
+
+@pytest.mark.parametrize("memory", MEMORY_KINDS)
+def test_all_features_are_learnt_together(memory):
+    """A privileged critic, a window in nested observations, masked mixed actions and schedules, with a save midway."""
+    policy_kwargs = SECRET | {"features_extractor_class": WindowExtractor, "features_extractor_kwargs": {"features_dim": 8}}
+    schedules = {"action_std": lambda left: 0.3 + 0.3 * left, "ent_coef": "lin_0.01", "critic_learning_rate": "lin_0.01"}
+    model = tiny_model(many(Everything), memory, policy_kwargs, learning_rate=5e-3, **schedules).learn(1000)
+    model = reloaded(model, many(Everything)).learn(1500, reset_num_timesteps=False)
+    assert score(model, Everything()) > 0.8

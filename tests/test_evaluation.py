@@ -1,0 +1,88 @@
+import inspect
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from sb3_contrib.common.wrappers import ActionMasker
+from stable_baselines3 import PPO
+from stable_baselines3.common import evaluation
+from stable_baselines3.common.callbacks import StopTrainingOnRewardThreshold
+from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.vec_env import VecNormalize
+
+from sb3_recurrent import EvalCallback, RecurrentPPO, evaluate_policy
+from tests.real_tasks import Everything, MaskedRecall, Recall, many, sharpen, tiny_model
+
+
+def test_the_arguments_are_sb3s():
+    ours, theirs = (inspect.signature(function).parameters for function in (evaluate_policy, evaluation.evaluate_policy))
+    assert [(name, ours[name].default) for name in ours] == [(name, theirs[name].default) for name in theirs]
+
+
+@pytest.mark.parametrize("make_env", [Recall, MaskedRecall, Everything])
+def test_returns_equal_those_of_a_plain_loop(make_env):
+    env = Monitor(make_env())
+    model = sharpen(tiny_model(make_env()))
+    env.reset(seed=0)
+    expected = []
+    for _ in range(20):
+        (observation, _), state, done = env.reset(), None, False
+        while not done:
+            masks = None if make_env is Recall else env.unwrapped.action_masks()
+            action, state = model.predict(observation, state, state is None, deterministic=True, action_masks=masks)
+            observation, reward, done, _, _ = env.step(action)
+        expected.append(reward)
+    env.reset(seed=0)
+    returns, lengths = evaluate_policy(model, env, 20, return_episode_rewards=True)
+    assert returns == pytest.approx(expected, abs=1e-5)
+    assert lengths == [2] * 20
+
+
+def test_a_bare_policy_is_given_masks_too():
+    env = Monitor(ActionMasker(Recall(), lambda env: np.arange(2) == env.answer()))
+    assert evaluate_policy(tiny_model(env).policy, env, 20, deterministic=False) == (1, 0)
+
+
+def test_a_model_that_takes_no_masks_is_given_none():
+    env = Monitor(ActionMasker(Recall(), lambda env: np.ones(2)))
+    assert evaluate_policy(PPO("MlpPolicy", env), env, 2, return_episode_rewards=True)[1] == [2, 2]
+
+
+def test_sb3s_own_evaluation_of_a_masked_model_shows_the_fix():
+    with pytest.raises(ValueError, match="from sb3_recurrent import evaluate_policy"):
+        evaluation.evaluate_policy(tiny_model(MaskedRecall()).learn(1), Monitor(MaskedRecall()))
+
+
+def test_the_callback_logs_saves_and_stops_once_the_task_is_solved(tmp_path):
+    stop = StopTrainingOnRewardThreshold(1.0)
+    callback = EvalCallback(many(MaskedRecall, 3), stop, None, 30, 32, str(tmp_path), str(tmp_path), verbose=0)
+    model = tiny_model(many(MaskedRecall)).learn(5000, callback)
+    assert model.num_timesteps < 5000
+    assert callback.model is stop.model is model
+    assert np.load(tmp_path / "evaluations.npz")["results"][-1].tolist() == [1] * 30
+    assert evaluate_policy(RecurrentPPO.load(tmp_path / "best_model"), many(MaskedRecall), 30)[0] > 0.9
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_callback_takes_nested_observations_and_mixed_actions():
+    callback = EvalCallback(Monitor(Everything()), eval_freq=8, verbose=0)
+    tiny_model(Everything()).learn(16, callback)
+    assert 0 <= callback.last_mean_reward <= 1
+
+
+def test_the_callback_shares_the_normalisation():
+    env, eval_env = VecNormalize(many(MaskedRecall, 2)), VecNormalize(many(MaskedRecall, 2), training=False)
+    tiny_model(env).learn(32, EvalCallback(eval_env, eval_freq=16, verbose=0))
+    assert eval_env.obs_rms.count == env.obs_rms.count > 32
+
+
+def test_an_evaluation_environment_without_masks_is_refused_at_once():
+    model = tiny_model(ActionMasker(Recall(), lambda env: np.ones(2)))
+    with pytest.raises(ValueError, match="the evaluation environment has not"):
+        model.learn(16, EvalCallback(Recall()))
+    assert model.num_timesteps == 0
+
+
+def test_a_gymnasium_vector_environment_shows_what_to_pass():
+    with pytest.raises(TypeError, match="make_vec_env"):
+        EvalCallback(gym.make_vec("CartPole-v1", 2))
