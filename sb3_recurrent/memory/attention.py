@@ -2,9 +2,14 @@
 
 import math
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+
+from sb3_recurrent.memory.kernels import load_kernel
+from sb3_recurrent.memory.windows import final_entries, group_blocks
+from sb3_recurrent.sequences import pack, take
 
 _SLOW_SHARE = 1 / 3
 _LONGEST_FAST_TIME_CONSTANT = 8
@@ -16,26 +21,48 @@ class WindowAttention(nn.Module):
         weight = softmax(q . (k + K[a]) / sqrt(head_size) + bias[a])
         output = sum(weight * (v + V[a]))
 
-    `K` and `V` are those of Shaw et al. (2018). Tables are indexed by slot: the oldest entry first, the step's own last.
+    `K` and `V` are those of Shaw et al. (2018). Like the cache `[B, window, 2 H]`, they are indexed by slot: the oldest
+    entry first, the step's own last. A step is given as its query, key and value side by side (`projected`, `3 H` wide),
+    with the number of slots in use, its own included (`n_filled`).
     """
 
     def __init__(self, hidden_size: int, n_heads: int, window: int, init: str) -> None:
         super().__init__()
         self.n_heads, self.window, head_size = n_heads, window, hidden_size // n_heads
         self.slot_keys = nn.Parameter(0.5 * torch.randn(n_heads, head_size, window))
-        self.slot_values = nn.Parameter(0.5 * torch.randn(n_heads, window, head_size))
+        self.slot_values = nn.Parameter(0.5 * torch.randn(n_heads, head_size, window))
         # Fast heads start out looking one to a few steps back. Slow ones look at the whole window alike.
         n_slow = math.ceil(_SLOW_SHARE * n_heads) if init == "long" else 0
         fast_rates = torch.logspace(0, -1, n_heads - n_slow, base=_LONGEST_FAST_TIME_CONSTANT)
         rates = functional.pad(fast_rates, (n_slow, 0))
         self.slot_biases = nn.Parameter(rates[:, None, None] * torch.arange(1 - window, 1))
 
-    def forward(self, queries: Tensor, entries: Tensor, n_filled: Tensor) -> Tensor:
-        """Attend from `B` blocks of `T` consecutive steps, `[B, T, H]`.
+    def step(self, projected: Tensor, cache: Tensor, n_filled: Tensor) -> tuple[Tensor, Tensor]:
+        """The output for one step of each sequence, and the new cache."""
+        query, entry = _split(projected.unsqueeze(1))
+        cache = torch.cat([cache[:, 1:], entry], dim=1)
+        return self._attend(query, cache, n_filled.unsqueeze(1)).squeeze(1), cache
 
-        `entries` `[B, window - 1 + T, 2 H]` holds the keys and values of the steps before each block, and then of its own.
-        `n_filled` `[B, T]` says how many slots of each step's window are in use.
-        """
+    def unroll(self, projected: Tensor, cache: Tensor, n_filled: Tensor, lengths: np.ndarray) -> Tensor:
+        """The outputs for the real steps of whole sequences."""
+        if projected.is_cpu and projected.dtype == torch.float32 and (kernel := load_kernel("attention")):
+            inputs = projected, cache, n_filled, self.slot_keys, self.slot_values, self.slot_biases
+            return kernel.run(pack(lengths), [inputs], n_outputs=1)[0][0]
+        queries, entries = _split(projected)
+        table = torch.cat([cache.flatten(0, 1), entries])
+        groups, positions = group_blocks(lengths, self.window)
+        outputs = [
+            self._attend(_look_up(queries, steps), _look_up(table, rows), _look_up(n_filled, steps)).flatten(0, 1)
+            for steps, rows in groups
+        ]
+        return take(torch.cat(outputs), positions)
+
+    def final_cache(self, projected: Tensor, cache: Tensor, lengths: np.ndarray) -> Tensor:
+        """Each sequence's cache after its last step."""
+        return _look_up(torch.cat([cache.flatten(0, 1), _split(projected)[1]]), final_entries(lengths, self.window))
+
+    def _attend(self, queries: Tensor, entries: Tensor, n_filled: Tensor) -> Tensor:
+        """Attend from `B` blocks of `T` consecutive steps, `[B, T, H]`, to their entries `[B, window - 1 + T, 2 H]`."""
         queries = queries.unflatten(2, (self.n_heads, -1)).permute(2, 0, 1, 3)
         queries = queries.contiguous() * queries.shape[3] ** -0.5
         keys, values = entries.unflatten(2, (2, self.n_heads, -1)).permute(2, 3, 0, 1, 4).contiguous().unbind()
@@ -46,8 +73,18 @@ class WindowAttention(nn.Module):
         scores = by_slot + _to_slots(queries @ keys.transpose(2, 3))
         weights = scores.masked_fill(is_empty, -math.inf).softmax(3)
 
-        outputs = _from_slots(weights) @ values + (weights.flatten(1, 2) @ self.slot_values).unflatten(1, blocks)
+        outputs = _from_slots(weights) @ values + (weights.flatten(1, 2) @ self.slot_values.mT).unflatten(1, blocks)
         return outputs.permute(1, 2, 0, 3).flatten(2)
+
+
+def _split(projected: Tensor) -> tuple[Tensor, Tensor]:
+    """Queries and entries."""
+    hidden_size = projected.shape[-1] // 3
+    return projected[..., :hidden_size], projected[..., hidden_size:]
+
+
+def _look_up(table: Tensor, rows: np.ndarray) -> Tensor:
+    return take(table, rows.ravel()).unflatten(0, rows.shape)
 
 
 def _to_slots(by_entry: Tensor) -> Tensor:

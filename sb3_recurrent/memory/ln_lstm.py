@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from sb3_recurrent.checks import count
 from sb3_recurrent.memory.base import State
 from sb3_recurrent.memory.long_init import favour_input, slow_forget_biases
 from sb3_recurrent.memory.stacked import StackedMemory
@@ -25,7 +26,7 @@ class LnLstmMemory(StackedMemory):
     n_parts = 2
 
     def __init__(self, input_size: int, hidden_size: int = 256, n_layers: int = 1, init: str = "long") -> None:
-        super().__init__(hidden_size, n_layers, init)
+        super().__init__(count("hidden_size", hidden_size, low=2), n_layers, init)  # One normalised cell is a constant.
         input_sizes = [input_size] + [self.hidden_size] * (self.n_layers - 1)
         self.layers = nn.ModuleList(_Layer(size, self.hidden_size, init) for size in input_sizes)
 

@@ -12,7 +12,6 @@ from sb3_recurrent.checks import choice, count
 from sb3_recurrent.memory.attention import WindowAttention
 from sb3_recurrent.memory.base import Lengths, Memory, State
 from sb3_recurrent.memory.stacked import INITS
-from sb3_recurrent.memory.windows import Windows
 from sb3_recurrent.sequences import step_numbers, take
 
 
@@ -33,14 +32,13 @@ class TransformerMemory(Memory):
         n_heads: int = 4,
     ) -> None:
         super().__init__()
-        self.output_size = self.hidden_size = count("hidden_size", hidden_size)
+        self.output_size = self.hidden_size = count("hidden_size", hidden_size, low=2)  # One normalised number is a constant.
         self.n_layers, self.init = count("n_layers", n_layers), choice("init", init, INITS)
         self.window, self.n_heads = count("window", window), count("n_heads", n_heads)
         if self.hidden_size % self.n_heads:
             raise ValueError(f"`hidden_size={hidden_size}` must be a multiple of `n_heads={n_heads}`. Change one of them.")
         self.embedding = nn.Linear(input_size, self.hidden_size)
         self.layers = nn.ModuleList(_Layer(self.hidden_size, self.n_heads, self.window, init) for _ in range(self.n_layers))
-        self.output_norm = nn.LayerNorm(self.hidden_size)
 
     def initial_state(self, batch_size: int) -> State:
         cache = self.embedding.weight.new_zeros(self.n_layers, batch_size, self.window, 2 * self.hidden_size)
@@ -48,26 +46,28 @@ class TransformerMemory(Memory):
 
     def step(self, x: Tensor, state: State) -> tuple[Tensor, State]:
         n_filled = (state[1] + 1).clamp(max=self.window)
-        x, caches = self.embedding(x).unsqueeze(1), []
+        x, caches = self.embedding(x), []
         for layer, cache in self._with_caches(state):
-            query, entry = layer.queries_and_entries(x)
-            caches.append(torch.cat([cache[:, 1:], entry], dim=1))
-            x = layer(x, layer.attention(query, caches[-1], n_filled.T))
-        return self.output_norm(x.squeeze(1)), (torch.stack(caches), n_filled)
+            attended, cache = layer.attention.step(layer.project(x), cache, n_filled[0])
+            x = layer(x, attended)
+            caches.append(cache)
+        return _normalized(x), (torch.stack(caches), n_filled)
 
     def unroll(self, x: Tensor, state: State, lengths: Lengths) -> tuple[Tensor, State]:
-        windows = Windows(np.asarray(lengths, dtype=np.int64), self.window)
-        y, tables, n_filled = self._unroll(x, state, windows)
-        cache = torch.stack([_look_up(table, windows.final_entries()) for table in tables])
-        return y, (cache, take(n_filled, windows.lengths.cumsum() - 1).unsqueeze(0))
+        lengths = np.asarray(lengths, dtype=np.int64)
+        y, projections, n_filled = self._unroll(x, state, lengths)
+        caches = [
+            layer.attention.final_cache(projected, cache, lengths)
+            for (layer, cache), projected in zip(self._with_caches(state), projections, strict=True)
+        ]
+        return y, (torch.stack(caches), take(n_filled, lengths.cumsum() - 1).unsqueeze(0))
 
     @classmethod
     def unroll_many(
         cls, memories: Sequence[Memory], inputs: Sequence[Tensor], states: Sequence[State], lengths: np.ndarray
     ) -> list[Tensor]:
         transformers = cast(Sequence[TransformerMemory], memories)
-        windows = Windows(lengths, transformers[0].window)
-        return [memory._unroll(x, state, windows)[0] for memory, x, state in zip(transformers, inputs, states, strict=True)]
+        return [memory._unroll(x, state, lengths)[0] for memory, x, state in zip(transformers, inputs, states, strict=True)]
 
     def record(self, state: State) -> State:
         """The newest entry alone. The older ones were each the newest at an earlier step."""
@@ -88,21 +88,18 @@ class TransformerMemory(Memory):
         is_before_reset = torch.arange(self.window, 0, -1, device=device) > n_filled.unsqueeze(2)
         return cache.unflatten(1, recorded_at.shape).masked_fill_(is_before_reset.unsqueeze(3), 0), n_filled
 
-    def _unroll(self, x: Tensor, state: State, windows: Windows) -> tuple[Tensor, list[Tensor], Tensor]:
-        """The outputs, each layer's table of entries, and the number of slots that each step sees in use."""
-        lengths = windows.lengths
+    def _unroll(self, x: Tensor, state: State, lengths: np.ndarray) -> tuple[Tensor, list[Tensor], Tensor]:
+        """The outputs, each layer's projections, and the number of slots that each step sees in use."""
+        # The kernel does not check its indices, and a state may come from the user.
+        if state[0].shape != (shape := (self.n_layers, len(lengths), self.window, 2 * self.hidden_size)):
+            raise ValueError(f"The cache must have the shape {shape}, as from `initial_state`; got {tuple(state[0].shape)}.")
         filled_before = take(state[1][0], np.repeat(np.arange(len(lengths)), lengths))
-        n_filled = (filled_before + _on(x.device, step_numbers(lengths) + 1)).clamp(max=self.window)
-        x, tables = self.embedding(x), []
+        n_filled = (filled_before + _on(x.device, step_numbers(lengths) + 1)).clamp(1, self.window)
+        x, projections = self.embedding(x), []
         for layer, cache in self._with_caches(state):
-            queries, entries = layer.queries_and_entries(x)
-            tables.append(torch.cat([cache.flatten(0, 1), entries]))
-            attended = [
-                layer.attention(_look_up(queries, steps), _look_up(tables[-1], rows), _look_up(n_filled, steps)).flatten(0, 1)
-                for steps, rows in windows.groups
-            ]
-            x = layer(x, take(torch.cat(attended), windows.positions))
-        return self.output_norm(x), tables, n_filled
+            projections.append(layer.project(x))
+            x = layer(x, layer.attention.unroll(projections[-1], cache, n_filled, lengths))
+        return _normalized(x), projections, n_filled
 
     def _with_caches(self, state: State) -> list[tuple["_Layer", Tensor]]:
         return [(cast(_Layer, layer), state[0][index]) for index, layer in enumerate(self.layers)]
@@ -113,23 +110,23 @@ class _Layer(nn.Module):
 
     def __init__(self, hidden_size: int, n_heads: int, window: int, init: str) -> None:
         super().__init__()
-        self.attention_norm, self.attention_input = nn.LayerNorm(hidden_size), nn.Linear(hidden_size, 3 * hidden_size)
+        self.attention_input = nn.Linear(hidden_size, 3 * hidden_size)
         self.attention = WindowAttention(hidden_size, n_heads, window, init)
         self.attention_output = nn.Linear(hidden_size, hidden_size)
-        self.network_norm = nn.LayerNorm(hidden_size)
         self.network_input, self.network_output = nn.Linear(hidden_size, hidden_size), nn.Linear(hidden_size, hidden_size)
 
-    def queries_and_entries(self, x: Tensor) -> Sequence[Tensor]:
-        """An entry is a key and a value, side by side."""
-        return self.attention_input(self.attention_norm(x)).split([x.shape[-1], 2 * x.shape[-1]], dim=-1)
+    def project(self, x: Tensor) -> Tensor:
+        """Queries, keys and values, side by side."""
+        return self.attention_input(_normalized(x))
 
     def forward(self, x: Tensor, attended: Tensor) -> Tensor:
         x = x + self.attention_output(attended)
-        return x + self.network_output(functional.silu(self.network_input(self.network_norm(x))))
+        return x + self.network_output(functional.silu(self.network_input(_normalized(x))))
 
 
-def _look_up(table: Tensor, rows: np.ndarray) -> Tensor:
-    return take(table, rows.ravel()).unflatten(0, rows.shape)
+def _normalized(x: Tensor) -> Tensor:
+    """Layer normalisation. It needs no gain or bias, as a linear layer always follows."""
+    return functional.layer_norm(x, x.shape[-1:])
 
 
 def _on(device: torch.device, indices: np.ndarray) -> Tensor:

@@ -1,0 +1,22 @@
+import pytest
+import torch
+
+
+@pytest.fixture
+def without_kernels(monkeypatch):
+    """As on a machine where numba cannot run."""
+    for module in "stacked", "attention":
+        monkeypatch.setattr(f"sb3_recurrent.memory.{module}.load_kernel", lambda name: None)
+
+
+@pytest.fixture(params=["kernel", "torch"])
+def each_backend(request):
+    if request.param == "torch":
+        request.getfixturevalue("without_kernels")
+
+
+@pytest.fixture
+def set_threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)

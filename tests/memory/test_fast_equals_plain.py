@@ -1,0 +1,160 @@
+"""Every way to run whole sequences, against a plain loop over `step`: outputs, final states and all gradients."""
+
+import numpy as np
+import pytest
+import torch
+
+from sb3_recurrent.memory import Memory
+from tests.memory.oracle import (
+    KINDS,
+    N_INPUTS,
+    assert_equals_plain,
+    assert_same,
+    build,
+    gradients,
+    leaves,
+    needs_cuda,
+    plain_loop,
+    used_state,
+)
+
+SHAPES = {
+    "one_step": (12, 1, [1]),
+    "one_unit": (1, 1, [3, 1, 4]),
+    "layers": (33, 3, [2, 5, 1, 5]),
+    "even": (50, 2, [4, 4, 4]),
+    "skewed": (64, 1, [1, 2, 1, 67, 1, 9, 2, 1]),
+}
+shapes = pytest.mark.parametrize(("hidden_size", "n_layers", "lengths"), SHAPES.values(), ids=SHAPES)
+
+
+def by_unroll(lengths, unroll=None):
+    def run(memories, inputs, states):
+        y, final = (unroll or type(memories[0]).unroll)(memories[0], inputs[0], states[0], lengths)
+        return [(y, *final)]
+
+    return run
+
+
+def by_unroll_many(lengths):
+    return lambda memories, *data: [(y,) for y in type(memories[0]).unroll_many(memories, *data, np.array(lengths))]
+
+
+def operations_behind(node):
+    return {type(node).__name__}.union(*(operations_behind(parent) for parent, _ in node.next_functions if parent))
+
+
+def pair(kind, *sizes, **options):
+    return [build(kind, *sizes, seed=seed, **options) for seed in (0, 1)]
+
+
+@shapes
+@pytest.mark.parametrize("kind", KINDS)
+def test_unroll(kind, hidden_size, n_layers, lengths):
+    assert_equals_plain([build(kind, hidden_size, n_layers)], lengths, by_unroll(lengths))
+
+
+@shapes
+@pytest.mark.parametrize("kind", KINDS)
+def test_two_memories_at_once(kind, hidden_size, n_layers, lengths):
+    assert_equals_plain(pair(kind, hidden_size, n_layers), lengths, by_unroll_many(lengths))
+
+
+@shapes
+@pytest.mark.parametrize("kind", KINDS)
+def test_torch_fallback(kind, hidden_size, n_layers, lengths, without_kernels):
+    assert_equals_plain([build(kind, hidden_size, n_layers)], lengths, by_unroll(lengths))
+
+
+@shapes
+@pytest.mark.parametrize("kind", KINDS)
+def test_torch_fallback_without_final_states(kind, hidden_size, n_layers, lengths, without_kernels):
+    """For `lstm` and `gru` these are the padded groups."""
+    assert_equals_plain(pair(kind, hidden_size, n_layers), lengths, by_unroll_many(lengths))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_default_loop(kind):
+    lengths = [2, 7, 1, 7, 3]
+    assert_equals_plain([build(kind, 33, 2)], lengths, by_unroll(lengths, Memory.unroll))
+
+
+def test_default_unroll_many():
+    lengths = np.array([2, 7, 1])
+    assert_equals_plain(pair("gru"), lengths, lambda *data: [(y,) for y in Memory.unroll_many(*data, lengths)])
+
+
+def test_lstm_without_biases():
+    lengths = [2, 7, 1]
+    assert_equals_plain([build("lstm", 33, 2, bias=False)], lengths, by_unroll(lengths))
+
+
+@pytest.mark.parametrize("window", [1, 2, 33, 140])
+def test_transformer_windows_shorter_and_longer_than_sequences(window, each_backend):
+    lengths = [33, 1, 75, 32, 2]
+    assert_equals_plain([build("transformer", 6, 2, window=window)], lengths, by_unroll(lengths))
+
+
+@needs_cuda
+@shapes
+@pytest.mark.parametrize("kind", KINDS)
+def test_cuda(kind, hidden_size, n_layers, lengths):
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        assert_equals_plain([build(kind, hidden_size, n_layers)], lengths, by_unroll(lengths), "cuda")
+        assert_equals_plain(pair(kind, hidden_size, n_layers), lengths, by_unroll_many(lengths), "cuda")
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_weight_gradients_where_the_input_needs_none(kind):
+    """As for raw observations, when the kernels skip a product."""
+    memory, lengths = build(kind, 33, 2), [3, 1, 4]
+    x, state, weights = torch.randn(8, N_INPUTS), used_state(memory, 3), list(memory.parameters())
+    fast, plain = memory.unroll(x, state, lengths)[0], plain_loop(memory, x, state, lengths)[0]
+    assert_same(gradients([fast], weights), gradients([plain], weights))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_backward_can_run_twice(kind):
+    memory = build(kind)
+    y, _ = memory.unroll(torch.randn(8, N_INPUTS), used_state(memory, 2), [5, 3])
+    first, second = (torch.autograd.grad(y.square().sum(), list(memory.parameters()), retain_graph=True) for _ in range(2))
+    assert_same(first, second, tolerance=0)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_training_on_the_cpu_runs_a_kernel_and_never_calls_step(kind, monkeypatch):
+    memory = build(kind)
+    monkeypatch.setattr(memory, "step", lambda *_: pytest.fail("looped over time"))
+    (y,) = type(memory).unroll_many([memory], [torch.randn(8, N_INPUTS)], [memory.initial_state(2)], np.array([5, 3]))
+    assert "_KernelFunctionBackward" in operations_behind(y.grad_fn)
+
+
+@pytest.mark.parametrize("path", ["unroll", "unroll_many"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_nan_passes_through_and_stays_in_its_own_sequence(kind, path, each_backend):
+    memory, lengths = build(kind, 33, 2), [5, 4, 3, 1]
+    state, clean = used_state(memory, 4), torch.randn(13, N_INPUTS)
+    poisoned, others = clean.clone(), [*range(5), *range(9, 13)]
+    poisoned[5, 0] = torch.nan
+
+    def outputs_and_gradient(x):
+        (x,) = leaves([x])
+        ((y, *_),) = (by_unroll if path == "unroll" else by_unroll_many)(lengths)([memory], [x], [state])
+        return y, *gradients([y], [x])
+
+    for actual, expected in zip(outputs_and_gradient(poisoned), outputs_and_gradient(clean), strict=True):
+        assert actual[5:9].isnan().all()
+        assert torch.equal(actual[others], expected[others])
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_same_bits_on_one_and_two_threads(kind, set_threads):
+    memories, lengths = pair(kind, 50, 2), np.array([40, 3, 17, 1, 40])
+    inputs, states = leaves(torch.randn(2, lengths.sum(), N_INPUTS)), [used_state(memory, 5) for memory in memories]
+    results = []
+    for n_threads in 1, 2:
+        set_threads(n_threads)
+        outputs = type(memories[0]).unroll_many(memories, inputs, states, lengths)
+        results.append([*outputs, *gradients(outputs, [*inputs, *memories[0].parameters(), *memories[1].parameters()])])
+        assert torch.get_num_threads() == n_threads
+    assert_same(*results, tolerance=0)

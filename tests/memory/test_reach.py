@@ -1,0 +1,61 @@
+"""Long sequences: how far a gradient gets, and that nothing explodes."""
+
+import pytest
+import torch
+
+from sb3_recurrent.memory import MEMORY_KINDS
+from tests.memory.oracle import KINDS, N_INPUTS, assert_same, build, gradients, leaves, plain_loop
+
+
+def fresh(kind, seed=0, **options):
+    torch.manual_seed(seed)
+    return MEMORY_KINDS[kind](N_INPUTS, 32, **options, **({"window": 256} if kind == "transformer" else {}))
+
+
+def share_of_gradient_200_steps_back(memory, input_scale):
+    (x,) = leaves([input_scale * torch.randn(201, N_INPUTS)])
+    (gradient,) = gradients([memory.unroll(x, memory.initial_state(1), [201])[0][-1]], [x])
+    return gradient[0].norm() / gradient[-1].norm()
+
+
+@pytest.mark.parametrize("input_scale", [1, 0.01])
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_gradient_reaches_200_steps_back_with_the_long_initialisation_alone(kind, input_scale):
+    for seed in range(5):
+        assert 1e-4 < share_of_gradient_200_steps_back(fresh(kind, seed, init="long"), input_scale) < 10
+        assert share_of_gradient_200_steps_back(fresh(kind, seed, init="torch"), input_scale) < 1e-7
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_init_changes_values_and_not_the_architecture(kind):
+    slow, usual = fresh(kind, init="long", n_layers=2), fresh(kind, init="torch", n_layers=2)
+    x = torch.randn(9, N_INPUTS)
+
+    def outputs(memory):
+        return memory.unroll(x, memory.initial_state(1), [9])[0]
+
+    assert not torch.allclose(outputs(slow), outputs(usual))
+    slow.load_state_dict(usual.state_dict())
+    assert torch.equal(outputs(slow), outputs(usual))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_5000_steps_equal_the_plain_loop_and_keep_gradients_small(kind):
+    memory = build(kind, 32)
+    (x,) = leaves([torch.randn(5000, N_INPUTS)])
+    y, _ = memory.unroll(x, memory.initial_state(1), [5000])
+    assert gradients([y[-1]], [x])[0].abs().max() < 100
+    with torch.no_grad():
+        assert_same([y], [plain_loop(memory, x, memory.initial_state(1), [5000])[0]], 1e-4)
+
+
+def test_linear_scan_survives_gates_that_are_fully_open_or_shut(each_backend):
+    memory = MEMORY_KINDS["linear"](1, hidden_size=2)
+    weight, bias = memory.layer_weights(0)
+    with torch.no_grad():
+        weight.zero_()
+        # Both cells are given 1 at every step. The first keeps everything, and the second nothing.
+        bias.copy_(torch.tensor([[200, 200], [200, -200], [200, 200], [0, 0]]).flatten())
+    y, (c,) = memory.unroll(torch.ones(5000, 1), memory.initial_state(1), [5000])
+    assert c.flatten().tolist() == pytest.approx([5000, 1])
+    assert all(gradient.isfinite().all() for gradient in gradients([y, c], [weight, bias]))
