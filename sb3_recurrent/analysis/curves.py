@@ -1,0 +1,133 @@
+"""Learning curves from the logs of SB3's `Monitor` and `EvalCallback`."""
+
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from stable_baselines3.common.monitor import get_monitor_files, load_results
+
+from sb3_recurrent.analysis.figures import new_panels, saved
+from sb3_recurrent.checks import choice, count
+from sb3_recurrent.extras import require
+
+Folders = Sequence[str | os.PathLike]
+
+
+class _Quantity(NamedTuple):
+    label: str
+    monitor_column: str
+    evaluation_key: str
+
+
+X_AXES = {"steps": "environment steps", "episodes": "episodes", "time": "minutes"}
+Y_AXES = {
+    "reward": _Quantity("return", "r", "results"),
+    "length": _Quantity("episode length", "l", "ep_lengths"),
+    "success": _Quantity("success rate", "is_success", "successes"),
+}
+_N_POINTS = 400
+_MOST_COLUMNS = 3
+
+
+def plot_learning_curves(
+    runs: Mapping[str, Mapping[str, Folders]],
+    path: str | os.PathLike | None = None,
+    *,
+    window: int = 100,
+    x_axis: str = "steps",
+    y_axis: str = "reward",
+    evaluations: bool = False,
+) -> Any:
+    """Draw each curve as the mean of its runs, in a band from the lowest run to the highest. Returns the matplotlib figure.
+
+    Args:
+        runs: `{panel's title: {curve's label: [a folder for each seed]}}`.
+        path: Where to save the figure.
+        window: Each run is first averaged over its last `window` episodes.
+        x_axis: `"steps"`, `"episodes"` or `"time"`.
+        y_axis: `"reward"`, `"length"` or `"success"`.
+        evaluations: Read `EvalCallback`'s `evaluations.npz`, which is not smoothed, instead of the training episodes.
+    """
+    window, x_axis, quantity = (
+        count("window", window),
+        choice("x_axis", x_axis, X_AXES),
+        Y_AXES[choice("y_axis", y_axis, Y_AXES)],
+    )
+    if evaluations and x_axis != "steps":
+        raise ValueError(f"Evaluations are logged by steps only, so the x axis cannot be {x_axis!r}.")
+    _check_nesting(runs)
+    n_columns = min(len(runs), _MOST_COLUMNS)
+    n_rows = -(-len(runs) // n_columns)
+    figure, panels = new_panels(n_rows, n_columns, (1.4 + 5 * n_columns, 3.6 * n_rows))
+    labels = list(dict.fromkeys(label for curves in runs.values() for label in curves))
+    for panel, (title, curves) in zip(panels, runs.items(), strict=False):
+        for label, folders in curves.items():
+            x, y = _on_one_grid(
+                {
+                    folder: _evaluations(folder, quantity) if evaluations else _episodes(folder, quantity, x_axis, window)
+                    for folder in map(Path, folders)
+                }
+            )
+            colour, marker = f"C{labels.index(label)}", "o" if x[0] == x[-1] else None
+            panel.plot(
+                x, y.mean(axis=0), color=colour, marker=marker, label=f"{label} ({len(y)} runs)" if len(y) > 1 else label
+            )
+            panel.fill_between(x, y.min(axis=0), y.max(axis=0), color=colour, alpha=0.2, linewidth=0)
+        y_label = f"{quantity.label} in evaluation" if evaluations else f"{quantity.label}, mean of {window} episodes"
+        panel.set(title=title, xlabel=X_AXES[x_axis], ylabel=y_label)
+        if x_axis != "time":
+            panel.xaxis.set_major_formatter(require("matplotlib.ticker", "plot").EngFormatter(sep=""))
+        panel.grid(alpha=0.25)
+        panel.legend(panel.lines, [line.get_label() for line in panel.lines], frameon=False, fontsize=9)
+    for unused in panels[len(runs) :]:
+        unused.remove()
+    return saved(figure, path)
+
+
+def _check_nesting(runs: Any) -> None:
+    def is_filled(value: Any, kind: Any) -> bool:
+        return isinstance(value, kind) and not isinstance(value, str) and len(value) > 0
+
+    panels = runs.values() if is_filled(runs, Mapping) else [None]
+    if not all(
+        is_filled(curves, Mapping) and all(is_filled(seeds, Sequence) for seeds in curves.values()) for curves in panels
+    ):
+        raise TypeError(
+            f"`runs` must look like `{{'title': {{'label': ['folder', ...]}}}}`, with nothing empty; got {runs!r}."
+        )
+
+
+def _episodes(folder: Path, quantity: _Quantity, x_axis: str, window: int) -> tuple[np.ndarray, np.ndarray]:
+    require("pandas", "plot")
+    if not get_monitor_files(str(folder)):
+        raise ValueError(f"{folder} holds no `*monitor.csv`, the file in which `Monitor` lists episodes.")
+    episodes = load_results(str(folder)).dropna(subset=["r", "l", "t"])  # A run in progress may have written half a line.
+    if episodes.empty:
+        raise ValueError(f"No episode has ended in {folder}.")
+    if quantity.monitor_column not in episodes:
+        raise ValueError(f"{folder} has no {quantity.label}. Give `Monitor` `info_keywords=('{quantity.monitor_column}',)`.")
+    x = {"steps": episodes["l"].cumsum(), "episodes": np.arange(1, len(episodes) + 1), "time": episodes["t"] / 60}[x_axis]
+    return np.asarray(x), episodes[quantity.monitor_column].astype(float).rolling(window, min_periods=1).mean().to_numpy()
+
+
+def _evaluations(folder: Path, quantity: _Quantity) -> tuple[np.ndarray, np.ndarray]:
+    if not (file := folder / "evaluations.npz").is_file():
+        raise ValueError(f"{folder} holds no `evaluations.npz`: the run was never evaluated.")
+    with np.load(file) as log:
+        if quantity.evaluation_key not in log:
+            raise ValueError(f"{file} has no {quantity.label}: the environment's `info` has no `is_success`.")
+        return log["timesteps"], log[quantity.evaluation_key].mean(axis=1)
+
+
+def _on_one_grid(runs: dict[Path, tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:
+    """`[points]` and `[runs, points]`, over the stretch that every run covers, so that the mean is always of the same runs."""
+    ends = {folder: x[-1] for folder, (x, _) in runs.items()}
+    shortest = min(ends, key=ends.__getitem__)
+    if ends[shortest] < 0.75 * max(ends.values()):
+        warnings.warn(f"A curve stops where its shortest run does: {shortest}. Leave that out to see the rest.", stacklevel=3)
+    start = min(max(x[0] for x, _ in runs.values()), ends[shortest])
+    grid = np.linspace(start, ends[shortest], _N_POINTS)
+    return grid, np.stack([np.interp(grid, x, y) for x, y in runs.values()])

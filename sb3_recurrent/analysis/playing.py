@@ -1,0 +1,76 @@
+"""Playing a model in an environment without disturbing the model, its statistics or the global generators."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import gymnasium as gym
+import torch
+from stable_baselines3.common.utils import check_for_correct_spaces, obs_as_tensor
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, unwrap_vec_normalize
+from torch import Tensor
+
+from sb3_recurrent.algorithms.environments import wrap_env
+from sb3_recurrent.checks import count, flag
+from sb3_recurrent.deploy.models import evaluation_mode, had_normalized_observations, policy_of
+from sb3_recurrent.envs.nested import FlattenNestedObservation
+from sb3_recurrent.policies.distributions import ActionDistribution
+from sb3_recurrent.policies.masks import check_masks, offers_masks, read_masks
+
+
+class Player:
+    """What each step of a trace or a probe has in common. The caller runs the memory."""
+
+    def __init__(self, model: Any, env: VecEnv, deterministic: bool) -> None:
+        self.policy, self.env, self._deterministic = policy_of(model), env, flag("deterministic", deterministic)
+        self._noise_period = getattr(model, "sde_sample_freq", -1)
+        self._has_masks = bool(self.policy.action_adapter.choices) and offers_masks(env)
+        if self.policy.requires_masks and not self._has_masks:
+            raise ValueError("The model was trained with action masks, but this environment has no `action_masks()`.")
+
+    def reset(self, seed: int) -> Any:
+        """Environment `e` starts from `seed + e`."""
+        self._generator, self._n_steps = torch.Generator(self.policy.device).manual_seed(count("seed", seed, low=0)), 0
+        self.noise = self.policy.draw_noise(self.env.num_envs, self._generator)
+        self.env.seed(seed)
+        return self.env.reset()
+
+    def inputs(self, obs: Any) -> tuple[Any, Tensor | None]:
+        """The observations and the present action masks, as tensors."""
+        policy = self.policy
+        batch, _ = policy.observation_adapter.to_batch(obs)
+        masks = check_masks(policy.action_adapter, read_masks(self.env), self.env.num_envs) if self._has_masks else None
+        return obs_as_tensor(batch, policy.device), None if masks is None else torch.as_tensor(masks, device=policy.device)
+
+    def choose(self, distribution: ActionDistribution) -> Tensor:
+        self._n_steps += 1
+        if self._noise_period > 0 and self._n_steps % self._noise_period == 0:
+            self.noise = self.policy.draw_noise(self.env.num_envs, self._generator)
+        return distribution.mode() if self._deterministic else distribution.sample(self.noise)
+
+
+@contextmanager
+def playing(model: Any, env: gym.Env | VecEnv | str, deterministic: bool, n_copies: int = 1) -> Iterator[Player]:
+    """A player in `env`, or in `n_copies` of it if it is an id. Meanwhile `VecNormalize` is frozen and leaves rewards alone."""
+    policy = policy_of(model)
+    with ExitStack() as stack:
+        if isinstance(env_id := env, str):
+            env = DummyVecEnv([lambda: FlattenNestedObservation(gym.make(env_id))] * n_copies)
+            stack.callback(env.close)
+        env = wrap_env(env, monitor_wrapper=False)
+        check_for_correct_spaces(env, policy.observation_adapter.space, policy.action_space)
+        if normalizer := unwrap_vec_normalize(env):
+            stack.callback(vars(normalizer).update, training=normalizer.training, norm_reward=normalizer.norm_reward)
+            normalizer.training = normalizer.norm_reward = False
+        elif had_normalized_observations(model):
+            warnings.warn(
+                "The model was trained under `VecNormalize`, but this environment is not wrapped in it. "
+                "Pass `VecNormalize.load(path, vec_env)`, or the model's own `get_env()`.",
+                stacklevel=4,
+            )
+        if getattr(model, "env", None) is not None and model.env.unwrapped is env.unwrapped:
+            model._last_obs = None  # Its episodes are about to be lost, so the next `learn` must reset it.
+        stack.enter_context(evaluation_mode(policy))
+        stack.enter_context(torch.no_grad())
+        yield Player(model, env, deterministic)

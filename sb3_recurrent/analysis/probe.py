@@ -1,0 +1,183 @@
+"""How far back an agent remembers, found by taking the rest of its past away."""
+
+import os
+import warnings
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+from stable_baselines3.common.vec_env import VecEnv
+from torch import Tensor
+
+from sb3_recurrent.algorithms.base import RecurrentOnPolicyAlgorithm
+from sb3_recurrent.analysis.figures import new_panels, saved
+from sb3_recurrent.analysis.playing import Player, playing
+from sb3_recurrent.checks import count
+from sb3_recurrent.deploy.models import policy_of
+from sb3_recurrent.memory import Memory, State
+from sb3_recurrent.memory.base import join_states, reset_where
+
+_NEGLIGIBLE_SHARE = 0.05
+_MOST_COPIES = 25
+_TRIAL_LENGTH = 50
+
+
+@dataclass(frozen=True)
+class MemoryProbe:
+    """Returns against memory. Printing it gives a table. Episode `i` has the same seed in every row."""
+
+    returns: dict[int, np.ndarray]
+    """For each `k` tried, the episodes' returns when the agent sees the present step and the `k` before it."""
+    full_returns: np.ndarray
+    """The episodes' returns with the whole memory."""
+
+    @property
+    def horizon(self) -> int | None:
+        """The smallest `k` tried that does as well as the whole memory: 0 if memory is of no use, `None` if none does."""
+        return min(filter(self._suffices, self.returns), default=None)
+
+    def _suffices(self, k: int) -> bool:
+        """Whether the loss is within two standard errors of nothing, or a negligible share of what memory is worth."""
+        loss = self.full_returns - self.returns[k]
+        worth = self.full_returns.mean() - min(returns.mean() for returns in self.returns.values())
+        return loss.mean() <= max(2 * _standard_error(loss), _NEGLIGIBLE_SHARE * worth)
+
+    def __str__(self) -> str:
+        rows = {str(k): self.returns[k] for k in sorted(self.returns)} | {"all": self.full_returns}
+        lines = [f"{k:>16}  {returns.mean():>11.5g}  {_standard_error(returns):>14.3g}" for k, returns in rows.items()]
+        return "\n".join(["steps remembered  mean return  standard error", *lines, self._verdict()])
+
+    def _verdict(self) -> str:
+        if self.horizon is None:
+            return f"The agent needs more than its last {max(self.returns)} step(s)."
+        if self.horizon == 0:
+            return f"In {len(self.full_returns)} episodes, the agent is not clearly worse without its memory."
+        return f"The agent uses its memory: its last {self.horizon} step(s) are enough."
+
+    def plot(self, path: str | os.PathLike | None = None) -> Any:
+        """Draw return against `k`, with two standard errors. Returns the matplotlib figure, and saves it if `path` is given."""
+        figure, (panel,) = new_panels(1, 1, (6.4, 3.8))
+        ks = sorted(self.returns)
+        full, margin = self.full_returns.mean(), 2 * _standard_error(self.full_returns)
+        panel.axhline(full, color="gray", linestyle="--", label="whole memory")
+        panel.axhspan(full - margin, full + margin, color="gray", alpha=0.2, linewidth=0)
+        means, errors = [self.returns[k].mean() for k in ks], [2 * _standard_error(self.returns[k]) for k in ks]
+        panel.errorbar(range(len(ks)), means, errors, marker="o", capsize=3, label="last k steps")
+        panel.set_xticks(range(len(ks)), map(str, ks))
+        panel.set(xlabel="earlier steps remembered, k", ylabel="mean return ± 2 standard errors")
+        panel.set_title(self._verdict(), fontsize=10)
+        panel.legend(frameon=False)
+        return saved(figure, path)
+
+
+def probe_memory(
+    model: RecurrentOnPolicyAlgorithm,
+    env: gym.Env | VecEnv | str,
+    horizons: Iterable[int] | None = None,
+    n_episodes: int = 50,
+    *,
+    deterministic: bool = True,
+    seed: int = 0,
+    trial_length: int | None = None,
+    max_steps: int = 10_000,
+) -> MemoryProbe:
+    """Measure the return when, at every step, the memory has read only that step and the `k` before it.
+
+    Args:
+        model: A trained model.
+        env: An environment, its id, or a `VecEnv`. The last two play episodes side by side, which is much faster.
+        horizons: The values of `k`, to which 0 is added. `None` doubles `k` until it is enough, then looks for the exact value.
+        n_episodes: Independent episodes for each `k`.
+        deterministic: As in `predict`.
+        seed: Episode `i` starts from `seed + i`.
+        trial_length: Play this many episodes in a row for each of `n_episodes`, and take their mean return. The default is
+            1, or 50 for a model with `reset_memory=False`, whose memory spans episodes.
+        max_steps: Where an episode or a trial is cut off.
+    """
+    n_episodes, max_steps = count("n_episodes", n_episodes, low=2), count("max_steps", max_steps)
+    default_length = 1 if policy_of(model).reset_memory else _TRIAL_LENGTH
+    n_in_a_row = count("trial_length", default_length if trial_length is None else trial_length)
+    if horizons is not None and not isinstance(horizons, Iterable):
+        raise TypeError(f"`horizons` must be several numbers of steps, such as `[1, 4, 16]`; got {horizons!r}.")
+    ks = None if horizons is None else sorted({0, *(count("horizons", k, low=0) for k in horizons)})
+
+    with playing(model, env, deterministic, n_copies=min(n_episodes, _MOST_COPIES)) as player:
+
+        def measure(k: int | None) -> np.ndarray:
+            seeds = range(seed, seed + n_episodes, player.env.num_envs)
+            return np.concatenate([_play(player, k, first, n_in_a_row, max_steps) for first in seeds])[:n_episodes]
+
+        probe = MemoryProbe({}, measure(None))
+        if ks is None:
+            _search(probe, measure, max_steps)
+        else:
+            probe.returns.update({k: measure(k) for k in ks})
+    return MemoryProbe(dict(sorted(probe.returns.items())), probe.full_returns)
+
+
+def _search(probe: MemoryProbe, measure: Callable[[int], np.ndarray], longest: int) -> None:
+    """Try 0, 1, 2, 4, ... until two in a row are enough, then halve the gap below the first that is."""
+    tried = probe.returns
+    for k in 0, *(2**power for power in range(longest.bit_length() + 1)):
+        tried[k] = measure(k)
+        if len(tried) > 2 and all(map(probe._suffices, list(tried)[-2:])):
+            break
+    while (enough := probe.horizon) and enough - 1 not in tried:
+        middle = (max(k for k in tried if k < enough) + enough) // 2
+        tried[middle] = measure(middle)
+
+
+def _play(player: Player, k: int | None, seed: int, n_in_a_row: int, max_steps: int) -> np.ndarray:
+    """Each environment's mean return over its first `n_in_a_row` episodes."""
+    policy, n_envs = player.policy, player.env.num_envs
+    memory = _ShortMemory(policy.actor_memory, policy.initial_states(n_envs).pi, k)
+    obs, totals, n_finished = player.reset(seed), np.zeros(n_envs), np.zeros(n_envs, dtype=int)
+    for _ in range(max_steps):
+        obs, masks = player.inputs(obs)
+        features = policy.extract_features(obs)
+        recalled = memory.read(features if policy.share_features_extractor else features[0])
+        actions = player.choose(policy.action_distribution(recalled, masks))
+        obs, rewards, dones, _ = player.env.step(policy.action_adapter.to_env(actions))
+        totals += np.where(n_finished < n_in_a_row, rewards, 0)
+        n_finished += dones
+        if n_finished.min() >= n_in_a_row:
+            break
+        if policy.reset_memory and dones.any():
+            memory.reset(torch.as_tensor(dones, device=policy.device))
+    else:
+        warnings.warn(
+            f"Some episodes were cut off at `max_steps={max_steps}`, and count with their return so far.", stacklevel=1
+        )
+    return totals / np.minimum(n_finished + 1, n_in_a_row)
+
+
+class _ShortMemory:
+    """A memory that has read only the present step and the `k` before it, or everything if `k` is `None`.
+
+    A fresh copy of the state starts at every step. All the copies advance in one batch, and the oldest answers and retires.
+    """
+
+    def __init__(self, memory: Memory, initial: State, k: int | None) -> None:
+        self._memory, self._initial, self._k = memory, initial, k
+        self._copies = initial
+
+    def read(self, features: Tensor) -> Tensor:
+        n_envs = len(features)
+        n_copies = self._copies[0].shape[1] // n_envs
+        recalled, copies = self._memory.step(features.repeat(n_copies, 1), self._copies)
+        if self._k is not None:
+            staying = tuple(part[:, n_envs:] for part in copies) if n_copies > self._k else copies
+            copies = join_states([staying, self._initial])
+        self._copies = copies
+        return recalled[:n_envs]
+
+    def reset(self, starts: Tensor) -> None:
+        n_copies = self._copies[0].shape[1] // len(starts)
+        self._copies = reset_where(starts.repeat(n_copies), tuple(part[:, :1] for part in self._initial), self._copies)
+
+
+def _standard_error(samples: np.ndarray) -> float:
+    return samples.std(ddof=1) / np.sqrt(len(samples))

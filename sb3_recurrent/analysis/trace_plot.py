@@ -1,0 +1,81 @@
+"""A trace as panels over one time axis."""
+
+import os
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from sb3_recurrent.analysis.figures import new_panels, saved
+
+if TYPE_CHECKING:
+    from sb3_recurrent.analysis.tracing import Trace
+
+_MOST_LINES = 6
+_MOST_ROWS = 64
+_MOST_FRAMES = 10
+
+
+def plot_trace(trace: "Trace", path: str | os.PathLike | None) -> Any:
+    drawings: dict[str, Callable[[Any], None]] = {}
+    for name, field in ("observation", trace.observations), ("action", trace.actions):
+        for key, values in field.items() if isinstance(field, dict) else [("", field)]:
+            is_image = values.ndim == 4 and values.dtype == np.uint8
+            drawings[f"{name}\n{key}".strip()] = partial(_frames if is_image else _series, values=values)
+    if trace.probabilities is not None:
+        drawings["probability\nof each option"] = partial(_heat_map, rows=trace.probabilities.T, cmap="Blues", vmin=0, vmax=1)
+    drawings["value"] = partial(_series, values=trace.values)
+    drawings["reward"] = partial(_series, values=trace.rewards)
+    for index, part in enumerate(trace.states):
+        drawings[f"state {index}"] = partial(_units, values=part)
+
+    figure, panels = new_panels(len(drawings), 1, (9, 0.4 + 1.15 * len(drawings)), sharex=True)
+    for panel, (label, draw) in zip(panels, drawings.items(), strict=True):
+        draw(panel)
+        panel.set_ylabel(label)
+        for start in np.flatnonzero(trace.episode_starts)[1:]:
+            panel.axvline(start - 0.5, color="black", linewidth=0.8, linestyle=":")
+    panels[-1].set(xlabel="step", xlim=(-0.5, len(trace) - 0.5))
+    panels[-1].locator_params(axis="x", integer=True)
+    figure.align_ylabels()
+    return saved(figure, path)
+
+
+def _series(panel: Any, values: np.ndarray) -> None:
+    columns = values.reshape(len(values), -1)
+    if columns.shape[1] > _MOST_LINES:
+        return _heat_map(panel, columns.T)
+    lines = panel.step(np.arange(len(columns)), columns, where="mid", linewidth=1.2)
+    if columns.dtype.kind in "iub":
+        panel.locator_params(axis="y", integer=True, nbins=4)
+    if len(lines) > 1:
+        panel.legend(lines, map(str, range(len(lines))), loc="center left", bbox_to_anchor=(1, 0.5), fontsize=7, frameon=False)
+
+
+def _units(panel: Any, values: np.ndarray) -> None:
+    """The units that vary most, those that move together side by side."""
+    units = values.reshape(len(values), -1).T.astype(np.float32)
+    if len(units) <= _MOST_LINES:
+        return _series(panel, values)
+    units = units[np.argsort(-units.std(axis=1))[:_MOST_ROWS]]
+    main_direction = np.linalg.svd(units, full_matrices=False)[0][:, 0]
+    limit = np.abs(units).max() or 1
+    _heat_map(panel, units[np.argsort(main_direction)], cmap="RdBu_r", vmin=-limit, vmax=limit)
+    panel.set_yticks([])
+
+
+def _heat_map(panel: Any, rows: np.ndarray, **colours: Any) -> None:
+    image = panel.imshow(rows, aspect="auto", origin="lower", interpolation="nearest", **colours)
+    panel.locator_params(axis="y", integer=True, nbins=4)
+    panel.figure.colorbar(image, cax=panel.inset_axes([1.01, 0, 0.012, 1]))
+
+
+def _frames(panel: Any, values: np.ndarray) -> None:
+    """Evenly spaced images, each starting at its step."""
+    stride = -(-len(values) // _MOST_FRAMES)
+    for step in range(0, len(values), stride):
+        image = values[step].transpose(1, 2, 0) if values.shape[1] == 3 else values[step, -1]
+        extent = (step - 0.5, step - 0.5 + 0.95 * stride, 0, 1)
+        panel.imshow(image, extent=extent, aspect="auto", cmap="gray", vmin=0, vmax=255)
+    panel.set_yticks([])

@@ -1,0 +1,69 @@
+"""The `sb3-recurrent` command. Each subcommand is a module here with a `main(argv)`, imported only when it is asked for."""
+
+import argparse
+import importlib
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import gymnasium as gym
+
+from sb3_recurrent import __version__
+from sb3_recurrent.cli.arguments import PROGRAM, Parser
+
+__all__ = ["main"]
+
+_COMMANDS = {
+    "train": "train an agent from a YAML entry, or search for hyperparameters",
+    "enjoy": "watch a trained agent, or record a GIF of it",
+    "plot": "draw learning curves, with mean and band over seeds",
+    "export": "write a trained agent as one ONNX file",
+    "probe": "measure how far back a trained agent remembers",
+}
+# SB3 and rl-zoo report bad input with `assert`.
+_USER_ERRORS = (ValueError, TypeError, OSError, ImportError, AssertionError, MemoryError, gym.error.Error)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command. Returns 0, or 1 after an error, or 130 if interrupted; a wrong command line exits with 2."""
+    args = _parser().parse_args(argv)
+    if "" not in sys.path and os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())  # As under `python -m`, so that a user's own environments and wrappers are found.
+    try:
+        with warnings.catch_warnings():
+            if not args.traceback:
+                warnings.showwarning = _show_warning
+            importlib.import_module(f"{__name__}.{args.command}").main(args.arguments)
+    except KeyboardInterrupt:
+        return 130
+    except _USER_ERRORS as error:
+        if args.traceback:
+            raise
+        print(f"{PROGRAM} {args.command}: error: {_one_line(error) or repr(error)}", file=sys.stderr)
+        return 1
+    return 0
+
+
+def _parser() -> Parser:
+    commands = "\n".join(f"  {name:<8}{summary}" for name, summary in _COMMANDS.items())
+    parser = Parser(
+        prog=PROGRAM,
+        usage=f"{PROGRAM} [--traceback] COMMAND [OPTIONS]",
+        description=f"Train, understand and deploy agents with memory.\n\ncommands:\n{commands}",
+        epilog=f"`{PROGRAM} COMMAND --help` lists a command's options. To begin:\n  {PROGRAM} train --env CartPoleHiddenVelocity-v0",
+    )
+    parser.add_argument("--version", action="version", version=f"{PROGRAM} {__version__}")
+    parser.add_argument("--traceback", action="store_true", help="show where an error arose, instead of one line")
+    parser.add_argument("command", choices=_COMMANDS, metavar="COMMAND", help=argparse.SUPPRESS)
+    parser.add_argument("arguments", nargs=argparse.REMAINDER, help=argparse.SUPPRESS).required = False
+    return parser
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    print(f"{PROGRAM}: warning: {_one_line(message)}", file=sys.stderr)
+
+
+def _one_line(message: object) -> str:
+    return " ".join(str(message).split())

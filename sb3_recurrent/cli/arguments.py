@@ -1,0 +1,81 @@
+"""What the commands' parsers share."""
+
+import argparse
+from typing import Any, NoReturn
+
+from sb3_recurrent import checks
+
+PROGRAM = "sb3-recurrent"
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(formatter_class=argparse.RawDescriptionHelpFormatter, **options)
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {message} (see `{self.prog} --help`)\n")
+
+
+def command_parser(name: str, operands: str, description: str | None, examples: list[str]) -> Parser:
+    prog = f"{PROGRAM} {name}"
+    epilog = "\n".join(["examples:", *(f"  {prog} {example}" for example in examples)])
+    return Parser(prog=prog, usage=f"{prog} {operands} [OPTIONS]", description=description, epilog=epilog)
+
+
+class KeyValues(argparse.Action):
+    """rl-zoo's `KEY:VALUE` pairs. A value is Python, as there; or else text, so that `lin_0.001` needs no inner quotes."""
+
+    def __call__(
+        self, parser: argparse.ArgumentParser, namespace: argparse.Namespace, values: Any, *_: Any, **__: Any
+    ) -> None:
+        import rl_zoo3.utils
+
+        pairs = dict(getattr(namespace, self.dest) or {})
+        for pair in values:
+            key, colon, text = pair.partition(":")
+            if not (colon and key.isidentifier()):
+                raise argparse.ArgumentError(self, f"expected KEY:VALUE, such as n_steps:64, but got {pair!r}")
+            try:
+                pairs[key] = eval(text, dict(vars(rl_zoo3.utils)))
+            except (NameError, SyntaxError, AttributeError):
+                pairs[key] = {"true": True, "false": False}.get(text, text)
+        setattr(namespace, self.dest, pairs)
+
+
+def whole_number(text: str, low: int = 0) -> int:
+    """For argparse: `100000` or `1e5`."""
+    try:
+        return checks.count("it", text, low)
+    except (TypeError, ValueError):
+        raise argparse.ArgumentTypeError(f"expected a whole number of at least {low}, got {text!r}") from None
+
+
+def positive_number(text: str) -> int:
+    return whole_number(text, low=1)
+
+
+def add_run_arguments(parser: Parser) -> None:
+    """Which trained model to open: by its path, or by rl-zoo's flags."""
+    add = parser.add_argument_group("which model").add_argument
+    add("run", nargs="?", metavar="RUN", help="a run's folder or a model's .zip; without it, --env's latest run")
+    add("--env", help="environment id (default: the run's own, or CartPole-v1)")
+    add("--algo", help="algorithm (default: the run's own, or ppo_lstm)")
+    add("-f", "--folder", default="logs", help="the folder that `train` logged to (default: logs)")
+    add("--exp-id", type=int, default=0, metavar="N", help="the run's number (default: 0, the latest; -1: no run folder)")
+    add("--gym-packages", nargs="+", default=[], metavar="MODULE", help="modules to import, besides those of the run")
+    add("--device", default="auto", help="cpu, cuda, ... (default: auto)")
+    add = (
+        parser.add_argument_group("which of its files (default: the final model)").add_mutually_exclusive_group().add_argument
+    )
+    add("--load-best", action="store_true", help="the model with the best evaluation")
+    add("--load-checkpoint", type=whole_number, metavar="STEPS", help="the checkpoint after this many steps")
+    add("--load-last-checkpoint", action="store_true", help="the latest checkpoint")
+
+
+def add_playing_arguments(parser: Parser) -> None:
+    add = parser.add_argument_group("how to play").add_argument
+    add("--env-kwargs", nargs="+", action=KeyValues, metavar="KEY:VALUE", help="changes to the run's environment arguments")
+    add("--seed", type=whole_number, default=0, help="random seed (default: 0)")
+    add("--deterministic", action="store_true", help="take the likeliest actions (the default, except in Atari and MiniGrid)")
+    add("--stochastic", action="store_true", help="sample the actions")
+    add("--num-threads", type=int, default=-1, metavar="N", help="threads for torch (default: its own choice)")

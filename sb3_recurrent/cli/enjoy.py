@@ -1,0 +1,99 @@
+"""Play a trained agent, ours or sb3-contrib's, and print its returns. It takes the flags of rl-zoo's `enjoy`."""
+
+import argparse
+import os
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from stable_baselines3.common.vec_env import VecEnv
+
+from sb3_recurrent.cli.arguments import Parser, add_playing_arguments, add_run_arguments, command_parser, positive_number
+from sb3_recurrent.cli.gif import GifRecorder
+from sb3_recurrent.cli.runs import Run
+from sb3_recurrent.extras import require
+from sb3_recurrent.policies.masks import read_masks
+
+
+def parser() -> Parser:
+    examples = [
+        "--env CartPoleHiddenVelocity-v0",
+        "logs/ppo_lstm/CartPoleHiddenVelocity-v0_1 --load-best -n 200 --gif out.gif",
+    ]
+    parser = command_parser("enjoy", "[RUN]", __doc__, examples)
+    add = parser.add_argument
+    add("-n", "--n-timesteps", type=positive_number, default=1000, metavar="N", help="steps to play (default: 1000)")
+    add("--n-envs", type=positive_number, default=1, metavar="N", help="environments side by side (default: 1)")
+    add("--no-render", action="store_true", help="open no window")
+    add("--gif", type=Path, metavar="FILE", help="record a GIF instead of opening a window; needs no display")
+    add("--gif-width", type=positive_number, metavar="PIXELS", help="scale the GIF to this width")
+    add("--reward-log", metavar="FOLDER", help="write Monitor's files there")
+    add("--norm-reward", action="store_true", help="report rewards as VecNormalize scaled them")
+    add("--verbose", type=int, default=1, help="0: print no returns (default: 1)")
+    add("-P", "--progress", action="store_true", help="show a progress bar")
+    add("--custom-objects", action="store_true", help="has no effect: saved schedules are always left out")
+    add_run_arguments(parser)
+    add_playing_arguments(parser)
+    return parser
+
+
+def main(argv: Sequence[str]) -> None:
+    args = parser().parse_args(argv)
+    run, render_mode = Run(args), _render_mode(args)
+    with closing(run.make_env(args.n_envs, render_mode, args.reward_log or None)) as env:
+        model = run.load_model(env)
+        recorder = GifRecorder(env, args.gif_width) if args.gif else None
+        episodes = _play(model, args, run.is_deterministic, recorder.capture if recorder else lambda: None)
+    if args.verbose > 0:
+        _summarize(episodes, args.n_timesteps)
+    if recorder:
+        recorder.save(args.gif)
+        print(f"Wrote {args.gif} ({args.gif.stat().st_size / 1000:.0f} kB)")
+
+
+def _render_mode(args: argparse.Namespace) -> str | None:
+    if args.gif:
+        return "rgb_array"
+    if args.no_render:
+        return None
+    if sys.platform == "linux" and not {"DISPLAY", "WAYLAND_DISPLAY"} & os.environ.keys():
+        print("There is no display, so nothing is shown. Use --gif FILE to record the agent.")
+        return None
+    return "human"  # In which an environment draws itself at every step.
+
+
+def _play(model: Any, args: argparse.Namespace, deterministic: bool, capture: Callable[[], None]) -> list[dict[str, Any]]:
+    """The return `r`, length `l` and `is_success` of each episode that ended."""
+    env: VecEnv = model.get_env()
+    has_masks = getattr(model.policy, "requires_masks", False)
+    obs, state, starts, totals, episodes = env.reset(), None, np.ones(env.num_envs, dtype=bool), np.zeros(env.num_envs), []
+    with suppress(KeyboardInterrupt):
+        for _ in (require("tqdm", "zoo").trange if args.progress else range)(args.n_timesteps):
+            capture()
+            masks = {"action_masks": read_masks(env)} if has_masks else {}
+            actions, state = model.predict(obs, state, starts, deterministic, **masks)
+            obs, rewards, starts, infos = env.step(actions)
+            totals += rewards
+            # `Monitor` knows the true score, and that a lost Atari life does not end the episode.
+            for index in (index for index, info in enumerate(infos) if "episode" in info):
+                episode = infos[index]["episode"] | {"is_success": infos[index].get("is_success")}
+                episodes.append(episode | {"r": totals[index]} if args.norm_reward else episode)
+                totals[index] = 0
+                if args.verbose > 0:
+                    print(f"Episode {len(episodes)}: return {episodes[-1]['r']:.2f}, length {episode['l']}")
+    return episodes
+
+
+def _summarize(episodes: list[dict[str, Any]], n_steps: int) -> None:
+    if not episodes:
+        print(f"No episode ended within {n_steps} steps. Play more with -n.")
+        return
+    print(f"{len(episodes)} episodes")
+    for label, key in ("Mean reward", "r"), ("Mean episode length", "l"):
+        values = [episode[key] for episode in episodes]
+        print(f"{label}: {np.mean(values):.2f} +/- {np.std(values):.2f}")
+    if successes := [episode["is_success"] for episode in episodes if episode["is_success"] is not None]:
+        print(f"Success rate: {np.mean(successes):.2%}")

@@ -1,0 +1,126 @@
+"""Finding an environment's entry of hyperparameters, and checking its keys."""
+
+import importlib
+import inspect
+import re
+import runpy
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import rl_zoo3
+
+from sb3_recurrent.checks import known_names, suggestion
+from sb3_recurrent.cli.yaml_file import Section, read_yaml
+
+_ZOO_KEYS = {"n_timesteps", "n_envs", "normalize", "frame_stack", "env_wrapper", "vec_env_wrapper", "callback"}
+_ZOO_KEYS |= {"env_kwargs", "monitor_kwargs"}
+_OFF_POLICY_KEYS = {"noise_type", "noise_std"}
+_FLAGS = {
+    "env": "--env",
+    "seed": "--seed",
+    "device": "--device",
+    "verbose": "--verbose",
+    "tensorboard_log": "--tensorboard-log",
+}
+
+
+@dataclass
+class Entry:
+    name: str
+    source: str
+    values: dict[str, Any]
+    places: dict[str, str]
+    """Where each key was written."""
+
+    def update(self, values: dict[str, Any], place: str) -> None:
+        self.values |= values
+        self.places |= dict.fromkeys(values, place)
+
+    @contextmanager
+    def blaming(self, key: str | None = None) -> Iterator[None]:
+        """Add the place of `key` to an error; without one, of the key that the error names."""
+        try:
+            yield
+        except (ValueError, TypeError, ImportError, AttributeError, AssertionError) as error:
+            if (culprit := key or self._key_named_in(str(error))) is None:
+                raise
+            raise ValueError(f"{self.places[culprit]}: {error}") from error
+
+    def _key_named_in(self, message: str) -> str | None:
+        for name in re.findall(r"`(\w+)", message):
+            if name in self.places:
+                return name
+            for key, value in self.values.items():
+                if re.search(rf"\b{name}\b", str(value)):
+                    return key
+        return None
+
+    def check_keys(self, algo: str) -> None:
+        for key in self.values:
+            with self.blaming(key):
+                if key in _FLAGS:
+                    raise ValueError(f"`{key}` is not a hyperparameter. Give it on the command line, as {_FLAGS[key]}.")
+                known_names("key", [key], _known_keys(algo))
+        for key, example in ("policy", "MlpLstmPolicy"), ("n_timesteps", "1e5"):
+            if key not in self.values:
+                raise ValueError(f"The entry `{self.name}` in {self.source} lacks `{key}`. Add, say, `{key}: {example}`.")
+
+
+def find_entry(conf_file: str | None, algo: str, env_id: str, is_atari: bool) -> Entry:
+    """From `conf_file`; or else from our own file for the algorithm, then from the zoo's. An exact entry beats a default."""
+    shipped = [Path(package).with_name("hyperparams") / f"{algo}.yml" for package in (__file__, rl_zoo3.__file__)]
+    sources = [conf_file] if conf_file else [str(path) for path in shipped if path.is_file()]
+    tables = {source: _read_table(source) for source in sources}
+    for source, table in tables.items():
+        if stray := [key for key in table if key in _known_keys(algo)]:
+            place = _place(source, table, stray[0])
+            raise ValueError(f"{place}: `{stray[0]}` is outside any entry. Indent it under an environment's id.")
+    names = [str(name) for table in tables.values() for name in table]
+    for name in env_id, *["atari"] * is_atari, "default":
+        for source, table in tables.items():
+            if name not in table:
+                continue
+            if conf_file and name != env_id and (hint := suggestion(env_id, set(names) - gym.registry.keys())):
+                warnings.warn(f"{source} has no entry for {env_id}, so `{name}` is used.{hint}", stacklevel=2)
+            return _entry(source, table, name)
+    hint = suggestion(env_id, names) or f" It has: {', '.join(names)}."
+    raise ValueError(f"{' and '.join(sources)} has no entry for {env_id}, and no `default`.{hint}")
+
+
+def _known_keys(algo: str) -> set[str]:
+    parameters = inspect.signature(rl_zoo3.ALGOS[algo]).parameters
+    arguments = {name for name in parameters if not name.startswith("_") and name not in _FLAGS}
+    return arguments | _ZOO_KEYS | (_OFF_POLICY_KEYS if "action_noise" in arguments else set())
+
+
+def _read_table(source: str) -> dict[Any, Any]:
+    path = Path(source)
+    if path.is_file():
+        table = runpy.run_path(source).get("hyperparams") if path.suffix == ".py" else read_yaml(path)
+    elif path.suffix.lower() in (".yml", ".yaml", ".py") or not source.replace(".", "_").isidentifier():
+        raise FileNotFoundError(f"There is no file {source}.")
+    else:
+        table = getattr(importlib.import_module(source), "hyperparams", None)
+    if not table or not isinstance(table, dict):
+        expected = "entries such as `CartPole-v1:`, each with its hyperparameters indented below"
+        expected = (
+            expected if path.is_file() and path.suffix != ".py" else "a dict `hyperparams` with a dict for each environment"
+        )
+        raise ValueError(f"{source} {'is not a table of entries' if table else 'is empty'}. It needs {expected}.")
+    return table
+
+
+def _entry(source: str, table: dict[Any, Any], name: str) -> Entry:
+    values = table[name]
+    if not isinstance(values, dict):
+        raise ValueError(f"{_place(source, table, name)}: `{name}` needs lines of `key: value`, indented below it.")
+    return Entry(name, source, dict(values), {key: _place(source, values, key) for key in values})
+
+
+def _place(source: str, section: dict[Any, Any], key: Any) -> str:
+    return f"{source}, line {section.lines[key]}" if isinstance(section, Section) and key in section.lines else source

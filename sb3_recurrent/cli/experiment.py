@@ -1,0 +1,129 @@
+"""rl-zoo's experiment manager, reading entries with our care and keeping statistics beside every model."""
+
+import shutil
+import warnings
+from collections import OrderedDict
+from pathlib import Path
+from pprint import pprint
+from typing import Any
+
+import gymnasium as gym
+from rl_zoo3.callbacks import SaveVecNormalizeCallback
+from rl_zoo3.exp_manager import ExperimentManager
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.callbacks import BaseCallback, CallbackList, CheckpointCallback, EvalCallback
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize
+
+from sb3_recurrent.cli.entries import find_entry
+from sb3_recurrent.cli.registration import ALGORITHMS
+from sb3_recurrent.cli.statistics import BEST_STATISTICS, find_statistics
+from sb3_recurrent.cli.values import evaluated, tidied
+from sb3_recurrent.envs.nested import FlattenNestedObservation, is_nested
+
+
+class Experiment(ExperimentManager):
+    def setup_experiment(self) -> tuple[BaseAlgorithm, dict[str, Any]] | None:
+        self._statistics = find_statistics(Path(self.trained_agent), self.env_name) if self.continue_training else None
+        self._read_entry()
+        self._claim_folder()
+        result = None
+        try:
+            with self._entry.blaming():
+                result = super().setup_experiment()
+        finally:
+            if result is None:  # After an error or before a search. The folder would pass for the latest run.
+                shutil.rmtree(self.save_path)
+        return result
+
+    def _read_entry(self) -> None:
+        env_id = self.env_name.gym_id
+        self._entry = entry = find_entry(self.args.conf_file, self.algo, env_id, self._is_atari)
+        print(f"Hyperparameters: the entry `{entry.name}` of {entry.source}")
+        if self.trial_id is not None:
+            if not (self.storage and self.study_name):
+                raise ValueError("--trial-id needs the --storage and --study-name of the search.")
+            try:
+                entry.update(self.load_trial(self.storage, self.study_name, self.trial_id), "--trial-id")
+            except (KeyError, IndexError):
+                raise ValueError(f"{self.storage} has no study {self.study_name!r} with a trial {self.trial_id}.") from None
+        entry.update(self.custom_hyperparams or {}, "--hyperparams")
+        if self.n_timesteps > 0:
+            entry.update({"n_timesteps": self.n_timesteps}, "--n-timesteps")
+        if self.env_kwargs:
+            entry.update({"env_kwargs": self.env_kwargs}, "--env-kwargs")
+        entry.check_keys(self.algo)
+        for key, value in entry.values.items():
+            with entry.blaming(key):
+                entry.values[key] = tidied(key, value, env_id)
+        if self._statistics and not entry.values.get("normalize"):
+            entry.update({"normalize": True}, "--trained-agent")  # Or the new run would not save the statistics that it uses.
+        elif self.continue_training and entry.values.get("normalize") and not self._statistics:
+            warnings.warn(
+                f"{self.trained_agent} has no `VecNormalize` statistics beside it, so they start afresh.", stacklevel=1
+            )
+
+    def _claim_folder(self) -> None:
+        """Runs that start together have all counted the same earlier runs."""
+        number = int(Path(self.save_path).name.removeprefix(f"{self.env_name}_").partition("_")[0])
+        Path(self.save_path).parent.mkdir(parents=True, exist_ok=True)
+        while True:
+            try:
+                return Path(self.save_path).mkdir()
+            except FileExistsError:
+                number += 1
+                self.save_path = str(Path(self.log_path, f"{self.env_name}_{number}"))
+                self.params_path = f"{self.save_path}/{self.env_name}"
+
+    def read_hyperparameters(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The values to use, and the values to save."""
+        entry, usable = self._entry, {}
+        for key, value in entry.values.items():
+            with entry.blaming(key):
+                usable[key] = evaluated(key, value)
+        if self.verbose > 0:
+            pprint(entry.values)
+        self.eval_env_kwargs = self._eval_env_kwargs_args or usable.get("env_kwargs", {})
+        return usable, OrderedDict(sorted(entry.values.items()))
+
+    def _preprocess_hyperparams(self, hyperparams: dict[str, Any]) -> Any:
+        # The zoo parses some schedules, and refuses `None` and functions there. Our algorithms read them all themselves.
+        names = ("learning_rate", "clip_range", "clip_range_vf") if self.algo in ALGORITHMS else ()
+        schedules = {name: hyperparams.pop(name) for name in names if name in hyperparams}
+        hyperparams, wrapper, callbacks, vec_wrapper = super()._preprocess_hyperparams(hyperparams)
+
+        def wrap(env: gym.Env) -> gym.Env:
+            env = env if wrapper is None else wrapper(env)
+            return FlattenNestedObservation(env) if is_nested(env.observation_space) else env
+
+        return hyperparams | schedules, wrap, callbacks, vec_wrapper
+
+    def create_callbacks(self) -> None:
+        n_given = len(self.callbacks)
+        super().create_callbacks()
+        for callback in self.callbacks[n_given:]:
+            if isinstance(callback, CheckpointCallback):
+                callback.save_vecnormalize = True
+            elif isinstance(callback, EvalCallback):
+                callback.callback_on_new_best = CallbackList(
+                    [SaveVecNormalizeCallback(1, self.params_path), _SaveStatistics(Path(self.save_path, BEST_STATISTICS))]
+                )
+
+    def _maybe_normalize(self, env: VecEnv, eval_env: bool) -> VecEnv:
+        if self._statistics is None:
+            return super()._maybe_normalize(env, eval_env)
+        print(f"Loading the statistics {self._statistics}")
+        normalizer = VecNormalize.load(str(self._statistics), env)
+        if eval_env:
+            normalizer.training = normalizer.norm_reward = False
+        return normalizer
+
+
+class _SaveStatistics(BaseCallback):
+    def __init__(self, path: Path) -> None:
+        super().__init__()
+        self.path = path
+
+    def _on_step(self) -> bool:
+        if normalizer := self.model.get_vec_normalize_env():
+            normalizer.save(str(self.path))
+        return True

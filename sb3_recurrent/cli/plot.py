@@ -1,0 +1,114 @@
+"""Draw the learning curves of every run under the given folders, with a panel for each environment.
+
+Runs in one folder with the same settings are seeds of one curve: their mean, in a band from the lowest to the highest.
+"""
+
+import os
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from sb3_recurrent.analysis.curves import X_AXES, Y_AXES, plot_learning_curves
+from sb3_recurrent.cli.arguments import command_parser, positive_number
+from sb3_recurrent.cli.runs import Settings
+
+_LONGEST_LABEL = 60
+
+
+class _Curve(NamedTuple):
+    env: str
+    parent: Path
+    settings: frozenset[tuple[str, str]]
+
+
+def main(argv: Sequence[str]) -> None:
+    examples = ["logs -o curves.png", "logs/ppo_lstm logs/ppo --env CueRecall-v0 --labels LSTM 'no memory'"]
+    parser = command_parser("plot", "[FOLDER ...]", __doc__, examples)
+    add = parser.add_argument
+    add(
+        "folders",
+        nargs="*",
+        type=Path,
+        default=[Path("logs")],
+        metavar="FOLDER",
+        help="runs, or folders of runs (default: logs)",
+    )
+    add("-o", "--output", type=Path, default="curves.png", metavar="FILE", help=".png, .svg or .pdf (default: curves.png)")
+    add("-e", "--env", nargs="+", metavar="ID", help="only these environments")
+    add("-l", "--labels", nargs="+", metavar="LABEL", help="names for the curves, in the order in which they are printed")
+    add("-w", "--window", type=positive_number, default=100, metavar="N", help="episodes to smooth over (default: 100)")
+    add("-x", "--x-axis", choices=X_AXES, default="steps", help="(default: steps)")
+    add("-y", "--y-axis", choices=Y_AXES, default="reward", help="(default: reward)")
+    add("--evaluations", action="store_true", help="draw the evaluations instead of the training episodes")
+    args = parser.parse_args(argv)
+
+    curves = _find_curves(args.folders, args.env, args.evaluations)
+    labels = _labels(list(curves))
+    if args.labels:
+        own = list(dict.fromkeys(labels))
+        if not len(set(args.labels)) == len(args.labels) == len(own):
+            raise ValueError(f"--labels needs {len(own)} different name(s), for: {'; '.join(own)}.")
+        labels = [args.labels[own.index(label)] for label in labels]
+    panels: dict[str, dict[str, list[Path]]] = {}
+    for (curve, runs), label in zip(curves.items(), labels, strict=True):
+        panels.setdefault(curve.env, {})[label] = runs
+        print(f"{label}: {', '.join(run.name for run in runs)}")
+    plot_learning_curves(
+        panels, args.output, window=args.window, x_axis=args.x_axis, y_axis=args.y_axis, evaluations=args.evaluations
+    )
+    print(f"Wrote {args.output}")
+
+
+def _find_curves(folders: list[Path], envs: list[str] | None, evaluations: bool) -> dict[_Curve, list[Path]]:
+    pattern, runs = "evaluations.npz" if evaluations else "*monitor.csv", {}
+    for folder in folders:
+        if not (files := sorted(folder.rglob(pattern))):
+            raise FileNotFoundError(f"Found no run, that is no `{pattern}`, under {folder}.")
+        for file in files:
+            runs[file.parent.resolve()] = runs.get(file.parent.resolve(), False) or evaluations or _lists_episodes(file)
+    curves: dict[_Curve, list[Path]] = {}
+    for run, has_episodes in runs.items():
+        settings = Settings.of(run)
+        if envs and settings.flags.get("env") not in envs:
+            continue
+        if not has_episodes:
+            warnings.warn(f"No episode has ended in {run}, so it is left out.", stacklevel=1)
+            continue
+        values = settings.hyperparams | {"env_kwargs": settings.env_kwargs, "continuing": settings.flags.get("trained_agent")}
+        values.pop("normalize_kwargs", None)  # The zoo's reader derives it from `normalize`.
+        curve = _Curve(settings.flags.get("env", ""), run.parent, frozenset(_flattened(values)))
+        curves.setdefault(curve, []).append(run)
+    if not curves:
+        raise ValueError(f"Found no run{' of ' + ' or '.join(envs) if envs else ''} in which an episode has ended.")
+    return curves
+
+
+def _lists_episodes(monitor_file: Path) -> bool:
+    with monitor_file.open() as lines:
+        return all(lines.readline() for _ in range(3))  # Two are its header.
+
+
+def _flattened(values: dict[str, Any]) -> list[tuple[str, str]]:
+    """`(name, value)` for the innermost values, however the dicts around them were written."""
+    pairs = []
+    for key, value in values.items():
+        if isinstance(value, dict):
+            pairs += _flattened(value)
+        elif value not in (None, ""):
+            pairs.append((key, " ".join(str(value).split())))
+    return pairs
+
+
+def _labels(curves: list[_Curve]) -> list[str]:
+    """Each curve's folder, and the settings that tell it from the others of that folder and environment."""
+    root = os.path.commonpath([curve.parent.parent for curve in curves])
+    labels: list[str] = []
+    for curve in curves:
+        siblings = [other for other in curves if (other.env, other.parent) == (curve.env, curve.parent)]
+        own = curve.settings - frozenset.intersection(*(other.settings for other in siblings))
+        details = ", ".join(f"{name}={value}" for name, value in sorted(own))
+        if len(details) > _LONGEST_LABEL:
+            details = f"{details[:_LONGEST_LABEL]}... #{siblings.index(curve) + 1}"
+        labels.append(f"{curve.parent.relative_to(root)} {details}".strip())
+    return labels

@@ -1,0 +1,43 @@
+"""Does the agent use its memory, and how far back? Measure its return when it may remember only its last k steps."""
+
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
+
+from sb3_recurrent import probe_memory, trace
+from sb3_recurrent.cli.arguments import add_playing_arguments, add_run_arguments, command_parser, positive_number, whole_number
+from sb3_recurrent.cli.runs import Run
+from sb3_recurrent.extras import require
+
+
+def main(argv: Sequence[str]) -> None:
+    examples = ["--env CueRecall-v0 -o probe.png", "logs/ppo_lstm/NBack-v0_1 --horizons 1 2 3 --trace episode.png"]
+    parser = command_parser("probe", "[RUN]", __doc__, examples)
+    add = parser.add_argument
+    add("-k", "--horizons", nargs="+", type=whole_number, metavar="K", help="the values of k (default: search for the least)")
+    add("--n-episodes", type=positive_number, default=50, metavar="N", help="episodes for each k (default: 50)")
+    add("--n-envs", type=positive_number, default=25, metavar="N", help="environments side by side (default: 25)")
+    add(
+        "--trial-length", type=positive_number, metavar="N", help="episodes in a row (default: 1; 50 if memory spans episodes)"
+    )
+    add("--max-steps", type=positive_number, default=10_000, metavar="N", help="where an episode is cut off (default: 10000)")
+    add("-o", "--output", type=Path, metavar="FILE", help="also draw the table, as .png, .svg or .pdf")
+    add("--trace", type=Path, metavar="FILE", help="also draw one episode: observations, probabilities, values and states")
+    add_run_arguments(parser)
+    add_playing_arguments(parser)
+    args = parser.parse_args(argv)
+
+    if args.output or args.trace:
+        require("matplotlib", "plot")  # Before the long part.
+    run = Run(args)
+    with closing(run.make_env(min(args.n_envs, args.n_episodes))) as env:
+        model = run.load_model()
+        options = {"deterministic": run.is_deterministic, "seed": args.seed, "max_steps": args.max_steps}
+        probe = probe_memory(model, env, args.horizons, args.n_episodes, trial_length=args.trial_length, **options)
+        print(probe)
+        if args.output:
+            probe.plot(args.output)
+            print(f"Wrote {args.output}")
+        if args.trace:
+            trace(model, env, args.trial_length or 1, **options).plot(args.trace)
+            print(f"Wrote {args.trace}")

@@ -1,0 +1,148 @@
+"""Opening what `train` or rl-zoo left behind: the model, its statistics and its environment."""
+
+import argparse
+import importlib
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import torch
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecFrameStack, VecNormalize
+
+from sb3_recurrent.checks import choice, suggestion
+from sb3_recurrent.cli.registration import DEFAULT_ALGORITHM, register
+from sb3_recurrent.cli.statistics import find_statistics
+from sb3_recurrent.envs import FlattenNestedObservation
+from sb3_recurrent.extras import require
+
+_DEFAULT_ENV = "CartPole-v1"
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What a run was started with. Both are empty for a folder that the zoo did not write."""
+
+    flags: dict[str, Any]
+    hyperparams: dict[str, Any]
+
+    @classmethod
+    def of(cls, folder: Path) -> "Settings":
+        if (flags_file := next(folder.glob("*/args.yml"), None)) is None:
+            return cls({}, {})
+        zoo, yaml = require("rl_zoo3", "zoo"), require("yaml", "zoo")
+        flags = yaml.unsafe_load(flags_file.read_text())  # As the zoo reads it: it holds Python objects.
+        return cls(dict(flags), dict(zoo.get_saved_hyperparams(str(flags_file.parent))[0]))
+
+    @property
+    def env_kwargs(self) -> dict[str, Any]:
+        return self.hyperparams.get("env_kwargs") or self.flags.get("env_kwargs") or {}
+
+
+class Run:
+    """The model that a command line points to."""
+
+    def __init__(self, args: argparse.Namespace) -> None:
+        register()
+        import rl_zoo3
+        from huggingface_sb3 import EnvironmentName
+
+        self._args = args
+        given = _latest_run(args) if args.run is None else Path(args.run)
+        if not given.exists():
+            raise FileNotFoundError(f"There is no run or model at {given}.")
+        self.settings = Settings.of(given if given.is_dir() else given.parent)
+        self._model_class = rl_zoo3.ALGOS[choice("--algo", args.algo or self._flag("algo", DEFAULT_ALGORITHM), rl_zoo3.ALGOS)]
+        self.env_id = args.env or self._flag("env", None if args.run else _DEFAULT_ENV)
+        trained_on = EnvironmentName(self._flag("env", self.env_id or _DEFAULT_ENV))
+        self.model_path = _model_in(given, trained_on, args) if given.is_dir() else given
+        self.statistics = find_statistics(self.model_path, trained_on)
+        if self.settings.hyperparams.get("normalize") and self.statistics is None:
+            raise FileNotFoundError(f"{self.model_path} was trained with `normalize`, but its `vecnormalize.pkl` is missing.")
+        import_environments([*self._flag("gym_packages", []), *args.gym_packages])
+
+    def _flag(self, name: str, default: Any) -> Any:
+        return self.settings.flags.get(name, default)
+
+    def load_model(self, env: VecEnv | None = None) -> Any:
+        print(f"Loading {self.model_path}")
+        if getattr(self._args, "num_threads", 0) > 0:
+            torch.set_num_threads(self._args.num_threads)
+        # As in the zoo: schedules are not needed, and their pickles may be from another version of Python.
+        unneeded = {"learning_rate": 0.0, "lr_schedule": lambda _: 0.0, "clip_range": lambda _: 0.0}
+        options: dict[str, Any] = {"buffer_size": 1} if issubclass(self._model_class, OffPolicyAlgorithm) else {}
+        seed = getattr(self._args, "seed", 0)
+        return self._model_class.load(self.model_path, env, self._args.device, unneeded, seed=seed, verbose=0, **options)
+
+    def make_env(self, n_envs: int, render_mode: str | None = None, log_dir: str | None = None) -> VecEnv:
+        """The environment as it was in training, with this model's statistics, frozen."""
+        import rl_zoo3
+
+        if self.env_id is None:
+            raise ValueError(f"{self.model_path} is not in a run's folder, so say which environment it is for, with --env.")
+        import_environments([], self.env_id)
+        hyperparams, wrappers = self.settings.hyperparams, self.settings.hyperparams.get("env_wrapper") or []
+        wrappers = [*(wrappers if isinstance(wrappers, list) else [wrappers]), FlattenNestedObservation]
+        env = rl_zoo3.create_test_env(
+            self.env_id,
+            n_envs,
+            seed=self._args.seed,
+            log_dir=log_dir,
+            should_render=False,
+            hyperparams={key: value for key, value in hyperparams.items() if value} | {"env_wrapper": wrappers},
+            env_kwargs=self.settings.env_kwargs
+            | (self._args.env_kwargs or {})
+            | ({"render_mode": render_mode} if render_mode else {}),
+            vec_env_cls=DummyVecEnv,
+        )
+        if self.statistics is not None:
+            env = VecNormalize.load(str(self.statistics), env)
+            env.training, env.norm_reward = False, getattr(self._args, "norm_reward", False)
+        return VecFrameStack(env, hyperparams["frame_stack"]) if hyperparams.get("frame_stack") else env
+
+    @property
+    def is_deterministic(self) -> bool:
+        from rl_zoo3.exp_manager import ExperimentManager as Zoo
+
+        usually_sampled = Zoo.is_atari(self.env_id) or Zoo.is_minigrid(self.env_id)
+        return not self._args.stochastic and (self._args.deterministic or not usually_sampled)
+
+
+def import_environments(modules: Iterable[str], env_id: str | None = None) -> None:
+    for module in "rl_zoo3.import_envs", *modules:
+        importlib.import_module(module)
+    if env_id is not None and env_id not in gym.registry:
+        hint = suggestion(env_id, gym.registry)
+        raise ValueError(
+            f"No environment {env_id} is registered.{hint} Name the module that registers it with --gym-packages."
+        )
+
+
+def _latest_run(args: argparse.Namespace) -> Path:
+    import rl_zoo3
+    from huggingface_sb3 import EnvironmentName
+
+    runs, env_name = Path(args.folder, args.algo or DEFAULT_ALGORITHM), EnvironmentName(args.env or _DEFAULT_ENV)
+    if args.exp_id < 0:
+        return runs
+    if not (number := args.exp_id or rl_zoo3.get_latest_run_id(str(runs), env_name)):
+        raise FileNotFoundError(f"{runs} has no run of {env_name}. Check --env, --algo and --folder, or give the run's path.")
+    return runs / f"{env_name}_{number}"
+
+
+def _model_in(folder: Path, env_name: str, args: argparse.Namespace) -> Path:
+    checkpoints = sorted(folder.glob("rl_model_*_steps.zip"), key=lambda path: int(path.name.split("_")[-2]))
+    if args.load_last_checkpoint:
+        path = checkpoints[-1] if checkpoints else folder / "rl_model_*_steps.zip"
+    elif args.load_checkpoint is not None:
+        path = folder / f"rl_model_{args.load_checkpoint}_steps.zip"
+    else:
+        path = folder / ("best_model.zip" if args.load_best else f"{env_name}.zip")
+    if not path.is_file():
+        found = ", ".join(sorted(model.name for model in folder.glob("*.zip")))
+        raise FileNotFoundError(
+            f"{folder} has no {path.name}. " + (f"It has: {found}." if found else "It has no model at all.")
+        )
+    return path

@@ -1,0 +1,65 @@
+"""What `train --optimize` searches. A space draws from an Optuna trial, in rl-zoo's spellings: `x_pow` and `one_minus_x`.
+
+No space touches `policy_kwargs`, which the zoo would replace whole, so every trial has the memory that the entry describes.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+
+def ppo_space(trial: Any) -> None:
+    _shared_space(trial, n_steps_pow=(5, 10))
+    _gradient_space(trial)
+    trial.suggest_int("batch_size_pow", 6, 10)
+    trial.suggest_categorical("n_epochs", [2, 5, 10, 20])
+    trial.suggest_categorical("clip_range", [0.1, 0.2, 0.3, 0.4])
+
+
+def a2c_space(trial: Any) -> None:
+    _shared_space(trial, n_steps_pow=(3, 8))
+    _gradient_space(trial)
+    trial.suggest_categorical("normalize_advantage", [False, True])
+
+
+def trpo_space(trial: Any) -> None:
+    _shared_space(trial, n_steps_pow=(6, 11))
+    trial.suggest_int("batch_size_pow", 6, 10)
+    trial.suggest_float("target_kl", 1e-3, 0.1, log=True)
+    trial.suggest_int("cg_max_steps", 5, 25)
+    trial.suggest_int("n_critic_updates", 5, 20)
+
+
+def _shared_space(trial: Any, n_steps_pow: tuple[int, int]) -> None:
+    trial.suggest_int("n_steps_pow", *n_steps_pow)
+    trial.suggest_int("sequence_length_pow", 3, n_steps_pow[1])
+    trial.suggest_float("one_minus_gamma", 1e-4, 0.1, log=True)
+    trial.suggest_float("one_minus_gae_lambda", 1e-3, 0.2, log=True)
+    trial.suggest_float("learning_rate", 3e-5, 5e-3, log=True)
+
+
+def _gradient_space(trial: Any) -> None:
+    trial.suggest_float("ent_coef", 1e-6, 0.1, log=True)
+    trial.suggest_float("max_grad_norm", 0.3, 2)
+
+
+def sample(space: Callable[[Any], None], trial: Any, *_: Any) -> dict[str, Any]:
+    space(trial)
+    arguments = to_arguments(trial.params)
+    for name in sorted(arguments.keys() - trial.params.keys()):
+        trial.set_user_attr(name, arguments[name])  # The report then has them as they are written in YAML.
+    return arguments
+
+
+def to_arguments(drawn: dict[str, Any]) -> dict[str, Any]:
+    arguments = {}
+    for name, value in drawn.items():
+        if name.endswith("_pow"):
+            arguments[name.removesuffix("_pow")] = 2**value
+        elif name.startswith("one_minus_"):
+            arguments[name.removeprefix("one_minus_")] = 1 - value
+        else:
+            arguments[name] = value
+    if "sequence_length" in arguments:  # No sequence is longer than the rollout or the minibatch that holds it.
+        limits = ("sequence_length", "n_steps", "batch_size")
+        arguments["sequence_length"] = min(arguments[name] for name in limits if name in arguments)
+    return arguments

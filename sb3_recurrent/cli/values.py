@@ -1,0 +1,123 @@
+"""From what an entry says to what it means: first text that is a number, then text that is Python."""
+
+import inspect
+import re
+from typing import Any
+
+import gymnasium as gym
+import torch
+from gymnasium.envs.registration import load_env_creator
+from rl_zoo3 import exp_manager
+from rl_zoo3.utils import get_class_by_name
+from stable_baselines3.common.utils import LinearSchedule
+
+from sb3_recurrent import StepSchedule, WindowExtractor
+from sb3_recurrent.checks import count, flag
+
+_NUMBER = re.compile(r"[-+]?(\d[\d_]*\.?\d*|\.\d+)([eE][-+]?\d+)?")
+_WORDS = {"true": True, "false": False, "none": None, "null": None}
+_ZOO_COUNTS = ("n_timesteps", "n_envs", "frame_stack")
+_COMPONENT_LISTS = ("env_wrapper", "vec_env_wrapper", "callback")
+_DICTS = ("policy_kwargs", "rollout_buffer_kwargs", "monitor_kwargs", "normalize")
+_SCHEDULES = ("learning_rate", "critic_learning_rate", "clip_range", "clip_range_vf", "ent_coef", "action_std")
+_PYTHON_NAMES = vars(exp_manager) | {"torch": torch}
+_PYTHON_NAMES |= {known.__name__: known for known in (LinearSchedule, StepSchedule, WindowExtractor)}
+
+
+def tidied(key: str, value: Any, env_id: str) -> Any:
+    """The value as a clean file would have it, which is how the run's `config.yml` keeps it."""
+    if key == "env_kwargs":
+        creator = gym.spec(env_id).entry_point
+        return _arguments_of(load_env_creator(creator) if isinstance(creator, str) else creator, value, key)
+    if key in _COMPONENT_LISTS and value is not None:
+        return [_component(item, key) for item in value] if isinstance(value, list) else _component(value, key)
+    if key in _ZOO_COUNTS:
+        return count(key, value)
+    if key == "policy" and not isinstance(value, str):
+        raise TypeError(f"`policy` must be a name such as MlpLstmPolicy, or a class's dotted path; got {value!r}.")
+    return _unquoted(value, key)
+
+
+def evaluated(key: str, value: Any) -> Any:
+    """The value as the algorithm takes it, with its Python run and its classes imported."""
+    if key in _DICTS and isinstance(value, str):
+        value = _python(key, value)
+    if key == "normalize" and not isinstance(value, dict):
+        return flag(key, value)
+    if key in _DICTS and not isinstance(value, dict | None):
+        raise TypeError(f"`{key}` must be indented lines of `key: value`, or a quoted `dict(...)`; got {value!r}.")
+    if isinstance(value, dict) and key != "env_kwargs":
+        return {name: _class(name, item) for name, item in value.items()}
+    if key in _SCHEDULES and isinstance(value, str) and not value.startswith("lin_"):
+        if not re.match(r"\s*(lambda\b|[\w.]+\()", value):
+            raise ValueError(f"`{key}` must be a number such as 0.001, `lin_0.001`, or a schedule in Python; got {value!r}.")
+        return _python(key, value)
+    return _class(key, value) if key == "rollout_buffer_class" else value
+
+
+def _unquoted(value: Any, key: str = "") -> Any:
+    if isinstance(value, dict):
+        return {name: _unquoted(item, str(name)) for name, item in value.items()}
+    if key.endswith(("_keys", "_keywords")):  # Names, although a Tuple's are digits.
+        return [str(name) for name in value] if isinstance(value, list) else value
+    if isinstance(value, list):
+        return [_unquoted(item) for item in value]
+    if isinstance(value, str) and _NUMBER.fullmatch(value.strip()):
+        number = float(value)
+        return int(number) if number.is_integer() and "." not in value else number
+    if isinstance(value, str) and key != "critic_memory":  # Which has a mode called "none".
+        return _WORDS.get(value.lower(), value)
+    return value
+
+
+def _component(item: Any, key: str) -> Any:
+    """A wrapper or callback: its dotted path, alone or with arguments under it."""
+    if not isinstance(item, dict):
+        if isinstance(item, str):
+            _imported(key, item)
+        return item
+    if len(item) != 1:
+        raise ValueError(
+            f"`{key}` has {', '.join(map(str, item))} side by side. Indent the arguments further than their class."
+        )
+    ((name, arguments),) = item.items()
+    return {name: _arguments_of(_imported(key, name) if isinstance(name, str) else name, arguments, key)}
+
+
+def _arguments_of(function: Any, arguments: Any, key: str) -> dict[str, Any]:
+    """A user's class may want the text "0101", so quotes are dropped only where its signature shows a number or a flag."""
+    if not isinstance(arguments, dict | None):
+        raise TypeError(f"`{key}` needs indented lines of `name: value`; got {arguments!r}.")
+    numeric = {
+        name
+        for name, parameter in inspect.signature(function).parameters.items()
+        if isinstance(parameter.default, int | float) or re.search(r"\b(int|float|bool)\b", str(parameter.annotation))
+    }
+    return {name: _unquoted(value) if name in numeric else _plain(value) for name, value in (arguments or {}).items()}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _plain(item) for name, item in value.items()}
+    return [_plain(item) for item in value] if isinstance(value, list) else value
+
+
+def _class(key: str, value: Any) -> Any:
+    """A class where one is due and a name was written: `nn.ReLU`, `WindowExtractor` or `my_package.MyMemory`."""
+    if not isinstance(value, str) or not (key.endswith(("_class", "_fn")) or (key == "memory" and "." in value)):
+        return value
+    return _python(key, value) if value.partition(".")[0] in _PYTHON_NAMES else _imported(key, value)
+
+
+def _imported(key: str, path: str) -> type:
+    try:
+        return get_class_by_name(path)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ValueError(f"`{key}` names {path!r}, which cannot be imported as `module.Class`: {error}.") from error
+
+
+def _python(key: str, code: str) -> Any:
+    try:
+        return eval(code.strip(), dict(_PYTHON_NAMES))
+    except Exception as error:
+        raise ValueError(f"`{key}` is evaluated as Python, which failed with {type(error).__name__}: {error}.") from error

@@ -1,0 +1,85 @@
+"""Reading YAML as people save it, and remembering the line of every key."""
+
+import codecs
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+_EXPONENT = re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$")
+_MERGE_TAG = "tag:yaml.org,2002:merge"
+
+
+class Section(dict):
+    """A YAML mapping."""
+
+    lines: dict[Any, int]
+
+
+class _Loader(yaml.SafeLoader):
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        """PyYAML would let the last of two equal keys win. This runs before `<<` is merged, whose keys may be overridden."""
+        node = super().compose_mapping_node(anchor)
+        seen: dict[str, int] = {}
+        for key, _ in node.value:
+            if not isinstance(key, yaml.ScalarNode):
+                raise yaml.MarkedYAMLError(problem="a key must be a plain name", problem_mark=key.start_mark)
+            if key.value in seen and key.tag != _MERGE_TAG:
+                problem = f"`{key.value}` was already given on line {seen[key.value]}; remove one of them"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+            seen[key.value] = key.start_mark.line + 1
+        return node
+
+
+def _section(loader: _Loader, node: yaml.MappingNode) -> Section:
+    section = Section(loader.construct_mapping(node, deep=True))
+    section.lines = {key.value: key.start_mark.line + 1 for key, _ in node.value}
+    return section
+
+
+def _exponent(loader: _Loader, node: yaml.ScalarNode) -> float:
+    """To YAML 1.1, `3e-4` and `1e5` are text."""
+    number = float(node.value)
+    return int(number) if number.is_integer() and abs(number) < 2**53 else number
+
+
+def _integer(loader: _Loader, node: yaml.ScalarNode) -> int:
+    """To YAML 1.1, `064` is octal."""
+    return int(node.value) if node.value.isdigit() else loader.construct_yaml_int(node)
+
+
+_Loader.add_implicit_resolver("!exponent", _EXPONENT, list("-+.0123456789"))
+_Loader.add_constructor("!exponent", _exponent)
+_Loader.add_constructor("tag:yaml.org,2002:int", _integer)
+_Loader.add_constructor("tag:yaml.org,2002:map", _section)
+
+
+def read_yaml(path: Path) -> Any:
+    text = _decode(path.read_bytes())
+    lines = text.split("\n")
+    for number, line in enumerate(lines, start=1):
+        if re.match(r" *[\xa0\u3000]\s*[^\s#]", line):  # YAML would take it for part of the key, and nest wrongly.
+            raise ValueError(f"{path}, line {number}: the indentation has a non-breaking or wide space. Use plain spaces.")
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        number = min(error.problem_mark.line + 1 if error.problem_mark else 1, len(lines))
+        problem = f"{error.problem}"
+        if "\t" in lines[number - 1] and "'\\t'" in problem:
+            problem = "YAML does not allow a tab here; use spaces"
+        elif error.context and error.context_mark:
+            problem += f" ({error.context} on line {error.context_mark.line + 1})"
+        raise ValueError(f"{path}, line {number}: {problem}.") from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise ValueError(f"{path} cannot be read as YAML: {error}") from None
+
+
+def _decode(data: bytes) -> str:
+    """UTF-8, or what Windows writes: UTF-16 with a byte-order mark, or its Western code page."""
+    try:
+        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+    except UnicodeDecodeError:
+        text = data.decode("cp1252", errors="replace")
+    # Tabs that end a line or come before a comment mean nothing, but PyYAML refuses them.
+    return re.sub(r"[ \t]+(?=#|$)", lambda gap: " " * len(gap[0]), re.sub(r"\r\n?", "\n", text), flags=re.MULTILINE)

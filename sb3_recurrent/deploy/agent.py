@@ -1,0 +1,77 @@
+"""A trained model that holds its own state."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from sb3_recurrent.algorithms.base import RecurrentOnPolicyAlgorithm
+from sb3_recurrent.deploy.models import critic_only_keys, policy_of
+from sb3_recurrent.deploy.normalization import Normalization, Statistics
+from sb3_recurrent.memory.base import reset_where
+
+
+class Agent:
+    """Acts in one environment or a batch of them, and carries the memory from each step to the next.
+
+    Args:
+        model: A trained model. Several agents can share one.
+        vec_normalize: The `VecNormalize` that it was trained under, or its saved file. `act` then takes raw observations.
+    """
+
+    def __init__(self, model: RecurrentOnPolicyAlgorithm, vec_normalize: Statistics = None) -> None:
+        self._policy = policy_of(model)
+        self._normalization = Normalization(model, vec_normalize)
+        self._state: tuple[np.ndarray, ...] | None = None
+
+    @property
+    def state(self) -> tuple[np.ndarray, ...] | None:
+        """The memory as `predict` takes it, with the environments on axis 1. `None` before the first step."""
+        return self._state
+
+    def act(self, obs: Any, deterministic: bool = True, *, episode_start: Any = None, action_masks: Any = None) -> Any:
+        """The action for one observation, or the actions for a batch.
+
+        `episode_start` is `predict`'s: it clears the memory where it is true, unless the model has `reset_memory=False`.
+        """
+        if self._normalization.moments:
+            obs = self._normalized(obs)
+        action, self._state = self._policy.predict(obs, self._state, episode_start, deterministic, action_masks=action_masks)
+        return action
+
+    def reset(self, envs: Any = None) -> None:
+        """Clear the memory of some environments: an index, several, or one truth value for each, such as `dones`.
+
+        Without an argument it clears all, and the next batch may be of another size.
+        """
+        if envs is None or self._state is None:
+            self._state = None
+            return
+        chosen = _as_truth_values(envs, n_envs=self._state[0].shape[1])
+        if chosen.any():
+            initial = tuple(part.cpu() for part in self._policy.initial_states(1).pi)
+            state = reset_where(torch.from_numpy(chosen), initial, tuple(map(torch.from_numpy, self._state)))
+            self._state = tuple(part.numpy() for part in state)
+
+    def _normalized(self, obs: Any) -> Any:
+        adapter = self._policy.observation_adapter
+        batch, is_batch = adapter.to_batch(obs, optional_keys=critic_only_keys(self._policy))
+        parts = {
+            key: self._normalization.apply(key, values) for key, values in (batch if adapter.is_dict else {"": batch}).items()
+        }
+        parts = parts if is_batch else {key: values[0] for key, values in parts.items()}
+        return parts if adapter.is_dict else parts[""]
+
+
+def _as_truth_values(envs: Any, n_envs: int) -> np.ndarray:
+    given = np.ravel(envs)
+    if given.dtype == bool and len(given) == n_envs:
+        return given.copy()
+    if given.size and not (given.dtype.kind in "iu" and given.min() >= 0 and given.max() < n_envs):
+        raise ValueError(
+            f"`reset` takes indices from 0 to {n_envs - 1}, or one truth value for each of the {n_envs} environment(s); "
+            f"got {envs!r}."
+        )
+    if len(set(given.tolist())) < len(given):
+        raise ValueError(f"`reset` got an index twice in {envs!r}. If these are truth values, pass them with dtype bool.")
+    return np.isin(np.arange(n_envs), given)

@@ -1,0 +1,150 @@
+"""One step of the actor as an ONNX file."""
+
+import json
+import logging
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from stable_baselines3.common.preprocessing import is_image_space
+from torch import Tensor, nn
+
+from sb3_recurrent.algorithms.base import RecurrentOnPolicyAlgorithm
+from sb3_recurrent.deploy.models import critic_only_keys, evaluation_mode, had_normalized_observations, policy_of
+from sb3_recurrent.deploy.normalization import Normalization, Statistics
+from sb3_recurrent.extras import require
+from sb3_recurrent.memory import State
+from sb3_recurrent.memory.base import reset_where
+
+_OPSET = 18
+_EXAMPLE_BATCH = 3  # The exporter would take a size of 1 for a constant.
+
+
+def export_onnx(
+    model: RecurrentOnPolicyAlgorithm, path: str | os.PathLike, vec_normalize: Statistics = None, *, channels_last: bool = True
+) -> None:
+    """Write one file that does what `predict(..., deterministic=True)` does, for any number `E` of environments.
+
+    Its inputs are `obs` (or the Dict's keys) `[E, ...]`; `state_0`, `state_1`, ... with `E` on axis 1; `episode_start` `[E]`;
+    and, if the model was trained with them, `action_masks` `[E, options]`. Its outputs are `action` (or `action/KEY` for each
+    part of a mixed space) and `next_state_0`, `next_state_1`, ...
+
+    Args:
+        model: A trained model.
+        path: The file to write.
+        vec_normalize: The `VecNormalize` that it was trained under, or its saved file. The graph then takes raw observations.
+        channels_last: Take images as `[E, height, width, channels]`, as most environments give them, or with channels first.
+    """
+    require("onnx", "onnx")
+    require("onnxscript", "onnx")
+    step = _ActorStep(model, Normalization(model, vec_normalize), channels_last)
+    with evaluation_mode(step.policy), torch.no_grad(), _exporter_quietened():
+        inputs = obs, state, _, masks = step.example_inputs()
+        batch = torch.export.Dim.DYNAMIC
+        shapes = [{0: batch}] * len(obs), ({1: batch},) * len(state), {0: batch}, [{0: batch}] * len(masks)
+        program: Any = torch.onnx.export(
+            step.eval(), inputs, dynamic_shapes=shapes, dynamo=True, opset_version=_OPSET, verbose=False
+        )
+    _name_values(program.model.graph, *step.ports())
+    program.model.metadata_props["initial_state"] = json.dumps([_compact(part) for part in step.initial])
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).write_bytes(program.model_proto.SerializeToString())
+
+
+class _ActorStep(nn.Module):
+    def __init__(self, model: RecurrentOnPolicyAlgorithm, normalization: Normalization, channels_last: bool) -> None:
+        super().__init__()
+        self.policy, self.normalization = policy_of(model), normalization
+        self.initial = self.policy.initial_states(1).pi
+        parts = self.policy.observation_adapter.parts
+        self.spaces = {key: part.space for key, part in parts.items() if key not in critic_only_keys(self.policy)}
+        self.transposed = {key for key, space in self.spaces.items() if channels_last and is_image_space(space)}
+        self.takes_scaled = had_normalized_observations(model) and not normalization.moments
+        self.action_dtypes = [_torch_dtype(part.space) for part in self.policy.action_adapter.parts.values()]
+
+    def forward(self, obs: list[Tensor], state: State, episode_start: Tensor, masks: list[Tensor]) -> tuple[Tensor, ...]:
+        policy = self.policy
+        parts = {
+            key: self.normalization.apply(key, values.permute(0, 3, 1, 2) if key in self.transposed else values)
+            for key, values in zip(self.spaces, obs, strict=True)
+        }
+        if policy.reset_memory:
+            state = _reset(episode_start, self.initial, state)
+        distribution, state = policy.step_actor(parts if policy.observation_adapter.is_dict else parts[""], state, *masks)
+        actions = policy.action_adapter.decode(distribution.mode()).values()
+        return *(action.to(dtype) for action, dtype in zip(actions, self.action_dtypes, strict=True)), *state
+
+    def example_inputs(self) -> tuple[list[Tensor], State, Tensor, list[Tensor]]:
+        def batch_of(*shape: int, dtype: torch.dtype = torch.bool) -> Tensor:
+            return torch.ones(_EXAMPLE_BATCH, *shape, dtype=dtype, device=self.policy.device)
+
+        obs = []
+        for key, space in self.spaces.items():
+            shape, dtype = space.shape or (), _torch_dtype(space)
+            if self.takes_scaled and isinstance(space, spaces.Box) and not is_image_space(space):
+                dtype = torch.float32  # What `VecNormalize` gives, whatever its space says.
+            obs.append(batch_of(*((*shape[1:], shape[0]) if key in self.transposed else shape), dtype=dtype))
+        state = tuple(part.clone() for part in self.policy.initial_states(_EXAMPLE_BATCH).pi)
+        masks = [batch_of(sum(self.policy.action_adapter.choices))] if self.policy.requires_masks else []
+        return obs, state, batch_of(), masks
+
+    def ports(self) -> tuple[dict[str, int], dict[str, int]]:
+        """The names of the inputs and of the outputs, each with the axis that holds the batch."""
+        states = {f"state_{index}": 1 for index in range(len(self.initial))}
+        controls = states | {"episode_start": 0} | ({"action_masks": 0} if self.policy.requires_masks else {})
+        outputs = {f"action/{key}" if key else "action": 0 for key in self.policy.action_adapter.parts}
+        outputs |= {f"next_{name}": 1 for name in states}
+        obs = {f"obs/{key}" if key in controls | outputs else key or "obs": 0 for key in self.spaces}
+        return obs | controls, outputs
+
+
+def _reset(starts: Tensor, initial: State, state: State) -> State:
+    def selectable(parts: State) -> State:
+        return tuple(part.int() if part.dtype == torch.bool else part for part in parts)  # onnxruntime's Where takes no bool.
+
+    cleared = reset_where(starts, selectable(initial), selectable(state))
+    return tuple(part.to(like.dtype) for part, like in zip(cleared, state, strict=True))
+
+
+def _name_values(graph: Any, inputs: dict[str, int], outputs: dict[str, int]) -> None:
+    """Name the ports and their batch axis, and move every other name out of the way of an observation's keys."""
+    for node in graph.all_nodes():
+        node.metadata_props.clear()  # Stack traces, with the paths of the machine that exported.
+        for value in node.outputs:
+            value.name = f"node.{value.name}"
+    for value in list(graph.initializers.values()):
+        value.name = f"weight.{value.name}"
+    for value, (name, batch_axis) in zip([*graph.inputs, *graph.outputs], (inputs | outputs).items(), strict=True):
+        value.name, value.shape = name, value.shape.copy()
+        value.shape[batch_axis] = "n_envs"
+
+
+def _compact(part: Tensor) -> Any:
+    """A number or nested lists, either of which broadcasts to the state of any number of environments."""
+    values = part.unique()
+    return values.item() if len(values) == 1 else part.tolist()
+
+
+def _torch_dtype(space: spaces.Space) -> torch.dtype:
+    return torch.from_numpy(np.zeros(1, space.dtype)).dtype
+
+
+@contextmanager
+def _exporter_quietened() -> Iterator[None]:
+    """It reports on its own internals, such as operators of packages that are not installed."""
+    logger = logging.getLogger("torch.onnx")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", FutureWarning)
+            warnings.simplefilter("ignore", DeprecationWarning)
+            yield
+    finally:
+        logger.setLevel(level)

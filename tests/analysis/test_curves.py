@@ -1,0 +1,51 @@
+import numpy as np
+import pytest
+
+from sb3_recurrent.analysis import plot_learning_curves
+
+
+def logged(folder, returns, tail=""):
+    """A `Monitor` file of episodes of 10 steps."""
+    folder.mkdir()
+    rows = "".join(f"{value},10,{index}\n" for index, value in enumerate(returns))
+    (folder / "0.monitor.csv").write_text(f'#{{"t_start": 0}}\nr,l,t\n{rows}{tail}')
+    return folder
+
+
+def test_runs_are_smoothed_then_averaged_within_a_band(tmp_path):
+    seeds = [logged(tmp_path / "a", [0, 2, 4, 6]), logged(tmp_path / "b", [10, 10, 10, 30], tail="99")]
+    figure = plot_learning_curves({"one": {"both": seeds}, "two": {"a": seeds[:1]}}, tmp_path / "curves.png", window=2)
+    left, right = figure.axes
+    x, y = left.lines[0].get_data()
+    # Over two episodes, the runs are 0, 1, 3, 5 and 10, 10, 10, 20.
+    np.testing.assert_allclose(np.interp([10, 20, 30, 40], x, y), [5, 5.5, 6.5, 12.5])
+    band = left.collections[0].get_paths()[0].vertices
+    assert set(band[band[:, 0] == 40, 1]) == {5, 20}
+    assert (left.lines[0].get_label(), right.get_title(), right.lines[0].get_ydata()[-1]) == ("both (2 runs)", "two", 5)
+    assert (tmp_path / "curves.png").is_file()
+
+
+def test_a_curve_ends_with_its_shortest_run_and_says_so(tmp_path):
+    seeds = [logged(tmp_path / "short", [1, 1]), logged(tmp_path / "long", [3] * 9)]
+    with pytest.warns(UserWarning, match="short"):
+        line = plot_learning_curves({"": {"": seeds}}, x_axis="episodes").axes[0].lines[0]
+    assert line.get_xdata()[-1] == 2
+
+
+def test_evaluations(tmp_path):
+    np.savez(tmp_path / "evaluations.npz", timesteps=[100, 200], results=[[1, 3], [5, 9]])
+    x, y = plot_learning_curves({"": {"": [tmp_path]}}, evaluations=True).axes[0].lines[0].get_data()
+    assert (x[0], y[0], x[-1], y[-1]) == (100, 2, 200, 7)
+
+
+def test_missing_data_is_named(tmp_path):
+    for folder, options, message in [
+        (tmp_path, {}, "holds no `\\*monitor.csv`"),
+        (tmp_path, {"evaluations": True}, "never evaluated"),
+        (logged(tmp_path / "empty", []), {}, "No episode has ended"),
+        (logged(tmp_path / "plain", [1]), {"y_axis": "success"}, "info_keywords"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            plot_learning_curves({"": {"": [folder]}}, **options)
+    with pytest.raises(TypeError, match="must look like"):
+        plot_learning_curves({"label": [tmp_path]})

@@ -1,0 +1,91 @@
+import numpy as np
+import pytest
+from gymnasium import spaces
+from stable_baselines3.common.env_util import make_vec_env
+
+from sb3_recurrent import RecurrentPPO, probe_memory
+from sb3_recurrent.analysis import MemoryProbe
+from sb3_recurrent.envs import CueRecall, NBack
+from sb3_recurrent.memory import MEMORY_KINDS
+from tests.deploy.helpers import MaskedNoise, Noise, lively_model, vec_env
+
+KNOWN_HORIZONS = [
+    (CueRecall, {"delay": 2}, 3),  # The cue is one step further back than the delay is long.
+    (NBack, {"n": 2, "n_symbols": 2, "length": 12}, 2),
+    (NBack, {"n": 0, "n_symbols": 2, "length": 12}, 0),
+]
+
+
+@pytest.mark.parametrize(("task", "arguments", "horizon"), KNOWN_HORIZONS)
+def test_the_horizon_of_a_trained_agent_is_its_tasks(task, arguments, horizon, seed=0):
+    env = make_vec_env(task, n_envs=16, env_kwargs=arguments)
+    network = {"memory": "gru", "memory_kwargs": {"hidden_size": 32, "init": "torch"}, "net_arch": []}
+    model = RecurrentPPO("MlpLstmPolicy", env, "lin_1e-2", n_steps=24, n_epochs=4, gamma=0.5, seed=seed, policy_kwargs=network)
+    probe = probe_memory(model.learn(8_000), env, n_episodes=96)
+    assert probe.full_returns.mean() == (1 if task is CueRecall else 0)
+    assert probe.horizon == horizon
+
+
+class PaidByAction(Noise):
+    def __init__(self):
+        super().__init__(action_space=spaces.Box(-50, 50, (1,)))
+
+    def step(self, action):
+        obs, _, *rest = super().step(action)
+        return obs, float(action[0]), *rest
+
+
+def return_by_replaying(model, k, seed, n_in_a_row):
+    """Before every action, start the memory afresh and feed it the last `k + 1` observations."""
+    env, seen, total = PaidByAction(), [], 0
+    for episode in range(n_in_a_row):
+        (obs, _), done = env.reset(seed=None if episode else seed), False
+        seen = [] if model.policy.reset_memory else seen
+        while not done:
+            seen.append(obs)
+            state = None
+            for earlier in seen[-k - 1 :]:
+                action, state = model.predict(earlier, state, state is None, deterministic=True)
+            obs, reward, done, _, _ = env.step(action)
+            total += reward
+    return total / n_in_a_row
+
+
+@pytest.mark.parametrize("reset_memory", [True, False])
+@pytest.mark.parametrize("memory", MEMORY_KINDS)
+def test_returns_equal_those_of_replaying_the_last_steps(memory, reset_memory):
+    model = lively_model(PaidByAction(), memory=memory, reset_memory=reset_memory)
+    probe = probe_memory(model, vec_env(2, PaidByAction), horizons=[3, 1], n_episodes=3, seed=5, trial_length=2)
+    assert list(probe.returns) == [0, 1, 3]
+    for k, returns in (probe.returns | {99: probe.full_returns}).items():
+        np.testing.assert_allclose(returns, [return_by_replaying(model, k, seed, 2) for seed in (5, 6, 7)], atol=1e-3)
+
+
+def test_masked_agents_play_legal_actions():
+    env = MaskedNoise()  # It asserts that they do.
+    assert probe_memory(lively_model(env).learn(1), env, n_episodes=4, deterministic=False).horizon == 0
+
+
+def test_table_verdict_and_plot(tmp_path):
+    full = np.array([10.0, 12.0])
+    # Memory is worth 8. A loss of 1 is more than 5% of that, and 0.25 is not.
+    probe = MemoryProbe({0: full - 8, 2: full - 1, 4: full - 0.25}, full)
+    assert probe.horizon == 4
+    assert [line.split() for line in str(probe).splitlines()[1:5]] == [
+        ["0", "3", "1"],
+        ["2", "10", "1"],
+        ["4", "10.75", "1"],
+        ["all", "11", "1"],
+    ]
+    assert list(probe.plot(tmp_path / "probe.svg").axes[0].lines[1].get_ydata()) == [3, 10, 10.75]
+    assert "needs more than its last 2" in str(MemoryProbe({0: full - 8, 2: full - 1}, full))
+    # Losses of 3 and -1 have the mean 1 and the standard error 2.
+    assert MemoryProbe({0: full - [3, -1]}, full).horizon == 0
+
+
+@pytest.mark.parametrize(
+    "arguments", [{"horizons": [-1]}, {"horizons": 4}, {"n_episodes": 1}, {"trial_length": 0}, {"seed": -1}]
+)
+def test_bad_arguments_are_named(arguments):
+    with pytest.raises((ValueError, TypeError), match=next(iter(arguments))):
+        probe_memory(lively_model(Noise()), Noise(), **arguments)

@@ -1,0 +1,71 @@
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from stable_baselines3.common.vec_env import VecNormalize
+
+from sb3_recurrent import trace
+from sb3_recurrent.memory import MEMORY_KINDS
+from tests.deploy.helpers import IMAGE, VECTOR, MaskedNoise, Noise, lively_model, vec_env
+
+
+@pytest.mark.parametrize("reset_memory", [True, False])
+@pytest.mark.parametrize("memory", MEMORY_KINDS)
+def test_a_trace_is_what_a_plain_loop_sees(memory, reset_memory):
+    env = Noise(action_space=spaces.Discrete(3, start=4))
+    model = lively_model(env, memory=memory, reset_memory=reset_memory)
+    steps = trace(model, env, n_episodes=3, seed=7)
+
+    (obs, _), start, states = env.reset(seed=7), True, model.policy.initial_states(1)
+    for t in range(len(steps)):
+        inputs = torch.tensor(obs)[None], torch.tensor([float(start)])
+        with torch.no_grad():
+            probabilities = model.policy.get_distribution(inputs[0], states.pi, inputs[1])[0].distribution.probs[0]
+            action, value, log_prob, states = model.policy(inputs[0], states, inputs[1], deterministic=True)
+        np.testing.assert_array_equal(steps.observations[t], obs)
+        np.testing.assert_allclose(steps.probabilities[t], probabilities, atol=1e-5)
+        for recorded, part in zip(steps.states, states.pi, strict=True):
+            np.testing.assert_allclose(recorded[t], part[:, 0], atol=1e-6)
+        assert (steps.actions[t], steps.episode_starts[t]) == (action.item() + 4, start)
+        obs, reward, start, _, _ = env.step(action.item() + 4)
+        expected = value.item(), log_prob.item(), reward
+        assert (steps.values[t], steps.log_probs[t], steps.rewards[t]) == pytest.approx(expected, abs=1e-5)
+        obs = env.reset()[0] if start else obs
+    assert start and steps.episode_starts.sum() == 3
+
+
+def test_mixed_masked_actions_and_images_are_recorded_and_drawn(tmp_path):
+    action_space = spaces.Dict({"a": spaces.Discrete(3), "b": spaces.MultiBinary(2), "c": spaces.Box(-1, 1, (2,))})
+    env = MaskedNoise(7, observation_space=spaces.Tuple([IMAGE, VECTOR]), action_space=action_space)
+    steps = trace(lively_model(env, "MultiInputLstmPolicy"), env, n_episodes=2, deterministic=False)
+    assert steps.observations["0"].shape == (len(steps), 3, 36, 38) and steps.actions["c"].shape == (len(steps), 2)
+    np.testing.assert_allclose(np.add.reduceat(steps.probabilities, [0, 3, 5], axis=1), 1, atol=1e-6)
+    assert ((steps.probabilities[:, :3] == 0).sum(axis=1) == 1).all()
+    figure = steps.plot(tmp_path / "trace.png")
+    panels = {panel.get_ylabel(): panel for panel in figure.axes}
+    np.testing.assert_array_equal(panels["value"].lines[0].get_ydata(), steps.values)
+    assert {"observation\n0", "action\nc", "probability\nof each option", "reward", "state 1"} <= panels.keys()
+    assert (tmp_path / "trace.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_tracing_leaves_statistics_and_generators_alone_and_reports_raw_rewards():
+    env = VecNormalize(vec_env(action_space=spaces.Box(-1, 1, (1,))))
+    model = lively_model(env, use_sde=True).learn(1)
+    count, generator = env.obs_rms.count, torch.get_rng_state()
+    steps = trace(model, model.get_env(), n_episodes=20, deterministic=False)
+    assert env.obs_rms.count == count and env.training and env.norm_reward
+    assert torch.equal(torch.get_rng_state(), generator)
+    assert steps.probabilities is None and steps.rewards.mean() == pytest.approx(5, abs=0.5)
+    np.testing.assert_array_equal(trace(model, env, n_episodes=20, deterministic=False).actions, steps.actions)
+    assert model._last_obs is None
+
+
+def test_mistakes_are_named():
+    with pytest.warns(UserWarning, match="not wrapped in it"):
+        trace(lively_model(VecNormalize(vec_env())), Noise())
+    with pytest.warns(UserWarning, match="max_steps=1"):
+        assert len(trace(lively_model(Noise()), Noise(), max_steps=1)) == 1
+    with pytest.raises(ValueError, match="has no `action_masks"):
+        trace(lively_model(MaskedNoise()).learn(1), Noise())
+    with pytest.raises(ValueError, match="Observation spaces do not match"):
+        trace(lively_model(Noise()), "CartPole-v1")

@@ -1,0 +1,160 @@
+import importlib
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+import rl_zoo3
+import sb3_contrib
+from PIL import Image
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
+
+from sb3_recurrent import Agent, RecurrentPPO
+from sb3_recurrent.cli import main
+
+TRAIN = "train --conf-file tiny.yml --seed 0"
+RECALL = """\
+CueRecall-v0:
+  policy: MlpLstmPolicy
+  n_timesteps: 1e4
+  normalize: true
+  env_kwargs: {delay: 2}
+  n_envs: 16
+  n_steps: 24
+  n_epochs: 4
+  learning_rate: lin_1e-2
+  policy_kwargs: {memory_kwargs: {hidden_size: 32, init: torch}, net_arch: []}
+"""
+
+
+def test_from_yaml_to_deployment_as_subprocesses(tmp_path):
+    def run(line):
+        result = subprocess.run(
+            [sys.executable, "-m", "sb3_recurrent", *line.split()], cwd=tmp_path, capture_output=True, text=True
+        )
+        assert result.returncode == 0, result.stderr
+        return result.stdout
+
+    (tmp_path / "recall.yml").write_text(RECALL)
+    run("train --env CueRecall-v0 --conf-file recall.yml --seed 0 --num-threads 1")
+    assert "Mean reward: 1.00 +/- 0.00" in run("enjoy --env CueRecall-v0 -n 80 --gif agent.gif")
+    run("plot logs -o curves.png")
+    assert "last 3 step(s) are enough" in run("probe --env CueRecall-v0 -o probe.png --trace trace.png")
+    run("export --env CueRecall-v0 -o agent.onnx")
+    for picture in "agent.gif", "curves.png", "probe.png", "trace.png":
+        with Image.open(tmp_path / picture) as image:
+            assert np.ptp(np.asarray(image.convert("L"))) > 100
+
+    # Two raw episodes, whose cues are -1 and 1 and whose noise says the opposite.
+    session, state = onnxruntime.InferenceSession(tmp_path / "agent.onnx"), [np.zeros((1, 2, 32), np.float32)] * 2
+    for step, rows in enumerate([[[-1, 1, 0], [1, 1, 0]], *[[[1, 0, 0], [-1, 0, 0]]] * 2, [[0, 0, 1]] * 2]):
+        inputs = {"obs": np.float32(rows), "state_0": state[0], "state_1": state[1], "episode_start": np.full(2, step == 0)}
+        answers, *state = session.run(None, inputs)
+    assert answers.tolist() == [0, 1]
+
+
+def test_enjoy_scores_a_run_of_sb3_contribs_as_that_does(command, monkeypatch):
+    env_id = "PendulumHiddenVelocity-v0"
+    flags = f"--algo ppo_lstm --env {env_id} -conf tiny.yml -params normalize:True frame_stack:2 learning_rate:'lin_0.01'"
+    monkeypatch.setitem(rl_zoo3.ALGOS, "ppo_lstm", sb3_contrib.RecurrentPPO)
+    monkeypatch.setattr(sys, "argv", ["train", *flags.split()])
+    importlib.import_module("rl_zoo3.train").train()
+    run = Path(f"logs/ppo_lstm/{env_id}_1")
+    env = VecNormalize.load(run / env_id / "vecnormalize.pkl", make_vec_env(env_id))
+    env.training = False
+    peer = sb3_contrib.RecurrentPPO.load(run / f"{env_id}.zip", VecFrameStack(env, 2), seed=3)
+    expected, _ = evaluate_policy(peer, peer.get_env(), n_eval_episodes=2)
+    printed = command(f"enjoy {run} --no-render --seed 3 -n 400")
+    assert float(re.search(r"Mean reward: (\S+)", printed)[1]) == pytest.approx(expected, abs=0.02)
+    assert "VecFrameStack" in command(f"export {run}", exit_code=1)
+
+
+def test_enjoy_has_every_flag_of_the_zoos(command):
+    theirs = set(re.findall(r'"(--?[a-zA-Z][\w-]*)"', Path(rl_zoo3.__file__).with_name("enjoy.py").read_text()))
+    assert "--load-best" in theirs and theirs <= set(re.findall(r"[\w-]+", command("enjoy --help")))
+
+
+def test_a_gif_plays_in_real_time_at_the_width_asked_for(command):
+    command(f"{TRAIN} --env PendulumHiddenVelocity-v0")
+    command("enjoy --env PendulumHiddenVelocity-v0 -n 20 --gif out/pendulum.gif --gif-width 100")
+    with Image.open("out/pendulum.gif") as gif:
+        # Pendulum runs at 30 steps a second, so every second step is shown; GIFs count time in hundredths of a second.
+        assert (gif.size, gif.n_frames, gif.info["duration"]) == ((100, 100), 10, 60)
+
+
+def test_export_takes_the_statistics_of_the_chosen_checkpoint(command):
+    command(f"{TRAIN} --env PendulumHiddenVelocity-v0 --save-freq 8 --hyperparams normalize:True")
+    run = Path("logs/ppo_lstm/PendulumHiddenVelocity-v0_1")
+    assert "rl_model_64_steps.zip" in command(f"enjoy {run} --load-last-checkpoint --no-render -n 1")
+    assert "obs: FLOAT" in command(f"export {run} --load-checkpoint 8")
+    agent = Agent(RecurrentPPO.load(run / "rl_model_8_steps.zip"), run / "rl_model_vecnormalize_8_steps.pkl")
+    obs, zeros = np.float32([[0.6, 0.8]]), np.zeros((1, 1, 8), np.float32)
+    agent.act(obs)
+    inputs = {"obs": obs, "state_0": zeros, "state_1": zeros, "episode_start": np.array([True])}
+    _, *state = onnxruntime.InferenceSession(run / "rl_model_8_steps.onnx").run(None, inputs)
+    np.testing.assert_allclose(state, agent.state, atol=1e-5)
+
+
+def test_plot_averages_seeds_but_never_different_settings(command):
+    for flags in (
+        "--seed 1",
+        "--seed 2",
+        "--hyperparams n_steps:8",
+        "--algo ppo --hyperparams policy:MlpPolicy policy_kwargs:{}",
+    ):
+        command(f"{TRAIN} --env CueRecall-v0 {flags}")
+    assert command("plot").splitlines() == [
+        "ppo: CueRecall-v0_1",
+        "ppo_lstm n_steps=16: CueRecall-v0_1, CueRecall-v0_2",
+        "ppo_lstm n_steps=8: CueRecall-v0_3",
+        "Wrote curves.png",
+    ]
+    assert "LSTM: CueRecall-v0_3" in command("plot logs/ppo_lstm/CueRecall-v0_3 logs/ppo --labels LSTM MLP -o two.svg")
+    assert "--labels needs 3" in command("plot --labels one", exit_code=1)
+    assert "Mean reward" in command("enjoy logs/ppo/CueRecall-v0_1 --no-render -n 20")
+
+
+@pytest.mark.parametrize(
+    ("line", "exit_code", "message"),
+    [
+        ("", 2, "COMMAND"),
+        ("trian", 2, "invalid choice: 'trian'"),
+        ("train --algo ppo_gru", 2, "invalid choice: 'ppo_gru'"),
+        ("train --hyperparams n_steps=8", 2, "expected KEY:VALUE"),
+        ("enjoy -n 0", 2, "at least 1"),
+        ("train --env CueRecall-v1", 1, "Did you mean `CueRecall-v0`?"),
+        ("train --conf-file absent.yml", 1, "There is no file absent.yml"),
+        ("train --hyperparams n_step:8", 1, "--hyperparams: Unknown key `n_step`"),
+        ("train -i absent.zip", 1, "absent.zip is not one"),
+        ("enjoy --env CueRecall-v0", 1, "has no run of CueRecall-v0"),
+        ("enjoy tiny.yml", 1, "with --env"),
+        ("export tiny.yml", 1, "zip"),
+        ("export . --load-best", 1, "has no best_model.zip"),
+        ("probe absent", 1, "There is no run or model at absent"),
+        ("plot", 1, "Found no run"),
+    ],
+)
+def test_errors_are_one_line(command, line, exit_code, message):
+    assert message in command(line, exit_code=exit_code)
+
+
+def test_traceback_lets_the_error_through(tmp_path):
+    with pytest.raises(FileNotFoundError):
+        main(["--traceback", "plot", str(tmp_path)])
+
+
+@pytest.mark.parametrize("name", ["train", "enjoy", "export", "probe"])
+def test_a_missing_extra_is_named(command, name, monkeypatch):
+    monkeypatch.setitem(sys.modules, "rl_zoo3", None)
+    assert 'pip install ".[zoo]"' in command(name, exit_code=1)
+
+
+@pytest.mark.parametrize("name", ["train", "enjoy", "plot", "export", "probe"])
+def test_help(command, name):
+    assert name in command("--help")
+    assert f"examples:\n  sb3-recurrent {name}" in command(f"{name} --help")

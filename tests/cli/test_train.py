@@ -1,0 +1,106 @@
+import importlib
+import pickle
+import sys
+from pathlib import Path
+
+import numpy as np
+import optuna
+import pytest
+import rl_zoo3
+import torch
+
+import sb3_recurrent
+from sb3_recurrent import RecurrentPPO
+from sb3_recurrent.cli import search
+from sb3_recurrent.cli.registration import ALGORITHMS
+
+TRAIN = "train --conf-file tiny.yml --seed 0"
+
+
+def observations_counted(path):
+    return round(pickle.loads(Path(path).read_bytes()).obs_rms.count)
+
+
+@pytest.mark.parametrize("algo", ALGORITHMS)
+def test_a_masked_environment_trains_evaluates_searches_and_plays(command, algo):
+    """The environment asserts that every action is legal."""
+    command(f"{TRAIN} --algo {algo} --env MaskedNoise-v0 --eval-freq 32")
+    assert np.load(f"logs/{algo}/MaskedNoise-v0_1/evaluations.npz")["timesteps"].tolist() == [32, 64]
+    searched = command(f"{TRAIN} --algo {algo} --env MaskedNoise-v0 --optimize --n-trials 1 --no-optim-plots")
+    assert "sequence_length: " in searched
+    played = command(f"enjoy --algo {algo} --env MaskedNoise-v0 --no-render --stochastic -n 60 --n-envs 2")
+    assert f"{algo}/MaskedNoise-v0_1/MaskedNoise-v0.zip" in played and "Mean reward" in played
+
+
+def test_nested_observations_need_no_wrapper(command):
+    command(f"{TRAIN} --env NestedNoise-v0 --hyperparams policy:MultiInputLstmPolicy")
+    assert "Mean reward" in command("enjoy --env NestedNoise-v0 --no-render -n 20")
+
+
+@pytest.mark.parametrize("env", ["CartPoleNoVel-v1", "MountainCar-v0"], ids=["tuned", "default"])
+def test_the_zoos_entries_train_alike_by_our_command_and_by_the_zoos(command, env, monkeypatch):
+    flags = f"--algo ppo_lstm --env {env} --seed 0 -n 1 --hyperparams n_epochs:1"
+    assert str(Path("rl_zoo3", "hyperparams")) in command(f"train {flags}")
+    monkeypatch.setitem(rl_zoo3.ALGOS, "ppo_lstm", None)
+    monkeypatch.delitem(sys.modules, "sb3_recurrent.zoo", raising=False)
+    monkeypatch.setattr(sys, "argv", ["train", *flags.split(), "--gym-packages", "sb3_recurrent.zoo"])
+    importlib.import_module("rl_zoo3.train").train()
+    ours, theirs = (RecurrentPPO.load(f"logs/ppo_lstm/{env}_{number}/{env}.zip") for number in (1, 2))
+    torch.testing.assert_close(ours.policy.state_dict(), theirs.policy.state_dict())
+
+
+def test_training_goes_on_from_a_checkpoint_with_that_checkpoints_statistics(command):
+    command(f"{TRAIN} --env CueRecall-v0 --save-freq 32 --eval-freq 48 --hyperparams normalize:True")
+    first, second = Path("logs/ppo_lstm/CueRecall-v0_1"), Path("logs/ppo_lstm/CueRecall-v0_2")
+    # A reset of two environments adds two observations to the steps.
+    assert observations_counted(first / "best_model_vecnormalize.pkl") == 2 + 48
+    assert observations_counted(first / "CueRecall-v0/vecnormalize.pkl") == 2 + 64
+    command(f"{TRAIN} --env CueRecall-v0 -n 32 --hyperparams learning_rate:0 -i", first / "rl_model_32_steps.zip")
+    assert observations_counted(second / "CueRecall-v0/vecnormalize.pkl") == (2 + 32) + (2 + 32)
+    before, after = RecurrentPPO.load(first / "rl_model_32_steps.zip"), RecurrentPPO.load(second / "CueRecall-v0.zip")
+    torch.testing.assert_close(after.policy.state_dict(), before.policy.state_dict())
+
+
+def test_evaluation_and_play_use_the_entrys_environment_arguments(command):
+    with open("tiny.yml", "a") as file:
+        file.write("  env_kwargs: {delay: 1}\n")
+    command(f"{TRAIN} --env CueRecall-v0 --eval-freq 64")
+    assert set(np.load("logs/ppo_lstm/CueRecall-v0_1/evaluations.npz")["ep_lengths"].ravel()) == {3}
+    assert "Mean episode length: 3.00" in command("enjoy --env CueRecall-v0 -n 9 --no-render")
+    assert "Mean episode length: 6.00" in command("enjoy --env CueRecall-v0 -n 9 --no-render --env-kwargs delay:4")
+
+
+def test_a_search_keeps_the_memory_and_its_trials_can_be_trained(command):
+    memory = "policy_kwargs:dict(memory='gru',lstm_hidden_size=6)"
+    study = f"{TRAIN} --env CueRecall-v0 --storage study.log --study-name s --hyperparams {memory}"
+    command(f"{study} --optimize --n-trials 1 --optimization-log-path trials --no-optim-plots")
+    command(f"{study} --trial-id 0")
+    tried, trained = (
+        RecurrentPPO.load("trials/trial_0/best_model.zip"),
+        RecurrentPPO.load("logs/ppo_lstm/CueRecall-v0_1/CueRecall-v0"),
+    )
+    assert tried.policy_kwargs == trained.policy_kwargs == {"memory": "gru", "lstm_hidden_size": 6}
+    assert (tried.sequence_length, tried.gamma) == (trained.sequence_length, trained.gamma) != (None, 0.99)
+    assert "no study 's' with a trial 5" in command(f"{study} --trial-id 5", exit_code=1)
+
+
+@pytest.mark.parametrize("algo", ALGORITHMS)
+def test_every_draw_of_a_search_is_a_valid_model(algo):
+    study, (model_class, space) = optuna.create_study(sampler=optuna.samplers.RandomSampler(0)), ALGORITHMS[algo]
+    draws = [search.sample(space, study.ask()) for _ in range(10)]
+    models = [model_class("MlpPolicy", "CueRecall-v0", policy_kwargs={"lstm_hidden_size": 2}, **draw) for draw in draws]
+    assert all(model.sequence_length <= model.n_steps for model in models)
+    assert len({model.sequence_length for model in models}) > 2
+
+
+def test_every_algorithm_of_the_package_has_a_name():
+    exported = {getattr(sb3_recurrent, name) for name in sb3_recurrent.__all__ if name.startswith("Recurrent")}
+    algorithms = {kind for kind in exported if sb3_recurrent.RecurrentOnPolicyAlgorithm in kind.__mro__[1:]}
+    assert algorithms == {algorithm.model_class for algorithm in ALGORITHMS.values()}
+
+
+def test_runs_that_start_together_get_folders_of_their_own(command, monkeypatch):
+    monkeypatch.setattr("rl_zoo3.exp_manager.get_latest_run_id", lambda *_: 0)
+    command(f"{TRAIN} --env CueRecall-v0")
+    command(f"{TRAIN} --env CueRecall-v0")
+    assert sorted(path.parent.name for path in Path().glob("logs/*/*/*.zip")) == ["CueRecall-v0_1", "CueRecall-v0_2"]

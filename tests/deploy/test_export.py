@@ -1,0 +1,165 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import torch
+from gymnasium import spaces
+from stable_baselines3.common.vec_env import VecNormalize
+
+from sb3_recurrent import Memory, export_onnx
+from sb3_recurrent.envs import CartPoleHiddenVelocity
+from sb3_recurrent.envs.nested import flatten
+from sb3_recurrent.memory import MEMORY_KINDS
+from tests.deploy.helpers import IMAGE, VECTOR, MaskedNoise, Noise, lively_model, vec_env
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "onnx_inference.py"
+
+
+def open_session(path):
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    return onnxruntime.InferenceSession(path, options)
+
+
+def assert_plays_like_predict(path, model, env, feed=lambda obs: {"obs": obs}, n_steps=16):
+    """Each side carries its own state through several episodes. Returns the actions."""
+    session, policy = open_session(path), model.policy
+    ports = [port for port in session.get_inputs() if port.name.startswith("state_")]
+    initial = json.loads(session.get_modelmeta().custom_metadata_map["initial_state"])
+    carried = {
+        port.name: np.full([env.num_envs if size == "n_envs" else size for size in port.shape], values, like.numpy().dtype)
+        for port, values, like in zip(ports, initial, policy.initial_states(1).pi, strict=True)
+    }
+    env.seed(0)
+    obs, state, starts, history, n_ended = env.reset(), None, np.ones(env.num_envs, bool), [], 0
+    for _ in range(n_steps):
+        masks = {"action_masks": np.stack(env.env_method("action_masks"))} if policy.requires_masks else {}
+        results = session.run(None, feed(obs) | carried | masks | {"episode_start": starts})
+        outputs = {port.name: result for port, result in zip(session.get_outputs(), results, strict=True)}
+        actions, state = policy.predict(obs, state, starts, deterministic=True, **masks)
+        for e, action in enumerate(actions):
+            for key, part in flatten(model.action_space, action).items():
+                exported = outputs[f"action/{key}" if key else "action"][e]
+                np.testing.assert_allclose(exported, part, atol=1e-4, strict=True)
+        carried = {name: outputs[f"next_{name}"] for name in carried}
+        for exported, expected in zip(carried.values(), state, strict=True):
+            np.testing.assert_allclose(exported, expected, atol=2e-5, strict=True)
+        obs, _, starts, _ = env.step(actions)
+        history.append(actions)
+        n_ended += starts.sum()
+    assert n_ended >= 2 * env.num_envs
+    return np.concatenate(history)
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "agent.onnx"
+
+
+@pytest.mark.parametrize("memory", MEMORY_KINDS)
+def test_every_memory_at_any_batch_size(memory, path):
+    sizes = {"hidden_size": 8, "n_layers": 2} | ({"window": 3, "n_heads": 2} if memory == "transformer" else {})
+    action_space = spaces.Box(np.float32([-0.2, -9]), np.float32([0.1, 9]))
+    model = lively_model(Noise(action_space=action_space), memory=memory, memory_kwargs=sizes)
+    export_onnx(model, path)
+    assert list(path.parent.iterdir()) == [path]
+    onnx.checker.check_model(path)
+    for n_envs in 1, 5:
+        actions = assert_plays_like_predict(path, model, vec_env(n_envs, action_space=action_space))
+    assert np.isin(actions[:, 0], np.float32([-0.2, 0.1])).any(), "no action was clipped"
+
+
+def test_nested_observations_mixed_actions_masks_and_offsets(path):
+    observation_space = spaces.Dict(
+        {
+            "arm": spaces.Tuple([spaces.Discrete(3, start=-1), spaces.MultiDiscrete([2, 3], start=[4, -2])]),
+            "episode_start": spaces.MultiBinary(2),  # The name of another input.
+            "cat": VECTOR,  # The name of a node in the graph.
+            "secret": VECTOR,
+        }
+    )
+    action_space = spaces.Dict(
+        {
+            "gear": spaces.Discrete(3, start=7),
+            "hand": spaces.Tuple([spaces.MultiBinary(2), spaces.MultiDiscrete([2, 3], start=[-1, 1])]),
+            "push": spaces.Box(-1, 1, (2, 2), np.float64),
+        }
+    )
+    kwargs = {"observation_space": observation_space, "action_space": action_space, "n_options": 12}
+    model = lively_model(MaskedNoise(**kwargs), "MultiInputLstmPolicy", critic_only_keys=["secret"]).learn(1)
+    export_onnx(model, path)
+    names = {"arm/0": "arm/0", "arm/1": "arm/1", "cat": "cat", "obs/episode_start": "episode_start"}
+    assert [port.name for port in open_session(path).get_inputs()] == [
+        *names,
+        "state_0",
+        "state_1",
+        "episode_start",
+        "action_masks",
+    ]
+    assert_plays_like_predict(
+        path, model, vec_env(2, MaskedNoise, **kwargs), lambda obs: {n: obs[k] for n, k in names.items()}
+    )
+    assert model.policy.training, "the export left the policy in another mode"
+    contents = path.read_bytes()
+    assert b"value_net" not in contents and b"critic" not in contents and b"site-packages" not in contents
+
+
+@pytest.mark.parametrize("channels_last", [True, False])
+def test_images_in_either_layout(channels_last, path):
+    model = lively_model(Noise(IMAGE), "CnnLstmPolicy", features_extractor_kwargs={"features_dim": 8})
+    export_onnx(model, path, channels_last=channels_last)
+    env = vec_env(2, observation_space=IMAGE)
+    assert_plays_like_predict(path, model, env, lambda obs: {"obs": obs if channels_last else obs.transpose(0, 3, 1, 2)})
+
+
+def test_squashed_gsde_with_normalised_dict_keys(path):
+    far_away = spaces.Box(1e9, 1e9 + 1, (2,), np.float64)  # In float32 these would all be one number.
+    space = spaces.Dict({"far": far_away, "near": VECTOR, "plain": VECTOR})
+    env = vec_env(observation_space=space, action_space=spaces.Box(10, 14, (2,)))
+    env = VecNormalize(env, norm_obs_keys=["far", "near"], clip_obs=1.2)
+    model = lively_model(env, "MultiInputLstmPolicy", use_sde=True, squash_output=True).learn(1)
+    env.training, env.obs_rms["far"].mean, env.obs_rms["far"].var = False, np.full(2, 1e9 + 0.5), np.full(2, 0.1)
+    export_onnx(model, path, env)
+    actions = assert_plays_like_predict(path, model, env, lambda _: env.get_original_obs())
+    assert ((actions > 10) & (actions < 14)).all()
+
+
+class Odd(Memory):
+    """Its state starts away from zero, and has a part of truth values."""
+
+    def __init__(self, input_size):
+        super().__init__()
+        self.output_size = input_size
+
+    def initial_state(self, batch_size):
+        return torch.arange(3.0).repeat(1, batch_size, 1), torch.ones(1, batch_size, 1, dtype=torch.bool)
+
+    def step(self, x, state):
+        total = 0.5 * state[0] + 0.1 * x * state[1]
+        return total[0], (total, ~state[1])
+
+
+@pytest.mark.parametrize("reset_memory", [True, False])
+def test_a_users_memory_with_and_without_resets(reset_memory, path):
+    model = lively_model(Noise(), memory=Odd, memory_kwargs={}, reset_memory=reset_memory)
+    export_onnx(model, path)
+    assert_plays_like_predict(path, model, vec_env(2))
+
+
+def test_the_example_plays_like_predict_without_torch(path):
+    env = CartPoleHiddenVelocity()
+    model = lively_model(env)
+    export_onnx(model, path)
+    (obs, _), state, done, length = env.reset(seed=0), None, False, 0
+    while not done:
+        action, state = model.predict(obs, state, deterministic=True)
+        obs, _, done, _, _ = env.step(action)
+        length += 1
+    without_torch = f"import runpy, sys; sys.modules['torch'] = None; runpy.run_path({str(EXAMPLE)!r}, run_name='__main__')"
+    result = subprocess.run([sys.executable, "-c", without_torch, path], capture_output=True, text=True, check=True)
+    assert result.stdout.splitlines()[0] == f"Episode 0: return {length}"
