@@ -30,11 +30,11 @@ class _Batch:
     states: RNNStates
     """The state that each of the `B` sequences starts from."""
 
+    def __post_init__(self) -> None:
+        vars(self).update(self.fields)
+
     def __getattr__(self, name: str) -> Any:
-        try:
-            return vars(self)["fields"][name]
-        except KeyError:
-            raise AttributeError(f"The batch has no field `{name}`.") from None
+        raise AttributeError(f"The batch has no field `{name}`.")
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,7 @@ class Sequences(NamedTuple):
 
     def rows(self, n_envs: int) -> np.ndarray:
         """The real steps, one sequence after another, as indices into the rollout flattened to `[T * E]`."""
-        return np.repeat(self.steps * n_envs + self.envs, self.lengths) + step_numbers(self.lengths) * n_envs
+        return (self.steps * n_envs + self.envs).repeat(self.lengths) + step_numbers(self.lengths) * n_envs
 
 
 def offsets(lengths: np.ndarray) -> np.ndarray:
@@ -38,7 +38,12 @@ def offsets(lengths: np.ndarray) -> np.ndarray:
 
 def step_numbers(lengths: np.ndarray) -> np.ndarray:
     """Each real step's position in its own sequence: lengths `[3, 1, 2]` give `[0, 1, 2, 0, 0, 1]`."""
-    return np.arange(lengths.sum()) - np.repeat(offsets(lengths), lengths)
+    begins = offsets(lengths).repeat(lengths)
+    return np.arange(len(begins)) - begins
+
+
+def _gaps(firsts: np.ndarray, end: int) -> np.ndarray:
+    return np.concatenate([firsts[1:], [end]]) - firsts
 
 
 def cut(resets: np.ndarray, max_length: int | None = None) -> Sequences:
@@ -48,8 +53,8 @@ def cut(resets: np.ndarray, max_length: int | None = None) -> Sequences:
     begins[:, 0] = True
     firsts = np.flatnonzero(begins)
     if max_length is not None:
-        firsts = np.flatnonzero(step_numbers(np.diff(firsts, append=begins.size)) % max_length == 0)
-    return Sequences(firsts // n_steps, firsts % n_steps, np.diff(firsts, append=begins.size))
+        firsts = np.flatnonzero(step_numbers(_gaps(firsts, begins.size)) % max_length == 0)
+    return Sequences(firsts // n_steps, firsts % n_steps, _gaps(firsts, begins.size))
 
 
 def split(sequences: Sequences, batch_size: int) -> list[Sequences]:
@@ -58,13 +63,15 @@ def split(sequences: Sequences, batch_size: int) -> list[Sequences]:
     borders = np.arange(0, total, batch_size)
     firsts = np.union1d(begins, borders)
     parents = np.searchsorted(begins, firsts, side="right") - 1
-    pieces = Sequences(sequences.envs[parents], (sequences.steps - begins)[parents] + firsts, np.diff(firsts, append=total))
+    pieces = Sequences(sequences.envs[parents], (sequences.steps - begins)[parents] + firsts, _gaps(firsts, total))
     edges = [*np.searchsorted(firsts, borders), len(firsts)]
     return [pieces.select(slice(edges[batch], edges[batch + 1])) for batch in range(len(borders))]
 
 
 def shuffle(sequences: Sequences, batch_size: int, rng: np.random.Generator) -> list[Sequences]:
     """One epoch's minibatches: every step once, `batch_size` at a time, and what is left over last."""
+    if batch_size >= sequences.lengths.sum():
+        return [sequences]  # Within one batch the order changes nothing.
     batches = split(sequences.select(rng.permutation(len(sequences.lengths))), batch_size)
     # Without a second shuffle, a long episode would be replayed from start to end in every epoch.
     n_full = sequences.lengths.sum() // batch_size
@@ -83,10 +90,10 @@ class Packing(NamedTuple):
 
 
 def pack(lengths: np.ndarray) -> Packing:
-    order = np.argsort(-lengths, kind="stable")
+    order = (-lengths).argsort(kind="stable")
     times = step_numbers(lengths)
     sizes = np.bincount(times)
-    return Packing(order, invert(offsets(sizes)[times] + np.repeat(invert(order), lengths)), sizes)
+    return Packing(order, invert(offsets(sizes)[times] + invert(order).repeat(lengths)), sizes)
 
 
 def invert(permutation: np.ndarray) -> np.ndarray:
@@ -97,7 +104,8 @@ def invert(permutation: np.ndarray) -> np.ndarray:
 
 def take(tensor: Tensor, indices: np.ndarray, axis: int = 0) -> Tensor:
     """`tensor` at `indices` along `axis`, without making the host wait for the device."""
-    return tensor.index_select(axis, torch.from_numpy(indices).to(tensor.device, non_blocking=True))
+    index = torch.from_numpy(indices)
+    return tensor.index_select(axis, index if tensor.is_cpu else index.to(tensor.device, non_blocking=True))
 
 
 def padding_mask(lengths: np.ndarray) -> np.ndarray:

@@ -48,7 +48,7 @@ def _instance(kind: Any, described: str) -> Check:
     return check_instance
 
 
-def _buffer_class(name: str, value: Any) -> type[RecurrentRolloutBuffer]:
+def _buffer_class(name: str, value: Any) -> type[RecurrentRolloutBuffer] | None:
     if value is not None and not (isinstance(value, type) and issubclass(value, RecurrentRolloutBuffer)):
         raise TypeError(f"`{name}` must be a subclass of `sb3_recurrent.RecurrentRolloutBuffer`, got {value!r}.")
     return value

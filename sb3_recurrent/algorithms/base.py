@@ -1,28 +1,23 @@
 """What the recurrent on-policy algorithms share."""
 
-import math
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, ClassVar, cast
 
 import numpy as np
-import torch
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
 from stable_baselines3.common.utils import check_for_correct_spaces, explained_variance
 from stable_baselines3.common.vec_env import unwrap_vec_normalize
-from torch import Tensor
-from torch.nn import functional
 
 from sb3_recurrent.algorithms.arguments import check_arguments
 from sb3_recurrent.algorithms.callback_checks import check_callbacks
+from sb3_recurrent.algorithms.cloning import CloningAlgorithm
 from sb3_recurrent.algorithms.environments import check_step, drain_replies, make_env, statistics_protected, wrap_env
-from sb3_recurrent.algorithms.optimizing import clipped_step, gradient_norm, prepare_optimizer
-from sb3_recurrent.algorithms.persistence import SavableAlgorithm, refuse_other_count
-from sb3_recurrent.batches import RNNStates, SequenceBatch
-from sb3_recurrent.checks import count, number, positive
+from sb3_recurrent.algorithms.optimizing import prepare_optimizer
+from sb3_recurrent.algorithms.persistence import refuse_other_count
+from sb3_recurrent.algorithms.updating import UpdatingAlgorithm
+from sb3_recurrent.checks import count
 from sb3_recurrent.envs.nested import is_nested
 from sb3_recurrent.policies import RecurrentActorCriticPolicy
 from sb3_recurrent.policies.actions import ActionAdapter
@@ -32,16 +27,16 @@ from sb3_recurrent.policies.selection import POLICY_NAMES, refuse_ignored_change
 from sb3_recurrent.rollouts import RecurrentRolloutBuffer
 
 
-class RecurrentOnPolicyAlgorithm(SavableAlgorithm):
+class RecurrentOnPolicyAlgorithm(UpdatingAlgorithm, CloningAlgorithm):
     """Collection, live memory, schedules, optimizing and checkpoints. A subclass supplies `update`.
 
     It takes the arguments of SB3's `OnPolicyAlgorithm`, and:
 
     Args:
-        sequence_length: The longest run of steps that a gradient crosses. `None`: as far as episode, rollout and minibatch allow.
+        sequence_length: The most steps that a gradient crosses. `None`: no limit but the minibatch.
         refresh_states: Recompute the sequences' starting states with the current weights before each later epoch.
         normalize_value: Scale value targets by running statistics. Reported values stay in reward units.
-        critic_learning_rate: A number or schedule for the parameters that no action depends on. `None` follows `learning_rate`.
+        critic_learning_rate: A number or schedule for the parameters that no action depends on, if not `learning_rate`.
         action_std: A number or schedule that replaces the learned deviation of continuous actions.
     """
 
@@ -50,7 +45,7 @@ class RecurrentOnPolicyAlgorithm(SavableAlgorithm):
     def __init__(
         self,
         policy: str | type[BasePolicy],
-        env: GymEnv | str | None,
+        env: Any,
         *,
         sequence_length: int | None = None,
         refresh_states: bool = False,
@@ -100,12 +95,33 @@ class RecurrentOnPolicyAlgorithm(SavableAlgorithm):
             self.logger.record("train/return_mean", policy.value_scale.mean.item())
             self.logger.record("train/return_std", policy.value_scale.std.item())
         with self._training_mode():
-            self.update()
+            if self._critic_warmup:
+                self._warm_up_critic()
+            else:
+                self.update()
         self.logger.record("train/explained_variance", explained_variance(buffer.values.ravel(), buffer.returns.ravel()))
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
         if hasattr(policy, "log_std"):
             self.logger.record("train/std", policy.log_std.exp().mean().item())
         self._apply_action_std()
+
+    def predict(
+        self,
+        observation: Any,
+        state: tuple[np.ndarray, ...] | None = None,
+        episode_start: Any = None,
+        deterministic: bool = False,
+        *,
+        action_masks: Any = None,
+    ) -> tuple[Any, tuple[np.ndarray, ...]]:
+        """The action for one observation or a batch of them, and the state to pass to the next call.
+
+        Args:
+            state: What the last call returned: arrays with the environments on axis 1. `None` is an empty memory.
+            episode_start: Whether each environment's episode starts with this observation; one value serves all.
+            action_masks: The legal actions. A model that was trained with masks needs them.
+        """
+        return self.policy.predict(observation, state, episode_start, deterministic, action_masks=action_masks)
 
     def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
         """Go on in another environment, or another number of them."""
@@ -137,6 +153,10 @@ class RecurrentOnPolicyAlgorithm(SavableAlgorithm):
         refuse_ignored_changes(self.policy)
         if self.action_std is not None and (self.use_sde or not hasattr(policy, "log_std")):
             raise ValueError("`action_std` is the deviation of continuous actions without gSDE. Leave it out for this model.")
+        if callable(self.action_std) and self.action_std(0.0) <= 0:
+            raise ValueError(
+                "`action_std` must stay above 0 to the end. Give it a floor, as in `LinearSchedule(0.5, 0.05, 1.0)`."
+            )
         prepare_optimizer(self.policy.optimizer, [] if self.critic_learning_rate is None else self.policy.critic_parameters())
         self.rollout_buffer = self._new_buffer(self.n_envs)
         self._last_lstm_states = self.policy.initial_states(self.n_envs)
@@ -154,6 +174,7 @@ class RecurrentOnPolicyAlgorithm(SavableAlgorithm):
             n_envs=n_envs,
             memories=self.policy.memories,
             reset_memory=self.policy.reset_memory,
+            channels_last=self.policy.observation_adapter.channels_last,
             **self.rollout_buffer_kwargs,
         )
 
@@ -191,92 +212,8 @@ class RecurrentOnPolicyAlgorithm(SavableAlgorithm):
         return total_timesteps, callback
 
     def _follow_changed_arguments(self) -> None:
-        """Users assign to `model.learning_rate` or `model.n_steps` between calls of `learn`."""
+        """Users assign to `model.gamma` or `model.n_steps` between calls of `learn`."""
         check_arguments(self)
         if self.rollout_buffer.buffer_size != self.n_steps:
             self.rollout_buffer = self._new_buffer(self.n_envs)
         self.rollout_buffer.gamma, self.rollout_buffer.gae_lambda = self.gamma, self.gae_lambda
-
-    def _update_current_progress_remaining(self, num_timesteps: int, total_timesteps: int) -> None:
-        # The last rollout may overshoot, and a linear schedule would then turn the learning rate negative.
-        self._current_progress_remaining = max(1 - num_timesteps / total_timesteps, 0.0)
-
-    def _scheduled(self, name: str) -> float:
-        """The present value of an argument that may be a schedule. It is logged too."""
-        argument = getattr(self, name)
-        value = number(name, argument(self._current_progress_remaining) if callable(argument) else argument)
-        self.logger.record(f"train/{name}", value)
-        return value
-
-    def _update_learning_rate(self, optimizers: Any) -> None:
-        number("learning_rate", self.lr_schedule(self._current_progress_remaining), low=0)
-        super()._update_learning_rate(optimizers)
-        if self.critic_learning_rate is not None:
-            self.policy.optimizer.param_groups[-1]["lr"] = self._scheduled("critic_learning_rate")
-
-    def _apply_action_std(self) -> None:
-        """Called between updates only, so that a rollout is replayed with the deviation that it was collected with."""
-        if self.action_std is not None:
-            std = self.action_std(self._current_progress_remaining) if callable(self.action_std) else self.action_std
-            self.policy.log_std.requires_grad_(False).fill_(math.log(positive("action_std", std)))
-
-    @contextmanager
-    def _training_mode(self) -> Iterator[None]:
-        """Dropout draws from torch's global generator, so that is forked and seeded from the model's own."""
-        on_cuda = self.device.type == "cuda"
-        with torch.random.fork_rng([self.device] if on_cuda else []):
-            generator = torch.cuda.default_generators[self.policy.device.index] if on_cuda else torch.default_generator
-            generator.manual_seed(int(self._rng.integers(2**63)))
-            self.policy.set_training_mode(True)
-            yield
-
-    def _minibatches(self, batch_size: int | None, epoch: int = 0) -> Iterator[SequenceBatch]:
-        refresh = self._final_states if self.refresh_states and epoch > 0 else None
-        return self.rollout_buffer.get(batch_size, sequence_length=self.sequence_length, rng=self._rng, refresh=refresh)
-
-    @torch.no_grad()
-    def _final_states(self, batch: SequenceBatch) -> RNNStates:
-        self.policy.set_training_mode(False)  # As in collection: no dropout, and no second count in BatchNorm.
-        states = self.policy.final_states(batch)
-        self.policy.set_training_mode(True)
-        return states
-
-    def _normalized(self, advantages: Tensor) -> Tensor:
-        if len(advantages) == 1:
-            return advantages
-        std, mean = torch.std_mean(advantages)
-        return (advantages - mean) / (std + 1e-8)
-
-    def _value_loss(self, values: Tensor, returns: Tensor) -> Tensor:
-        loss, scale = functional.mse_loss(values, returns), self.policy.value_scale
-        return loss if scale is None else loss / scale.std.square()
-
-    def _optimize(self, loss: Tensor, brake: Tensor | None = None) -> bool:
-        """Take one gradient step, unless `brake` is positive. Returns whether it was taken."""
-        optimizer = self.policy.optimizer
-        optimizer.zero_grad()
-        loss.backward()
-        norm = gradient_norm(optimizer)
-        # The only place in an update where the host waits for the device.
-        readings = torch.stack([loss.detach(), norm] if brake is None else [loss.detach(), norm, brake]).tolist()
-        if not math.isfinite(sum(readings[:2])):
-            raise self._non_finite_error(readings[0])
-        if brake is not None and readings[2] > 0:
-            return False
-        clipped_step(optimizer, readings[1], self.max_grad_norm)
-        return True
-
-    def _non_finite_error(self, loss: float) -> ValueError:
-        buffer = self.rollout_buffer
-        culprits = [
-            f"the rollout's `{name}`" for name in ("rewards", "values") if not np.isfinite(getattr(buffer, name)).all()
-        ]
-        if not math.isfinite(loss):
-            culprits.append(f"the loss ({loss})")
-        gradients = {name: weight.grad for name, weight in self.policy.named_parameters() if weight.grad is not None}
-        culprits += [f"the gradient of `{name}`" for name, gradient in gradients.items() if not gradient.isfinite().all()]
-        return ValueError(
-            f"Non-finite numbers at timestep {self.num_timesteps:,}, in {', '.join(culprits[:3]) or 'the norm of the gradient'}. "
-            "Training has stopped with the weights and optimizer of the last good step. Scale large rewards and observations "
-            "(`VecNormalize`, `normalize_value=True`), lower the learning rate, or check any custom extractor or memory."
-        )

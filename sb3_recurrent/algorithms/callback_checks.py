@@ -14,7 +14,7 @@ def check_callbacks(callback: Any, env: VecEnv, uses_masks: bool) -> None:
             continue
         if uses_masks and not getattr(evaluator, "carries_masks_and_state", False):
             raise ValueError(
-                f"The environment has action masks, but {type(evaluator).__name__} does not pass both them and the memory's state "
+                f"The environment has action masks, but {type(evaluator).__name__} does not pass both them and the state "
                 "to the agent. Use `from sb3_recurrent import EvalCallback`, which takes the same arguments."
             )
         if _simulators(evaluator.eval_env) & _simulators(env):

@@ -13,6 +13,7 @@ from sb3_recurrent.algorithms.environments import EnvironmentFault, check_step, 
 from sb3_recurrent.batches import RNNStates
 from sb3_recurrent.memory.base import select_states
 from sb3_recurrent.policies import RecurrentActorCriticPolicy
+from sb3_recurrent.policies.compiled_act import fastest_act
 from sb3_recurrent.policies.masks import check_masks, read_masks
 from sb3_recurrent.rollouts import RecurrentRolloutBuffer
 
@@ -49,7 +50,8 @@ class CollectingAlgorithm(OnPolicyAlgorithm):
             self._catch_up()
         obs, dones, states = self._position
         with torch.no_grad():
-            values = self.policy.step_critic(obs_as_tensor(obs, self.device), self.policy.reset_states(states, dones).vf)
+            states = self.policy.reset_states(states, dones, self.policy.initial_states(env.num_envs))
+            values = self.policy.step_critic(obs_as_tensor(obs, self.device), states.vf)
         rollout_buffer.compute_returns_and_advantage(last_values=values, dones=dones)
         callback.on_rollout_end()
         return True
@@ -60,6 +62,7 @@ class CollectingAlgorithm(OnPolicyAlgorithm):
         # Callbacks read these locals by sb3-contrib's names.
         policy, device, generator = self.policy, self.device, self._new_generator()
         observation_adapter, action_adapter = policy.observation_adapter, policy.action_adapter
+        act, initial_states = fastest_act(policy), policy.initial_states(env.num_envs)
         for n_steps in range(n_rollout_steps):
             if n_steps == 0 or (self.sde_sample_freq > 0 and n_steps % self.sde_sample_freq == 0):
                 noise = policy.draw_noise(env.num_envs, generator)
@@ -68,9 +71,9 @@ class CollectingAlgorithm(OnPolicyAlgorithm):
             episode_starts = torch.from_numpy(starts.astype(np.float32)).to(device)
             action_masks = check_masks(action_adapter, read_masks(env), env.num_envs) if policy.requires_masks else None
             with torch.no_grad():
-                states = policy.reset_states(states, starts)
+                states = policy.reset_states(states, starts, initial_states)
                 masks = None if action_masks is None else torch.as_tensor(action_masks, device=device)
-                sampled, values, log_probs, lstm_states = policy.act(obs_tensor, states, masks, noise)
+                sampled, values, log_probs, lstm_states = act(obs_tensor, states, masks, noise)
                 actions, clipped_actions = action_adapter.shaped(sampled).cpu().numpy(), action_adapter.to_env(sampled)
             self._check_outputs(log_probs)
 
@@ -109,7 +112,7 @@ class CollectingAlgorithm(OnPolicyAlgorithm):
             {key: np.stack([final[key] for final in finals]) for key in adapter.parts} if adapter.is_dict else np.stack(finals)
         )
         if fault := adapter.find_fault(obs):
-            raise EnvironmentFault(cut_short[fault[0]], self.num_timesteps, f"the episode's last {fault[1]}")
+            raise EnvironmentFault(int(cut_short[fault[0]]), self.num_timesteps, f"the episode's last {fault[1]}")
         values = self.policy.step_critic(obs_as_tensor(obs, self.device), select_states(states.vf, np.array(cut_short)))
         rewards = rewards.astype(np.float32)
         rewards[cut_short] += self.gamma * values.cpu().numpy().ravel()
@@ -118,8 +121,8 @@ class CollectingAlgorithm(OnPolicyAlgorithm):
     def _check_outputs(self, log_probs: torch.Tensor) -> None:
         if not (finite := np.isfinite(log_probs.cpu().numpy())).all():
             raise ValueError(
-                f"In environment {finite.argmin()}, at timestep {self.num_timesteps:,}, the policy's output is not finite, so no "
-                "action was sent. Scale very large observations (`VecNormalize`), and check any custom extractor or memory."
+                f"In environment {finite.argmin()}, at timestep {self.num_timesteps:,}, the policy's output is not finite. "
+                "No action was sent. Scale very large observations (`VecNormalize`), and check any custom extractor or memory."
             )
 
     def _new_generator(self) -> torch.Generator:

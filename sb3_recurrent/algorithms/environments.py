@@ -21,7 +21,7 @@ def make_env(env: Any, verbose: int = 0) -> Any:
         raise TypeError(
             "Got a `gymnasium.vector` environment, but SB3 has vectorised environments of its own. Pass one of those:\n"
             "    from stable_baselines3.common.env_util import make_vec_env\n"
-            f"    env = make_vec_env({getattr(env.spec, 'id', 'YourEnv-v0')!r}, n_envs={env.num_envs})  # or a function that makes one"
+            f"    env = make_vec_env({getattr(env.spec, 'id', 'YourEnv-v0')!r}, n_envs={env.num_envs})"
         )
     env = maybe_make_env(env, verbose)
     if isinstance(env, type) or not hasattr(env, "observation_space"):
@@ -85,7 +85,7 @@ def statistics_protected(env: VecEnv) -> Iterator[None]:
     """Put `VecNormalize`'s statistics back after a fault, which by then has turned them into NaN."""
     normalizer = unwrap_vec_normalize(env)
     attributes = vars(normalizer) if normalizer else {}
-    before = {name: copy.deepcopy(attributes[name]) for name in ("obs_rms", "ret_rms") if name in attributes}
+    before: dict[str, Any] = {name: copy.deepcopy(attributes[name]) for name in ("obs_rms", "ret_rms") if name in attributes}
     try:
         yield
     except EnvironmentFault:

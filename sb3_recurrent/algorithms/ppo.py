@@ -1,5 +1,6 @@
 """Proximal Policy Optimization (Schulman et al., 2017) with memory."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -15,9 +16,12 @@ from sb3_recurrent.rollouts import RecurrentRolloutBuffer
 SelfPPO = TypeVar("SelfPPO", bound="RecurrentPPO")
 
 
-def clipped_surrogate(ratio: Tensor, advantages: Tensor, clip_range: float) -> Tensor:
-    """`mean(min(r A, clip(r, 1 - e, 1 + e) A))`, for the ratio `r` of an action's new probability to its old one."""
-    return torch.minimum(ratio * advantages, ratio.clamp(1 - clip_range, 1 + clip_range) * advantages).mean()
+def clipped_surrogate(log_ratio: Tensor, advantages: Tensor, clip_range: float) -> Tensor:
+    """`mean(min(r A, clip(r, 1 - e, 1 + e) A))`, for the ratio `r` of an action's new probability to its old one.
+
+    Whatever the sign of `A`, that minimum is `min(r A, A + e |A|)`, which takes fewer operations.
+    """
+    return (log_ratio.exp() * advantages).clamp(max=advantages.add(advantages.abs(), alpha=clip_range)).mean()
 
 
 def approximate_kl(log_ratio: Tensor) -> Tensor:
@@ -25,22 +29,22 @@ def approximate_kl(log_ratio: Tensor) -> Tensor:
     return (log_ratio.expm1() - log_ratio).mean()
 
 
-class _Losses(NamedTuple):
-    """One minibatch's figures, under their logger keys."""
+class _Figures(NamedTuple):
+    """What is kept of a minibatch for the log."""
 
+    epoch: int
     loss: Tensor
-    policy_gradient_loss: Tensor
+    surrogate: Tensor
     value_loss: Tensor
-    entropy_loss: Tensor
-    clip_fraction: Tensor
-    approx_kl: Tensor
+    entropy: Tensor
+    log_ratio: Tensor
 
 
 class RecurrentPPO(RecurrentOnPolicyAlgorithm):
     """PPO with a memory. It takes the arguments of sb3-contrib's `RecurrentPPO`, in the same order and with the same defaults.
 
-    `batch_size` counts real steps, and `None` means the whole rollout. `ent_coef` may be a schedule. The keyword-only arguments
-    are those of `RecurrentOnPolicyAlgorithm`, and `rollout_buffer_class` and `rollout_buffer_kwargs` as in SB3's PPO.
+    `batch_size` counts real steps, and `None` means the whole rollout. `ent_coef` may be a schedule. The keyword-only
+    arguments are those of `RecurrentOnPolicyAlgorithm`, with SB3's `rollout_buffer_class` and `rollout_buffer_kwargs`.
     """
 
     def __init__(
@@ -115,44 +119,48 @@ class RecurrentPPO(RecurrentOnPolicyAlgorithm):
     def update(self) -> None:
         clip_range, ent_coef = self._scheduled("clip_range"), self._scheduled("ent_coef")
         clip_range_vf = None if self.clip_range_vf is None else self._scheduled("clip_range_vf")
-        history: list[Tensor] = []
+        history = []
+        for epoch, batch in self._epochs():
+            values, log_prob, entropy = self.policy.evaluate_sequences(batch)
+            advantages = self._normalized(batch.advantages) if self.normalize_advantage else batch.advantages
+            log_ratio = log_prob - batch.old_log_prob
+            if clip_range_vf is not None:
+                values = values.clamp(batch.old_values - clip_range_vf, batch.old_values + clip_range_vf)
+
+            surrogate = clipped_surrogate(log_ratio, advantages, clip_range)
+            value_loss = self._value_loss(values, batch.returns)
+            loss = self.vf_coef * value_loss - surrogate
+            if ent_coef:  # Without weight, the entropy is not worth a backward pass.
+                loss = loss - ent_coef * entropy.mean()
+
+            history.append(_Figures(epoch, *map(Tensor.detach, (loss, surrogate, value_loss, entropy, log_ratio))))
+            kl_excess = None if self.target_kl is None else approximate_kl(log_ratio.detach()) - 1.5 * self.target_kl
+            if not self._optimize(loss, brake=kl_excess):
+                if self.verbose >= 1:
+                    print(f"Early stopping in epoch {epoch}: the KL divergence passed 1.5 times `target_kl`.")
+                break
+        self._log(history, clip_range)
+
+    def _epochs(self) -> Iterator[tuple[int, SequenceBatch]]:
         for epoch in range(self.n_epochs):
             self._n_updates += 1
-            epoch_start = len(history)
             for batch in self._minibatches(self.batch_size, epoch):
-                losses = self._losses(batch, clip_range, clip_range_vf, ent_coef)
-                history.append(torch.stack(losses).detach())
-                kl_excess = None if self.target_kl is None else losses.approx_kl - 1.5 * self.target_kl
-                if not self._optimize(losses.loss, brake=kl_excess):
-                    if self.verbose >= 1:
-                        print(f"Early stopping in epoch {epoch}: the KL divergence reached {losses.approx_kl:.3g}.")
-                    return self._log_losses(history, epoch_start)
-        return self._log_losses(history, epoch_start)
+                yield epoch, batch
 
-    def _losses(self, batch: SequenceBatch, clip_range: float, clip_range_vf: float | None, ent_coef: float) -> _Losses:
-        values, log_prob, entropy = self.policy.evaluate_sequences(batch)
-        advantages = self._normalized(batch.advantages) if self.normalize_advantage else batch.advantages
-        log_ratio = log_prob - batch.old_log_prob
-        ratio = log_ratio.exp()
-        if clip_range_vf is not None:
-            values = values.clamp(batch.old_values - clip_range_vf, batch.old_values + clip_range_vf)
-
-        policy_loss = -clipped_surrogate(ratio, advantages, clip_range)
-        value_loss = self._value_loss(values, batch.returns)
-        entropy_loss = -entropy.mean()
-        loss = policy_loss.add(value_loss, alpha=self.vf_coef)
-        if ent_coef:  # Without weight, the entropy is not worth a backward pass.
-            loss = loss.add(entropy_loss, alpha=ent_coef)
-
-        clip_fraction = (ratio.detach() - 1).abs_().gt_(clip_range).mean()
-        return _Losses(loss, policy_loss, value_loss, entropy_loss, clip_fraction, approximate_kl(log_ratio.detach()))
-
-    def _log_losses(self, history: list[Tensor], last_epoch_start: int) -> None:
+    def _log(self, history: list[_Figures], clip_range: float) -> None:
         """As in SB3: means over the update, but the last epoch's KL and the last minibatch's loss."""
-        table = _Losses(*torch.stack(history).T.cpu())
-        table = table._replace(loss=table.loss[-1:], approx_kl=table.approx_kl[last_epoch_start:])
-        for name, figures in table._asdict().items():
-            self.logger.record(f"train/{name}", figures.mean().item())
+        _, losses, surrogates, value_losses, entropies, log_ratios = zip(*history, strict=True)
+        last_epoch = [figures.log_ratio for figures in history if figures.epoch == history[-1].epoch]
+        means = {
+            "loss": losses[-1],
+            "policy_gradient_loss": -torch.stack(surrogates).mean(),
+            "value_loss": torch.stack(value_losses).mean(),
+            "entropy_loss": -torch.cat(entropies).mean(),
+            "clip_fraction": torch.cat(log_ratios).expm1_().abs_().gt_(clip_range).mean(),
+            "approx_kl": approximate_kl(torch.cat(last_epoch)),
+        }
+        for name, mean in means.items():
+            self.logger.record(f"train/{name}", mean.item())
 
     def _setup_model(self) -> None:
         super()._setup_model()

@@ -1,7 +1,7 @@
 """The interface that every memory implements."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from sb3_recurrent.sequences import invert, pack, take
 State = tuple[Tensor, ...]
 """What a memory carries from step to step: tensors of any dtype, with the batch on axis 1."""
 
+Step = Callable[[Tensor, State], tuple[Tensor, State]]
 Lengths = np.ndarray | Tensor | Sequence[int]
 
 
@@ -57,6 +58,10 @@ class Memory(nn.Module, ABC):
     ) -> list[Tensor]:
         """The outputs alone of like memories over the same sequences: all that training needs, and a chance to share work."""
         return [memory.unroll(x, state, lengths)[0] for memory, x, state in zip(memories, inputs, states, strict=True)]
+
+    def inference_step(self) -> Step:
+        """A function that does what `step` does, for one rollout: in evaluation mode and without gradients."""
+        return self.step
 
     def record(self, state: State) -> State:
         """What to store of `state` at each step so that `restore` can rebuild it, with the batch on axis 1."""

@@ -2,16 +2,19 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from sb3_recurrent.memory.base import State
+from sb3_recurrent.memory.base import State, Step
+from sb3_recurrent.memory.kernels import load_compiled
 from sb3_recurrent.memory.long_init import slow_down_lstm
+from sb3_recurrent.memory.stacked import check_width
 from sb3_recurrent.memory.torch_rnn import TorchRnnMemory
 
 
 class LstmMemory(TorchRnnMemory):
-    """`torch.nn.LSTM`, with the state `(h, c)`. `bias` and `dropout` mean what they mean there; without biases no unit is slow."""
+    """`torch.nn.LSTM`, with the state `(h, c)`. `bias` and `dropout` are torch's; without biases no unit is slow."""
 
     kernel_name = "lstm"
     n_parts = 2
@@ -34,3 +37,20 @@ class LstmMemory(TorchRnnMemory):
     def cell(self, x: Tensor, state: State, weights: Sequence[Tensor]) -> tuple[Tensor, State]:
         h, c = torch.lstm_cell(x, state, *weights)
         return h, (h, c)
+
+    def inference_step(self) -> Step:
+        if not (self._kernel_for(self.layer_weights(0)[0]) and all(weight.is_contiguous() for weight in self.parameters())):
+            return self.step
+        cell = load_compiled("lstm_step").cell
+        layers = [[weight.detach().numpy() for weight in self.layer_weights(layer)] for layer in range(self.n_layers)]
+
+        def step(x: Tensor, state: State) -> tuple[Tensor, State]:
+            y, h, c = (np.ascontiguousarray(tensor.numpy(), np.float32) for tensor in (x, *state))
+            check_width(y, self.rnn.input_size)
+            next_h, next_c = np.empty_like(h), np.empty_like(c)
+            for layer, weights in enumerate(layers):
+                cell(y, h[layer], c[layer], next_h[layer], next_c[layer], *weights)
+                y = next_h[layer]
+            return torch.from_numpy(y), (torch.from_numpy(next_h), torch.from_numpy(next_c))
+
+        return step

@@ -74,14 +74,32 @@ class StackedMemory(Memory):
     def _outputs_in_torch(self, x: Tensor, state: State, lengths: np.ndarray) -> Tensor:
         return self._unroll_in_torch(x, state, lengths)[0]
 
+    def _check_shapes(self, x: Tensor, state: State, lengths: np.ndarray) -> None:
+        """Compiled code does not check its indices."""
+        check_width(x, self.layer_weights(0)[0].shape[1])
+        if lengths.min() < 1 or lengths.sum() != len(x):
+            raise ValueError(f"`lengths` must be positive and add up to the {len(x)} steps given, got {lengths}.")
+        shape = (self.n_layers, len(lengths), self.hidden_size)
+        if (shapes := [part.shape for part in state]) != [shape] * self.n_parts:
+            raise ValueError(f"The state must be {self.n_parts} tensor(s) of shape {shape}, got {shapes}.")
+
     def _layer_input(self, x: Tensor, layer: int) -> Tensor:
         return functional.dropout(x, self.dropout, self.training) if layer and self.dropout else x
+
+
+def check_width(x: Tensor | np.ndarray, input_size: int) -> None:
+    if x.shape[1:] != (input_size,):
+        raise ValueError(
+            f"The memory takes [N, {input_size}] but got {list(x.shape)}. A feature extractor must return `features_dim` columns."
+        )
 
 
 def _unroll_compiled(
     kernel: Kernel, stacks: Sequence[StackedMemory], inputs: Sequence[Tensor], states: Sequence[State], lengths: np.ndarray
 ) -> tuple[list[Tensor], list[list[State]]]:
     """Each memory's outputs, and its final state layer by layer. One call runs a layer of all the memories."""
+    for stack, x, state in zip(stacks, inputs, states, strict=True):
+        stack._check_shapes(x, state, lengths)
     packing = pack(lengths)
     outputs = list(inputs)
     finals: list[list[State]] = [[] for _ in stacks]

@@ -92,7 +92,7 @@ class PolicyModules(ActorCriticPolicy):
             "action_space": self.action_space,
             "lr_schedule": self._dummy_schedule,
             "features_extractor_class": self.features_extractor_class,
-            "memory": self._options.kind,
+            "memory": self._given_kwargs.get("memory", self._default_memory),
             "normalize_value": self.value_scale is not None,
             "requires_masks": self.requires_masks,
         }
@@ -132,8 +132,8 @@ def _checked_sb3_kwargs(given: dict[str, Any], options: MemoryOptions) -> dict[s
     if options.critic in ("shared", "detached") and not kwargs.get("share_features_extractor", True):
         cause = "`critic_only_keys`" if options.critic_only_keys else "`share_features_extractor=False`"
         raise ValueError(
-            f"With `critic_memory={options.critic!r}` the critic reads the actor's memory, so it cannot have inputs of its own "
-            f"({cause}) without leaking them to the actor. Use `critic_memory='separate'` or `'none'`."
+            f"With `critic_memory={options.critic!r}` the critic reads the actor's memory, so it cannot have inputs of its "
+            f"own ({cause}) without leaking them to the actor. Use `critic_memory='separate'` or `'none'`."
         )
     return kwargs
 

@@ -21,8 +21,13 @@ class Noise(NamedTuple):
 
     generator: torch.Generator | None = None
     """`None` is torch's global one."""
-    exploration: Tensor | None = None
+    exploration: Any = None
     """gSDE's matrices, `[E, latent, A]` or one `[latent, A]` for all."""
+
+
+def positive_uniform(out: Tensor, noise: Noise) -> Tensor:
+    """Fill `out` from (0, 1). An exact 0 would rule out an option, even the only legal one."""
+    return out.uniform_(_TINY, 1, generator=noise.generator)
 
 
 class ActionDistribution(ABC):
@@ -52,7 +57,7 @@ class Categorical(ActionDistribution):
 
     def sample(self, noise: Noise) -> Tensor:
         """`argmax(p / e)`, with each `e` exponential, is distributed as `p`. With `u` uniform, `e = -log(u)`."""
-        log_uniform = torch.empty_like(self.log_probs).uniform_(_TINY, 1, generator=noise.generator).log_()
+        log_uniform = positive_uniform(torch.empty_like(self.log_probs), noise).log_()
         return (self.log_probs.exp() / log_uniform).argmin(1, keepdim=True)
 
     def mode(self) -> Tensor:
@@ -92,7 +97,8 @@ class Bernoulli(ActionDistribution):
         return self._cross_entropy(other) - self.entropy()
 
     def _cross_entropy(self, other: "Bernoulli") -> Tensor:
-        return -sum((sign * self.logits).sigmoid() * functional.logsigmoid(sign * other.logits) for sign in (1, -1)).sum(1)
+        ones, zeros = ((sign * self.logits).sigmoid() * functional.logsigmoid(sign * other.logits) for sign in (1, -1))
+        return -(ones + zeros).sum(1)
 
 
 class Gaussian(ActionDistribution):

@@ -1,6 +1,8 @@
 """The policy's computation: one step in collection, whole sequences in training."""
 
 import copy
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,11 +10,13 @@ import torch
 from gymnasium import spaces
 from stable_baselines3.common import distributions as sb3_distributions
 from stable_baselines3.common.policies import ActorCriticPolicy
-from torch import Tensor
+from stable_baselines3.common.torch_layers import MlpExtractor
+from torch import Tensor, nn
 
 from sb3_recurrent.batches import RNNStates, SequenceBatch
 from sb3_recurrent.memory import Memory, State
-from sb3_recurrent.memory.base import reset_where
+from sb3_recurrent.memory.base import Step, reset_where
+from sb3_recurrent.policies.compiled_heads import CompiledHeads, Head
 from sb3_recurrent.policies.construction import PolicyModules
 from sb3_recurrent.policies.distributions import ActionDistribution, FromSb3, Noise, Squashed, StateDependentGaussian
 
@@ -35,31 +39,36 @@ class Evaluation(NamedTuple):
 
 
 class PolicyNetwork(PolicyModules):
+    _training_heads: CompiledHeads | None = None
+
+    @contextmanager
+    def _compiled_for_training(self) -> Iterator[None]:
+        """Look at the heads once for a whole update, rather than for each minibatch."""
+        self._training_heads = self._compile_heads()
+        try:
+            yield
+        finally:
+            del self._training_heads
+
     def initial_states(self, n_envs: int) -> RNNStates:
         device = self.device
         states = [tuple(part.detach().to(device) for part in memory.initial_state(n_envs)) for memory in self.memories]
         return RNNStates(states[0], states[-1])
 
-    def reset_states(self, states: RNNStates, episode_starts: np.ndarray) -> RNNStates:
-        """`states`, cleared for the environments whose episode starts now."""
+    def reset_states(self, states: RNNStates, episode_starts: np.ndarray, initial: RNNStates) -> RNNStates:
+        """`states`, with `initial` for the environments whose episode starts now."""
         if not (self.reset_memory and episode_starts.any()):
             return states
-        initial = self.initial_states(len(episode_starts))
         starts = torch.as_tensor(episode_starts, dtype=torch.bool, device=initial.pi[0].device)
         pi = reset_where(starts, initial.pi, states.pi)
         return RNNStates(pi, pi if self.critic_memory is None else reset_where(starts, initial.vf, states.vf))
 
     def act(self, obs: Any, states: RNNStates, masks: Tensor | None, noise: Noise) -> Decision:
         """Sample one step's actions, from states that have been reset where they should be."""
-        actor_features, critic_features = self._features(obs)
-        recalled, pi = self.actor_memory.step(actor_features, states.pi)
-        if self.critic_memory is None:
-            critic_input, vf = self._critic_input(critic_features, recalled), pi
-        else:
-            critic_input, vf = self.critic_memory.step(critic_features, states.vf)
+        recalled, critic_input, states = self._step_memories([memory.step for memory in self.memories], obs, states)
         distribution = self.action_distribution(recalled, masks)
         actions = distribution.sample(noise)
-        return Decision(actions, self._values(critic_input), distribution.log_prob(actions), RNNStates(pi, vf))
+        return Decision(actions, self._values(critic_input), distribution.log_prob(actions), states)
 
     def step_actor(self, obs: Any, state: State, masks: Tensor | None = None) -> tuple[ActionDistribution, State]:
         """One step of the actor alone, which needs no critic-only keys."""
@@ -78,8 +87,8 @@ class PolicyNetwork(PolicyModules):
         features, memories = self._features(batch.observations), self.memories
         n = len(memories)
         recalled = type(memories[0]).unroll_many(memories, features[:n], batch.states[:n], batch.lengths)
-        values = self._values(self._critic_input(features[1], recalled[0]) if n == 1 else recalled[1])
-        distribution = self.action_distribution(recalled[0], batch.fields.get("action_masks"))
+        critic_input = self._critic_input(features[1], recalled[0]) if n == 1 else recalled[1]
+        distribution, values = self._read_heads(recalled[0], critic_input, batch.fields.get("action_masks"))
         log_prob, entropy = distribution.log_prob(batch.actions), distribution.entropy()
         return Evaluation(values.squeeze(1), log_prob, -log_prob if entropy is None else entropy)
 
@@ -108,7 +117,7 @@ class PolicyNetwork(PolicyModules):
 
     def action_distribution(self, recalled: Tensor, masks: Tensor | None) -> ActionDistribution:
         """The distribution over legal actions, given the output `[N, F]` of the actor's memory."""
-        latent, sb3_distribution = self.mlp_extractor.forward_actor(recalled), self.action_dist
+        latent = self.mlp_extractor.forward_actor(recalled)
         if self._has_own_distribution():
             if masks is not None:
                 raise ValueError("A custom SB3 distribution cannot be masked. Override `action_distribution` instead.")
@@ -116,11 +125,7 @@ class PolicyNetwork(PolicyModules):
             return FromSb3(
                 copy.copy(self._get_action_dist_from_latent(latent)), isinstance(self.action_space, spaces.Discrete)
             )
-        outputs = self.action_net(latent)
-        if not isinstance(sb3_distribution, sb3_distributions.StateDependentNoiseDistribution):
-            return self.action_adapter.distribution(outputs, self._parameters.get("log_std"), masks)
-        gaussian = StateDependentGaussian(outputs, latent, sb3_distribution.get_std(self.log_std), sb3_distribution.epsilon)
-        return gaussian if sb3_distribution.bijector is None else Squashed(gaussian, sb3_distribution.bijector)
+        return self._distribution(self.action_net(latent), latent, masks)
 
     @torch.no_grad()
     def draw_noise(self, n_envs: int, generator: torch.Generator) -> Noise:
@@ -138,6 +143,38 @@ class PolicyNetwork(PolicyModules):
         if self.share_features_extractor:
             return (self.features_extractor if features_extractor is None else features_extractor)(encoded)
         return self.pi_features_extractor(self._actor_view(encoded)), self.vf_features_extractor(encoded)
+
+    def _step_memories(self, steps: Sequence[Step], obs: Any, states: RNNStates) -> tuple[Tensor, Tensor, RNNStates]:
+        """The inputs of the actor's and the critic's heads, and the next states, given how to step each memory."""
+        actor_features, critic_features = self._features(obs)
+        recalled, pi = steps[0](actor_features, states.pi)
+        if len(steps) == 1:
+            return recalled, self._critic_input(critic_features, recalled), RNNStates(pi, pi)
+        critic_input, vf = steps[1](critic_features, states.vf)
+        return recalled, critic_input, RNNStates(pi, vf)
+
+    def _read_heads(self, recalled: Tensor, critic_input: Tensor, masks: Tensor | None) -> tuple[ActionDistribution, Tensor]:
+        heads = self._training_heads
+        if heads is None or not heads.is_current():
+            return self.action_distribution(recalled, masks), self._values(critic_input)
+        outputs, values, latent = heads(recalled, critic_input)
+        return self._distribution(outputs, latent, masks), self._in_reward_units(values)
+
+    def _compile_heads(self) -> CompiledHeads | None:
+        """The heads as they are now, if compiled code would do exactly what they do."""
+        mlp = self.mlp_extractor
+        is_overridden = type(self).action_distribution is not PolicyNetwork.action_distribution or self._has_own_distribution()
+        if is_overridden or type(mlp) is not MlpExtractor or getattr(self.action_dist, "learn_features", False):
+            return None
+        actor, critic = Head.of(mlp.policy_net, self.action_net), Head.of(mlp.value_net, self.value_net)
+        return CompiledHeads(actor, critic) if actor and critic and type(self.action_net) is nn.Linear else None
+
+    def _distribution(self, outputs: Tensor, latent: Tensor, masks: Tensor | None) -> ActionDistribution:
+        sde = self.action_dist
+        if not isinstance(sde, sb3_distributions.StateDependentNoiseDistribution):
+            return self.action_adapter.distribution(outputs, self._parameters.get("log_std"), masks)
+        gaussian = StateDependentGaussian(outputs, latent, sde.get_std(self.log_std), sde.epsilon)
+        return gaussian if sde.bijector is None else Squashed(gaussian, sde.bijector)
 
     def _features(self, obs: Any) -> tuple[Tensor, Tensor]:
         features = self.extract_features(obs)
@@ -158,7 +195,9 @@ class PolicyNetwork(PolicyModules):
         return recalled.detach() if self._options.critic == "detached" else recalled
 
     def _values(self, critic_input: Tensor) -> Tensor:
-        values = self.value_net(self.mlp_extractor.forward_critic(critic_input))
+        return self._in_reward_units(self.value_net(self.mlp_extractor.forward_critic(critic_input)))
+
+    def _in_reward_units(self, values: Tensor) -> Tensor:
         return values if self.value_scale is None else self.value_scale(values)
 
     def _has_own_distribution(self) -> bool:

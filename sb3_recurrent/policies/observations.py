@@ -60,9 +60,9 @@ class _Categories(_Part):
 
     def __init__(self, space: _Categorical) -> None:
         super().__init__(space)
-        sizes = space.n if isinstance(space, spaces.Discrete) else space.nvec
-        self.low, self.high = space.start, space.start + (sizes - 1)
-        sizes = np.ravel(sizes).tolist()
+        counts = space.n if isinstance(space, spaces.Discrete) else space.nvec
+        self.low, self.high = space.start, space.start + (counts - 1)
+        sizes = np.ravel(counts).tolist()
         self.network_space = spaces.Discrete(sizes[0]) if isinstance(space, spaces.Discrete) else spaces.MultiDiscrete(sizes)
         # Entry j of the one-hot code says whether the observation's entry `columns[j]` equals `symbols[j]`.
         symbols = [
@@ -87,8 +87,9 @@ class ObservationAdapter(nn.Module):
     def __init__(self, space: spaces.Space, normalize_images: bool = True, channels_last: bool = False) -> None:
         super().__init__()
         self.user_space, self.space = space, flat_space(space)
+        self.channels_last = channels_last and normalize_images
         self.is_dict = isinstance(self.space, spaces.Dict)
-        memory_format = torch.channels_last if channels_last else torch.contiguous_format
+        memory_format = torch.channels_last if self.channels_last else torch.contiguous_format
         self.parts = {key: _part_for(part, normalize_images, memory_format) for key, part in leaves(self.space).items()}
         self.part_modules = nn.ModuleList(self.parts.values())  # So that their tensors follow the policy's device.
 
@@ -161,6 +162,6 @@ def _part_for(space: spaces.Space, normalize_images: bool, memory_format: torch.
         return _Categories(space)
     if not isinstance(space, spaces.Box | spaces.MultiBinary):
         raise TypeError(
-            f"Observations of {space} are not supported. Use Box, Discrete, MultiDiscrete, MultiBinary, or a Dict or Tuple of them."
+            f"Observations of {space} are not supported. Use Box, Discrete, MultiDiscrete, MultiBinary, Dict or Tuple."
         )
     return _Image(space, memory_format) if normalize_images and is_image_space(space) else _Part(space)

@@ -49,6 +49,7 @@ class MemoryOptions:
         )
 
     def build(self, input_size: int) -> Memory:
+        input_size = int(input_size)  # SB3's extractors may count in NumPy integers, which torch's LSTM refuses.
         if self.kind in MEMORY_KINDS.values():
             with torch.device("meta"):
                 n_bytes = sum(weight.nbytes for weight in self.kind(input_size, **self.kwargs).parameters())

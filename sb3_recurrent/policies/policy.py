@@ -1,16 +1,17 @@
 """The public policies: `predict`, and sb3-contrib's methods as thin adapters."""
 
 from collections.abc import Sequence
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
 from stable_baselines3.common.torch_layers import CombinedExtractor, NatureCNN
-from stable_baselines3.common.utils import obs_as_tensor
+from stable_baselines3.common.utils import get_device, obs_as_tensor
 from torch import Tensor, nn
 
 from sb3_recurrent.batches import RNNStates, SequenceBatch
+from sb3_recurrent.files import File, read_policy, write_policy
 from sb3_recurrent.memory import Memory, State
 from sb3_recurrent.memory.base import reset_where, select_states
 from sb3_recurrent.policies.distributions import ActionDistribution, Noise
@@ -18,6 +19,8 @@ from sb3_recurrent.policies.masks import check_masks
 from sb3_recurrent.policies.network import PolicyNetwork
 from sb3_recurrent.policies.prediction import MASKS_REQUIRED, DroppedStateWatch, check_episode_start, check_state
 from sb3_recurrent.sequences import cut
+
+SelfPolicy = TypeVar("SelfPolicy", bound="RecurrentActorCriticPolicy")
 
 
 class RecurrentActorCriticPolicy(PolicyNetwork):
@@ -75,19 +78,15 @@ class RecurrentActorCriticPolicy(PolicyNetwork):
         self, obs: Any, lstm_states: RNNStates, episode_starts: Tensor, deterministic: bool = False
     ) -> tuple[Tensor, Tensor, Tensor, RNNStates]:
         """Actions, values `[N, 1]`, log-probabilities and the next states."""
-        actor_features, critic_features = self._features(obs)
-        recalled, pi = self._recall(self.actor_memory, actor_features, lstm_states.pi, episode_starts)
-        if self.critic_memory is None:
-            critic_input, vf = self._critic_input(critic_features, recalled), pi
-        else:
-            critic_input, vf = self._recall(self.critic_memory, critic_features, lstm_states.vf, episode_starts)
+        steps = [partial(self._recall, memory, episode_starts=episode_starts) for memory in self.memories]
+        recalled, critic_input, states = self._step_memories(steps, obs, lstm_states)
         distribution = self.action_distribution(recalled, None)
         actions = self._choose(distribution, len(recalled), deterministic)
         return (
             self.action_adapter.shaped(actions),
             self._values(critic_input),
             distribution.log_prob(actions),
-            RNNStates(pi, vf),
+            states,
         )
 
     def get_distribution(self, obs: Any, lstm_states: State, episode_starts: Tensor) -> tuple[Any, State]:
@@ -120,6 +119,17 @@ class RecurrentActorCriticPolicy(PolicyNetwork):
             self._choose(self.action_distribution(recalled, None), len(recalled), deterministic)
         ), state
 
+    def save(self, path: File) -> None:
+        """Save the policy alone. If saving fails, a file that was at `path` is untouched."""
+        write_policy(path, self._get_constructor_parameters(), self.state_dict())
+
+    @classmethod
+    def load(cls: type[SelfPolicy], path: File, device: torch.device | str = "auto") -> SelfPolicy:
+        arguments, weights = read_policy(path)
+        policy = cls(**arguments)
+        policy.load_state_dict(weights)
+        return policy.to(get_device(device))
+
     def obs_to_tensor(self, observation: Any) -> tuple[Any, bool]:
         batch, is_batch = self.observation_adapter.to_batch(observation)
         return obs_as_tensor(batch, self.device), is_batch
@@ -132,12 +142,12 @@ class RecurrentActorCriticPolicy(PolicyNetwork):
     @property
     def lstm_actor(self) -> nn.LSTM:
         """The actor's `torch.nn.LSTM`, in an LSTM policy."""
-        return self.actor_memory.get_submodule("rnn")
+        return cast(nn.LSTM, self.actor_memory.rnn)
 
     @property
     def lstm_critic(self) -> nn.LSTM | None:
         """The critic's `torch.nn.LSTM`, if it has its own."""
-        return None if self.critic_memory is None else self.critic_memory.get_submodule("rnn")
+        return None if self.critic_memory is None else cast(nn.LSTM, self.critic_memory.rnn)
 
     @property
     def lstm_hidden_state_shape(self) -> tuple[int, ...]:

@@ -30,7 +30,7 @@ def check_state(state: Any, initial: State) -> State:
         isinstance(part, np.ndarray | torch.Tensor) for part in state
     ):
         raise TypeError(
-            f"`state` must be None or the tuple of arrays that `predict` returned, got {type(state).__name__}:{LOOP_EXAMPLE}"
+            f"`state` must be None or the tuple that `predict` returned, got {type(state).__name__}:{LOOP_EXAMPLE}"
         )
     if (shapes := [tuple(part.shape) for part in state]) != expected:
         raise ValueError(
@@ -79,7 +79,7 @@ class DroppedStateWatch:
         if len(self._returned) == self._PATIENCE and self._returned[0]() is None:
             self._has_warned = True
             warnings.warn(
-                f"`predict` keeps being called without `state`, so the agent acts without its memory. Pass the state back:{LOOP_EXAMPLE}\n"
-                "If each call does start a new episode, say so with `episode_start=True`.",
+                "`predict` keeps being called without `state`, so the agent acts without its memory. Pass the state back:"
+                f"{LOOP_EXAMPLE}\nIf each call does start a new episode, say so with `episode_start=True`.",
                 stacklevel=4,
             )

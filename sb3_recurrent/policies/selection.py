@@ -43,8 +43,8 @@ def resolve_policy_class(policy: Any, names: dict[str, type[BasePolicy]]) -> Any
         return {ours.__name__: ours for ours in POLICY_NAMES.values()}[policy.__name__]
     if not (isinstance(policy, type) and issubclass(policy, RecurrentActorCriticPolicy)):
         raise TypeError(
-            f"`policy` must be a name such as 'MlpLstmPolicy', or a subclass of `sb3_recurrent.RecurrentActorCriticPolicy`; got "
-            f"{policy!r}. Derive a custom policy from that class instead of sb3-contrib's, and override `extract_features`, "
+            f"`policy` must be a name such as 'MlpLstmPolicy', or a subclass of `sb3_recurrent.RecurrentActorCriticPolicy`; "
+            f"got {policy!r}. Derive a custom policy from that class instead of sb3-contrib's, and override `extract_features`, "
             "`_build_mlp_extractor` or `action_distribution`."
         )
     return policy

@@ -29,6 +29,7 @@ class RecurrentRolloutBuffer(RolloutBuffer):
     Args:
         memories: The actor's memory, and the critic's if it has its own.
         reset_memory: Whether an episode's start clears the memory, and so ends a sequence.
+        channels_last: Lay out each pixel's channels side by side in memory. Images keep their shape.
     """
 
     observations: Any
@@ -45,10 +46,11 @@ class RecurrentRolloutBuffer(RolloutBuffer):
         *,
         memories: Sequence[Memory],
         reset_memory: bool = True,
+        channels_last: bool = False,
     ) -> None:
         device = get_device(device)
         _require_room(buffer_size, n_envs, observation_space, action_space, memories, device)
-        self.reset_memory = reset_memory
+        self.reset_memory, self.channels_last = reset_memory, channels_last
         self._states = StateStore(memories, buffer_size, n_envs, device)
         self._tensors: dict[str, Any] = {}
         self.extras: dict[str, np.ndarray] = {}
@@ -60,7 +62,7 @@ class RecurrentRolloutBuffer(RolloutBuffer):
         self.observations, self._tensors, self.extras = None, {}, {}
         shape, space = (self.buffer_size, self.n_envs), self.observation_space
         parts = space.spaces if isinstance(space, spaces.Dict) else space
-        self.observations = map_parts(lambda part: np.zeros(shape + part.shape, _stored_type(part)), parts)
+        self.observations = map_parts(self._empty_observations, parts)
         self.actions = np.zeros((*shape, self.action_dim), _stored_type(self.action_space))
         for name in _SCALAR_FIELDS:
             setattr(self, name, np.zeros(shape, np.float32))
@@ -86,7 +88,7 @@ class RecurrentRolloutBuffer(RolloutBuffer):
             self.observations[step] = obs
         self.actions[step] = action.reshape(self.n_envs, -1)
         self.rewards[step], self.episode_starts[step] = reward, episode_start
-        self.values[step], self.log_probs[step] = value.numpy(force=True).ravel(), log_prob.numpy(force=True)
+        self.values[step], self.log_probs[step] = value.cpu().numpy().ravel(), log_prob.cpu().numpy()
         self._states.add(step, lstm_states)
         for name, values in extras.items():
             if name not in self.extras:
@@ -128,11 +130,17 @@ class RecurrentRolloutBuffer(RolloutBuffer):
             self._batch, batches, self._states.refreshed_states(batches, resets, lambda *run: refresh(self._batch(*run)))
         )
 
+    def _empty_observations(self, space: Any) -> np.ndarray:
+        shape = (self.buffer_size, self.n_envs)
+        if self.channels_last and space.dtype == np.uint8 and len(space.shape) == 3:
+            return np.moveaxis(np.zeros((*shape, *space.shape[1:], space.shape[0]), np.uint8), -1, 2)
+        return np.zeros(shape + space.shape, _stored_type(space))
+
     def _batch(self, sequences: Sequences, states: RNNStates) -> SequenceBatch:
         if not self._tensors:
             self._tensors = {name: map_parts(self._flat_tensor, field) for name, field in self._training_fields().items()}
         rows = torch.from_numpy(sequences.rows(self.n_envs)).to(self.device, non_blocking=True)
-        fields = {name: map_parts(lambda part: part.index_select(0, rows), field) for name, field in self._tensors.items()}
+        fields = {name: map_parts(lambda part: _take_rows(part, rows), field) for name, field in self._tensors.items()}
         return SequenceBatch(fields, states, sequences.lengths)
 
     def _training_fields(self) -> dict[str, Any]:
@@ -149,6 +157,12 @@ class RecurrentRolloutBuffer(RolloutBuffer):
     def _flat_tensor(self, array: np.ndarray) -> Tensor:
         """`[T * E, ...]` on the device: one transfer for each rollout, and on the CPU no copy at all."""
         return torch.as_tensor(array, device=self.device).flatten(0, 1)
+
+
+def _take_rows(field: Tensor, rows: Tensor) -> Tensor:
+    if field.is_contiguous():
+        return field.index_select(0, rows)
+    return field.movedim(1, -1).index_select(0, rows).movedim(-1, 1)  # Keeps the channels last.
 
 
 def _stored_type(space: spaces.Space) -> type[np.generic]:

@@ -15,13 +15,15 @@ class StateStore:
     """One record for each step and memory; the memory decides what a record is."""
 
     def __init__(self, memories: Sequence[Memory], n_steps: int, n_envs: int, device: torch.device) -> None:
-        self.memories, self.n_envs = memories, n_envs
+        self.memories = memories
         self.records = [
             tuple(
                 part.new_zeros((len(part), n_steps * n_envs, *part.shape[2:]), device=device) for part in _one_record(memory)
             )
             for memory in memories
         ]
+        # Views of each step's place, since making them anew would cost more than the copy.
+        self.slots = [list(zip(*(part.split(n_envs, dim=1) for part in records), strict=True)) for records in self.records]
         self.first: list[State] = []
 
     @staticmethod
@@ -31,9 +33,9 @@ class StateStore:
     def add(self, step: int, states: RNNStates) -> None:
         if step == 0:
             self.first = list(states)
-        for memory, records, state in zip(self.memories, self.records, states, strict=False):
-            for stored, part in zip(records, memory.record(state), strict=True):
-                stored.narrow(1, step * self.n_envs, self.n_envs).copy_(part)
+        for memory, slots, state in zip(self.memories, self.slots, states, strict=False):
+            for slot, part in zip(slots[step], memory.record(state), strict=True):
+                slot.copy_(part)
 
     def starting_states(self, sequences: Sequences) -> RNNStates:
         states = [

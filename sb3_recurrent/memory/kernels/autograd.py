@@ -33,7 +33,8 @@ class _KernelFunction(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         lanes = _by_lane(inputs, n_lanes)
         results = kernel.run_jobs([partial(kernel.forward, *packing, *_arrays(lane)) for lane in lanes])
-        outputs, saved = [], []
+        outputs: list[Tensor] = []
+        saved: list[Tensor] = []
         for lane, result in zip(lanes, results, strict=True):
             outputs += map(torch.from_numpy, result[:n_outputs])
             saved += [*lane, *map(torch.from_numpy, result[n_outputs:])]

@@ -42,8 +42,7 @@ def inlined(function: Callable[..., Any]) -> Any:
 
 
 class _Announcer(event.Listener):
-    def __init__(self, name: str) -> None:
-        self.message = f"sb3_recurrent: compiling the {name} kernel for this processor. It takes some seconds and is cached.\n"
+    message = "sb3_recurrent: compiling kernels for this processor. It takes some seconds, and the result is cached.\n"
 
     def on_start(self, _: event.Event) -> None:
         sys.stderr.write(self.message)
@@ -53,6 +52,9 @@ class _Announcer(event.Listener):
         pass
 
 
-def announce_compiling(name: str) -> AbstractContextManager[Any]:
-    """Print one line if anything inside has to be compiled rather than read from the cache."""
-    return event.install_listener("numba:compile", _Announcer(name))
+_announcer = _Announcer()
+
+
+def announce_compiling() -> AbstractContextManager[Any]:
+    """Print one line in a process, if anything inside has to be compiled rather than read from the cache."""
+    return event.install_listener("numba:compile", _announcer)

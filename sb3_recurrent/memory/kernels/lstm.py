@@ -11,7 +11,7 @@ from numpy import ndarray
 
 from sb3_recurrent.memory.kernels.activations import ONE, sigmoid, tanh
 from sb3_recurrent.memory.kernels.compiler import BLOCKS, MATRIX, PACKING, VECTOR, compiled
-from sb3_recurrent.memory.kernels.products import add_product, outer_sum, to_panels, transposed
+from sb3_recurrent.memory.kernels.products import add_product, add_step_product, outer_sum, to_panels, transposed
 from sb3_recurrent.memory.kernels.rows import gather, scatter
 
 _INPUTS = (MATRIX, MATRIX, MATRIX, MATRIX, MATRIX, VECTOR, VECTOR)
@@ -40,8 +40,8 @@ def forward(
     gate = gates.reshape(n_steps, 4, hidden)
     h, c, recurrent = gather(h0, order), gather(c0, order), to_panels(w_hh.T)
     n = 0
-    for size in sizes:
-        add_product(gates[n:], h[:size], recurrent)
+    for time, size in enumerate(sizes):
+        add_step_product(gates[n:], h[:size], recurrent, time)
         for b in range(size):
             row, h_read = rows[n], reads[n, n_inputs + 1 :]
             for j in range(hidden):
@@ -75,7 +75,7 @@ def backward(
     d_gate = d_gates.reshape(n_steps, 4, hidden)
     dh, dc, recurrent = gather(dh_final, order), gather(dc_final, order), to_panels(w_hh)
     first = n_steps
-    for size in sizes[::-1]:
+    for time, size in enumerate(sizes[::-1]):
         first -= size
         for b in range(size):
             n = first + b
@@ -93,7 +93,7 @@ def backward(
                 d_cell, f = dc[b, j], gate[n, 1, j]
                 d_gate[n, 1, j] = d_cell * cells[n, 0, j] * f * (ONE - f)
                 dc[b, j] = d_cell * f
-        add_product(dh, d_gates[first : first + size], recurrent)
+        add_step_product(dh, d_gates[first : first + size], recurrent, time)
 
     dx = np.zeros((n_steps if needs_dx else 0, n_inputs), np.float32)
     if needs_dx:

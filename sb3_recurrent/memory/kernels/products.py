@@ -1,120 +1,91 @@
 """Matrix products for the kernels.
 
 BLAS is slow for the few rows of one time step, and brings threads of its own that compete with torch's. Here the right
-operand is laid out once, in panels of `_PANEL` columns, and each product keeps a small tile of the result in registers.
+operand is laid out once, in panels of `PANEL` columns, and each product keeps a small tile of the result in registers.
 """
-
-from collections.abc import Callable, Sequence
-from typing import Any
 
 import numba
 import numpy as np
-from llvmlite import binding, ir
-from numba.core import cgutils
-from numba.extending import intrinsic
 
 from sb3_recurrent.memory.kernels.compiler import BLOCKS, MATRIX, STRIDED, compiled
+from sb3_recurrent.memory.kernels.simd import PANEL, SQUARE, add_tile, copy_square
 
-_PANEL = 32
 _TILE_ROWS = 3
 # A block of the left operand stays in the second-level cache, and this depth of one panel in the first.
 _BLOCK_ROWS, _BLOCK_DEPTH = 96, 128
 
 
-def _vector_width() -> int:
-    """Floats to a register. It affects speed alone: LLVM splits a vector that is too wide for the processor."""
-    features = numba.config.CPU_FEATURES
-    return 16 if "+avx512f" in (binding.get_host_cpu_features().flatten() if features is None else features) else 8
-
-
-@intrinsic(prefer_literal=True)
-def _add_tile(
-    typing_context: Any, n_rows: Any, out: Any, out_at: Any, left: Any, left_at: Any, panels: Any, panels_at: Any, depth: Any
-) -> tuple[Any, Callable[..., None]]:
-    """Add `[n_rows, depth]` of `left` times `[depth, _PANEL]` of `panels` to `out`, each from the index after it."""
-    width = _vector_width()
-    vector = ir.VectorType(ir.FloatType(), width)
-    rows, columns = range(n_rows.literal_value), range(0, _PANEL, width)
-
-    def generate(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Sequence[ir.Value]) -> None:
-        def pointer(argument: int, *shift: Any) -> ir.Value:
-            array = context.make_array(signature.args[argument])(context, builder, arguments[argument])
-            start = cgutils.unpack_tuple(builder, arguments[argument + 1])
-            index = [
-                builder.add(at, cgutils.intp_t(by) if isinstance(by, int) else by) for at, by in zip(start, shift, strict=True)
-            ]
-            return cgutils.get_item_pointer(context, builder, signature.args[argument], array, index)
-
-        def vector_pointer(argument: int, *shift: Any) -> ir.Value:
-            return builder.bitcast(pointer(argument, *shift), vector.as_pointer())
-
-        def broadcast(scalar: ir.Value) -> ir.Value:
-            first = builder.insert_element(vector(None), scalar, cgutils.int32_t(0))
-            return builder.shuffle_vector(first, first, ir.VectorType(cgutils.int32_t, width)(None))
-
-        sums = {(row, column): cgutils.alloca_once_value(builder, vector(None)) for row in rows for column in columns}
-        with cgutils.for_range(builder, arguments[7]) as loop:
-            factors = [broadcast(builder.load(pointer(3, row, loop.index))) for row in rows]
-            for column in columns:
-                right = builder.load(vector_pointer(5, 0, loop.index, column), align=4)
-                for row in rows:
-                    product = builder.fmul(factors[row], right, flags=["contract"])
-                    builder.store(
-                        builder.fadd(builder.load(sums[row, column]), product, flags=["contract"]), sums[row, column]
-                    )
-        for (row, column), total in sums.items():
-            target = vector_pointer(1, row, column)
-            builder.store(builder.fadd(builder.load(target, align=4), builder.load(total)), target, align=4)
-
-    pair, triple = (numba.types.UniTuple(numba.intp, size) for size in (2, 3))
-    return numba.void(n_rows, out, pair, left, pair, panels, triple, numba.intp), generate
+@compiled(STRIDED, STRIDED)
+def copy_into(target: np.ndarray, source: np.ndarray) -> None:
+    """Copy `source` to the corner of `target`, whose rows are contiguous."""
+    n_rows, n_columns = source.shape
+    by_rows, by_columns = source.strides[1] == 4, source.strides[0] == 4
+    square_rows = n_rows - n_rows % SQUARE if by_rows or by_columns else 0
+    square_columns = n_columns - n_columns % SQUARE
+    for i in range(0, square_rows, SQUARE):
+        for j in range(0, square_columns, SQUARE):
+            if by_rows:
+                copy_square(False, target, (i, j), source, (i, j))
+            else:
+                copy_square(True, target, (i, j), source, (i, j))
+    for i in range(n_rows):
+        for j in range(square_columns if i < square_rows else 0, n_columns):
+            target[i, j] = source[i, j]
 
 
 @compiled(STRIDED)
 def to_panels(right: np.ndarray) -> np.ndarray:
-    """`[K, N]` as `[ceil(N / _PANEL), K, _PANEL]`, filled up with zeros."""
-    depth, n_columns = right.shape
-    panels = np.empty((-(-n_columns // _PANEL), depth, _PANEL), np.float32)
-    for panel in range(len(panels)):
-        block = right[:, panel * _PANEL : (panel + 1) * _PANEL]
-        for k in range(depth):
-            for j in range(block.shape[1]):
-                panels[panel, k, j] = block[k, j]
-            for j in range(block.shape[1], _PANEL):
-                panels[panel, k, j] = 0
+    """`[K, N]` as `[ceil(N / PANEL), K, PANEL]`, filled up with zeros."""
+    depth, n_panels = right.shape[0], -(-right.shape[1] // PANEL)
+    # A vector that straddles two cache lines takes twice as long to load.
+    storage = np.empty(n_panels * depth * PANEL + 16, np.float32)
+    start = np.int64(storage.ctypes.data) // -4 % 16
+    panels = storage[start : start + n_panels * depth * PANEL].reshape(n_panels, depth, PANEL)
+    if right.shape[1] % PANEL:
+        panels[-1].fill(0)
+    for panel in range(n_panels):
+        copy_into(panels[panel], right[:, panel * PANEL : (panel + 1) * PANEL])
     return panels
 
 
-@compiled(MATRIX, STRIDED, BLOCKS)
-def _add_whole_panels(out: np.ndarray, left: np.ndarray, panels: np.ndarray) -> None:
-    n_rows, total_depth = left.shape
+@compiled(MATRIX, STRIDED, BLOCKS, numba.boolean)
+def _add_whole_panels(out: np.ndarray, left: np.ndarray, panels: np.ndarray, backwards: bool) -> None:
+    (n_rows, total_depth), n_panels = left.shape, out.shape[1] // PANEL
+    block_depth = _BLOCK_DEPTH if n_rows > 2 * _TILE_ROWS else total_depth
     for first in range(0, n_rows, _BLOCK_ROWS):
         last = min(first + _BLOCK_ROWS, n_rows)
-        for k in range(0, total_depth, _BLOCK_DEPTH):
-            depth = min(_BLOCK_DEPTH, total_depth - k)
-            for panel in range(out.shape[1] // _PANEL):
+        for k in range(0, total_depth, block_depth):
+            depth = min(block_depth, total_depth - k)
+            for turn in range(n_panels):
+                panel = n_panels - 1 - turn if backwards else turn
                 for row in range(first, last, _TILE_ROWS):
-                    out_at, left_at, panels_at = (row, panel * _PANEL), (row, k), (panel, k, 0)
+                    out_at, left_at, panels_at = (row, panel * PANEL), (row, k), (panel, k, 0)
                     if last - row >= _TILE_ROWS:
-                        _add_tile(_TILE_ROWS, out, out_at, left, left_at, panels, panels_at, depth)
+                        add_tile(_TILE_ROWS, out, out_at, left, left_at, panels, panels_at, depth)
                     elif last - row == 2:
-                        _add_tile(2, out, out_at, left, left_at, panels, panels_at, depth)
+                        add_tile(2, out, out_at, left, left_at, panels, panels_at, depth)
                     else:
-                        _add_tile(1, out, out_at, left, left_at, panels, panels_at, depth)
+                        add_tile(1, out, out_at, left, left_at, panels, panels_at, depth)
+
+
+@compiled(MATRIX, STRIDED, BLOCKS, numba.int64)
+def add_step_product(out: np.ndarray, left: np.ndarray, panels: np.ndarray, time: int) -> None:
+    """`add_product` inside a loop over time. Every other step reads the panels backwards, from those still in the cache."""
+    _add_whole_panels(out, left, panels, time % 2 == 1)
+    n_spare = out.shape[1] % PANEL
+    if n_spare > 0:
+        last_panel = np.zeros((len(left), PANEL), np.float32)
+        _add_whole_panels(last_panel, left, panels[-1:], False)
+        spare = out[:, -n_spare:]
+        for row in range(len(left)):
+            for j in range(n_spare):
+                spare[row, j] += last_panel[row, j]
 
 
 @compiled(MATRIX, STRIDED, BLOCKS)
 def add_product(out: np.ndarray, left: np.ndarray, panels: np.ndarray) -> None:
     """`out[:len(left)] += left @ right`, where `panels = to_panels(right)`."""
-    _add_whole_panels(out, left, panels)
-    n_spare = out.shape[1] % _PANEL
-    if n_spare > 0:
-        last_panel = np.zeros((len(left), _PANEL), np.float32)
-        _add_whole_panels(last_panel, left, panels[-1:])
-        spare = out[:, -n_spare:]
-        for row in range(len(left)):
-            for j in range(n_spare):
-                spare[row, j] += last_panel[row, j]
+    add_step_product(out, left, panels, 0)
 
 
 @compiled(STRIDED, STRIDED)
@@ -130,9 +101,6 @@ def outer_sum(left: np.ndarray, right: np.ndarray) -> np.ndarray:
 def transposed(matrix: np.ndarray) -> np.ndarray:
     """A contiguous copy of `matrix.T`."""
     out = np.empty((matrix.shape[1], len(matrix)), np.float32)
-    for first in range(0, len(matrix), 8):
-        source, target = matrix[first : first + 8], out[:, first : first + 8]
-        for j in range(matrix.shape[1]):
-            for i in range(len(source)):
-                target[j, i] = source[i, j]
+    for first in range(0, len(matrix), PANEL):
+        copy_into(out[:, first:], matrix[first : first + PANEL].T)
     return out

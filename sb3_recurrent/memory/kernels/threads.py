@@ -57,7 +57,7 @@ class _Team:
         try:
             library = ctypes.CDLL(torch._C.__file__)
             self.launch = library.GOMP_parallel
-            self.addresses = [ctypes.cast(f, ctypes.c_void_p).value for f in (library.omp_get_thread_num, _run_job)]
+            self.addresses = [ctypes.cast(f, ctypes.c_void_p).value or 0 for f in (library.omp_get_thread_num, _run_job)]
         except (OSError, AttributeError):
             self.usable = False
             return
@@ -69,11 +69,12 @@ class _Team:
 
 
 _team = _Team()
+_NOT_RUN = object()
 
 
 def run_side_by_side(jobs: Sequence[Callable[[], T]]) -> list[T]:
     """Each job's result. The jobs must release Python's lock to gain anything, and must not depend on each other."""
-    results: list[Any] = [None] * len(jobs)
+    results: list[Any] = [_NOT_RUN] * len(jobs)
     if _team.usable and 1 < len(jobs) <= torch.get_num_threads():
         _tasks[id(results)] = (jobs, results)
         try:
@@ -85,4 +86,4 @@ def run_side_by_side(jobs: Sequence[Callable[[], T]]) -> list[T]:
         if isinstance(result, BaseException):
             raise result
     # OpenMP may grant fewer threads than were asked for.
-    return [job() if result is None else result for job, result in zip(jobs, results, strict=True)]
+    return [job() if result is _NOT_RUN else result for job, result in zip(jobs, results, strict=True)]

@@ -1,0 +1,65 @@
+"""A linear layer with its activation."""
+
+import numba
+import numpy as np
+from numpy import ndarray
+
+from sb3_recurrent.memory.kernels.activations import ONE, tanh
+from sb3_recurrent.memory.kernels.compiler import MATRIX, VECTOR, compiled
+from sb3_recurrent.memory.kernels.products import add_product, outer_sum, to_panels
+
+LINEAR, RELU, TANH = range(3)
+_ROWS_WORTH_PANELS = 4
+_ZERO = np.float32(0)
+
+
+@compiled(MATRIX, MATRIX, MATRIX, reorder_sums=True)
+def add_linear(y: ndarray, x: ndarray, weight: ndarray) -> None:
+    """`y += x @ weight.T`."""
+    if len(x) >= _ROWS_WORTH_PANELS:
+        add_product(y, x, to_panels(weight.T))
+        return
+    for j in range(len(weight)):
+        for row in range(len(x)):
+            total = _ZERO
+            for k in range(x.shape[1]):
+                total += x[row, k] * weight[j, k]
+            y[row, j] += total
+
+
+@compiled(MATRIX, MATRIX, VECTOR, numba.int64)
+def forward(x: ndarray, weight: ndarray, bias: ndarray, activation: int) -> ndarray:
+    if x.shape[1] != weight.shape[1]:
+        raise ValueError("A layer got an input of the wrong width. A memory must return `output_size` columns.")
+    y = np.empty((len(x), len(bias)), np.float32)
+    for row in range(len(x)):
+        for j in range(len(bias)):
+            y[row, j] = bias[j]
+    add_linear(y, x, weight)
+    if activation == RELU:
+        for row in range(len(x)):
+            for j in range(len(bias)):
+                y[row, j] = _ZERO if y[row, j] < 0 else y[row, j]
+    elif activation == TANH:
+        for row in range(len(x)):
+            for j in range(len(bias)):
+                y[row, j] = tanh(y[row, j])
+    return y
+
+
+@compiled(MATRIX, MATRIX, MATRIX, MATRIX, numba.int64)
+def backward(x: ndarray, weight: ndarray, y: ndarray, dy: ndarray, activation: int) -> tuple[ndarray, ndarray, ndarray]:
+    """The gradients of `x`, the weight and the bias."""
+    d_sum, d_bias = np.empty(y.shape, np.float32), np.zeros(y.shape[1], np.float32)
+    for row in range(len(y)):
+        for j in range(y.shape[1]):
+            out, d = y[row, j], dy[row, j]
+            if activation == TANH:
+                d *= ONE - out * out
+            elif activation == RELU and out <= 0:
+                d = _ZERO
+            d_sum[row, j] = d
+            d_bias[j] += d
+    dx = np.zeros(x.shape, np.float32)
+    add_product(dx, d_sum, to_panels(weight))
+    return dx, outer_sum(d_sum, x), d_bias

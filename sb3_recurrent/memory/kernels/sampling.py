@@ -1,0 +1,61 @@
+"""A sample `[E, A]` and its log-probability `[E]` in one call, from noise that the caller has drawn."""
+
+import math
+
+import numba
+import numpy as np
+from numpy import ndarray
+
+from sb3_recurrent.memory.kernels.compiler import BLOCKS, MATRIX, VECTOR, compiled
+
+_HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
+
+
+@compiled(MATRIX, MATRIX)
+def categorical(logits: ndarray, uniform: ndarray) -> tuple[ndarray, ndarray]:
+    choices, log_probs = np.zeros((len(logits), 1), np.int64), np.empty(len(logits), np.float32)
+    for row in range(len(logits)):
+        top = -math.inf
+        for logit in logits[row]:
+            top = logit if logit > top else top
+        total, best = 0.0, -1.0
+        for option in range(logits.shape[1]):
+            weight = math.exp(logits[row, option] - top)
+            total += weight
+            score = weight / -math.log(uniform[row, option])
+            if score > best:
+                best, choices[row, 0] = score, option
+        log_probs[row] = logits[row, choices[row, 0]] - top - math.log(total)
+    return choices, log_probs
+
+
+@compiled(MATRIX, VECTOR, MATRIX)
+def gaussian(mean: ndarray, log_std: ndarray, normal: ndarray) -> tuple[ndarray, ndarray]:
+    samples, log_probs = np.empty(mean.shape, np.float32), np.zeros(len(mean), np.float32)
+    for row in range(len(mean)):
+        for j in range(mean.shape[1]):
+            std = math.exp(log_std[j])
+            samples[row, j] = mean[row, j] + std * normal[row, j]
+            deviation = (samples[row, j] - mean[row, j]) / std  # Of the sample as it was rounded.
+            log_probs[row] -= 0.5 * deviation * deviation + log_std[j] + _HALF_LOG_TWO_PI
+    return samples, log_probs
+
+
+@compiled(MATRIX, MATRIX, MATRIX, BLOCKS, numba.float64)
+def state_dependent(
+    mean: ndarray, latent: ndarray, log_std: ndarray, exploration: ndarray, epsilon: float
+) -> tuple[ndarray, ndarray]:
+    samples, log_probs = np.empty(mean.shape, np.float32), np.zeros(len(mean), np.float32)
+    variances = np.empty(latent.shape[1], np.float32)
+    for j in range(mean.shape[1]):
+        for k in range(len(variances)):
+            variances[k] = math.exp(2 * log_std[k, j])
+        for row in range(len(mean)):
+            noise, variance = 0.0, epsilon
+            for k in range(len(variances)):
+                noise += latent[row, k] * exploration[row, k, j]
+                variance += latent[row, k] * latent[row, k] * variances[k]
+            samples[row, j] = mean[row, j] + noise
+            noise = samples[row, j] - mean[row, j]
+            log_probs[row] -= 0.5 * (noise * noise / variance + math.log(variance)) + _HALF_LOG_TWO_PI
+    return samples, log_probs

@@ -1,0 +1,127 @@
+"""The heads in compiled code. Made of small layers, they cost torch far more in calls than in arithmetic."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+
+from sb3_recurrent.memory.kernels import load_compiled
+
+_PRODUCTS_WORTH_TWO_THREADS = 3_000_000
+
+
+class Layer(NamedTuple):
+    weight: np.ndarray
+    bias: np.ndarray
+    activation: int
+
+
+class Head(NamedTuple):
+    """Views of a head's weights, which therefore follow the optimizer's steps."""
+
+    layers: list[Layer]
+    parameters: list[Tensor]
+
+    @classmethod
+    def of(cls, *modules: nn.Module) -> "Head | None":
+        """`None` unless these are plain float32 linear layers on the CPU, with tanh or ReLU between them."""
+        layers: list[Layer] = []
+        parameters: list[Tensor] = []
+        for module in _in_order(modules):
+            if _is_hooked(module):
+                return None
+            if type(module) is nn.Linear and module.bias is not None and _is_compilable(module.weight):
+                layers.append(
+                    Layer(module.weight.detach().numpy(), module.bias.detach().numpy(), load_compiled("dense").LINEAR)
+                )
+                parameters += [module.weight, module.bias]
+            elif type(module) in (nn.ReLU, nn.Tanh) and layers and layers[-1].activation == load_compiled("dense").LINEAR:
+                layers[-1] = layers[-1]._replace(activation=getattr(load_compiled("dense"), type(module).__name__.upper()))
+            else:
+                return None
+        return cls(layers, parameters)
+
+    def forward(self, x: np.ndarray) -> list[np.ndarray]:
+        """`x`, and then each layer's output."""
+        activations, dense = [x], load_compiled("dense")
+        for layer in self.layers:
+            activations.append(dense.forward(activations[-1], *layer))
+        return activations
+
+    def backward(self, activations: Sequence[np.ndarray], dy: np.ndarray) -> list[np.ndarray]:
+        """The gradients of the input and of `parameters`."""
+        gradients, dense = [dy], load_compiled("dense")
+        for at, layer in reversed(list(enumerate(self.layers))):
+            gradients[:1] = dense.backward(activations[at], layer.weight, activations[at + 1], gradients[0], layer.activation)
+        return gradients
+
+
+class CompiledHeads:
+    def __init__(self, actor: Head, critic: Head) -> None:
+        self.actor, self.critic = actor, critic
+        self._parameters = actor.parameters + critic.parameters
+        self._addresses = list(map(Tensor.data_ptr, self._parameters))
+        self._n_weights = sum(parameter.numel() for parameter in self._parameters)
+
+    def is_current(self) -> bool:
+        """False once somebody has replaced a weight's storage, as `load_from_vector` does."""
+        return list(map(Tensor.data_ptr, self._parameters)) == self._addresses
+
+    def __call__(self, actor_input: Tensor, critic_input: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The actor's outputs, the critic's, and the input of the actor's last layer, through which no gradient flows."""
+        return _HeadsFunction.apply(self, actor_input, critic_input, *self._parameters)
+
+    def run_both(self, n_rows: int, *jobs: Any) -> list[Any]:
+        if n_rows * self._n_weights < _PRODUCTS_WORTH_TWO_THREADS:
+            return [job() for job in jobs]
+        return load_compiled("threads").run_side_by_side(jobs)
+
+
+class _HeadsFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, heads: CompiledHeads, actor_input: Tensor, critic_input: Tensor, *parameters: Tensor
+    ) -> tuple[Tensor, ...]:
+        actor, critic = heads.run_both(
+            len(actor_input),
+            partial(heads.actor.forward, _array(actor_input)),
+            partial(heads.critic.forward, _array(critic_input)),
+        )
+        ctx.heads, ctx.activations = heads, (actor, critic)
+        outputs, values, latent = map(torch.from_numpy, (actor[-1], critic[-1], actor[-2]))
+        ctx.mark_non_differentiable(latent)
+        ctx.set_materialize_grads(False)
+        return outputs, values, latent
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_outputs: Tensor | None, d_values: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+        def gradients(head: Head, activations: list[np.ndarray], dy: Tensor | None) -> list[Tensor | None]:
+            if dy is None:
+                return [None] * (1 + len(head.parameters))
+            return list(map(torch.from_numpy, head.backward(activations, _array(dy))))
+
+        lanes = zip((ctx.heads.actor, ctx.heads.critic), ctx.activations, (d_outputs, d_values), strict=True)
+        actor, critic = ctx.heads.run_both(len(ctx.activations[0][0]), *(partial(gradients, *lane) for lane in lanes))
+        return None, actor[0], critic[0], *actor[1:], *critic[1:]
+
+
+def _array(tensor: Tensor) -> np.ndarray:
+    return np.ascontiguousarray(tensor.numpy(force=True))
+
+
+def _in_order(modules: Sequence[nn.Module]) -> Iterator[nn.Module]:
+    for module in modules:
+        yield from module if type(module) is nn.Sequential and not _is_hooked(module) else [module]
+
+
+def _is_hooked(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
+
+
+def _is_compilable(weight: Tensor) -> bool:
+    return weight.is_cpu and weight.dtype == torch.float32 and weight.is_contiguous() and load_compiled("dense") is not None
