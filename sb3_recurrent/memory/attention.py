@@ -1,6 +1,8 @@
 """Causal attention over a sliding window, with relative positions."""
 
 import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -43,11 +45,8 @@ class WindowAttention(nn.Module):
         cache = torch.cat([cache[:, 1:], entry], dim=1)
         return self._attend(query, cache, n_filled.unsqueeze(1)).squeeze(1), cache
 
-    def unroll(self, projected: Tensor, cache: Tensor, n_filled: Tensor, lengths: np.ndarray) -> Tensor:
+    def unroll_in_torch(self, projected: Tensor, cache: Tensor, n_filled: Tensor, lengths: np.ndarray) -> Tensor:
         """The outputs for the real steps of whole sequences."""
-        if projected.is_cpu and projected.dtype == torch.float32 and (kernel := load_kernel("attention")):
-            inputs = projected, cache, n_filled, self.slot_keys, self.slot_values, self.slot_biases
-            return kernel.run(pack(lengths), [inputs], n_outputs=1)[0][0]
         queries, entries = _split(projected)
         table = torch.cat([cache.flatten(0, 1), entries])
         groups, positions = group_blocks(lengths, self.window)
@@ -75,6 +74,24 @@ class WindowAttention(nn.Module):
 
         outputs = _from_slots(weights) @ values + (weights.flatten(1, 2) @ self.slot_values.mT).unflatten(1, blocks)
         return outputs.permute(1, 2, 0, 3).flatten(2)
+
+
+class Lane(NamedTuple):
+    """One attention layer, and what it reads of some sequences."""
+
+    attention: WindowAttention
+    projected: Tensor
+    cache: Tensor
+    n_filled: Tensor
+
+
+def attend_over_sequences(lanes: Sequence[Lane], lengths: np.ndarray) -> list[Tensor]:
+    """Each lane's outputs for the real steps, all at once by the compiled kernel where it applies."""
+    projected = lanes[0].projected
+    if projected.is_cpu and projected.dtype == torch.float32 and (kernel := load_kernel("attention")):
+        inputs = [(*reads, attention.slot_keys, attention.slot_values, attention.slot_biases) for attention, *reads in lanes]
+        return [y for (y,) in kernel.run(pack(lengths), inputs, n_outputs=1)]
+    return [lane.attention.unroll_in_torch(lane.projected, lane.cache, lane.n_filled, lengths) for lane in lanes]
 
 
 def _split(projected: Tensor) -> tuple[Tensor, Tensor]:

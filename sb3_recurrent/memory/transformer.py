@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from sb3_recurrent.checks import choice, count
-from sb3_recurrent.memory.attention import WindowAttention
+from sb3_recurrent.memory.attention import Lane, WindowAttention, attend_over_sequences
 from sb3_recurrent.memory.base import Lengths, Memory, State
 from sb3_recurrent.memory.stacked import INITS
 from sb3_recurrent.sequences import step_numbers, take
@@ -47,27 +47,24 @@ class TransformerMemory(Memory):
     def step(self, x: Tensor, state: State) -> tuple[Tensor, State]:
         n_filled = (state[1] + 1).clamp(max=self.window)
         x, caches = self.embedding(x), []
-        for layer, cache in self._with_caches(state):
-            attended, cache = layer.attention.step(layer.project(x), cache, n_filled[0])
+        for index in range(self.n_layers):
+            layer = self._layer(index)
+            attended, cache = layer.attention.step(layer.project(x), state[0][index], n_filled[0])
             x = layer(x, attended)
             caches.append(cache)
         return _normalized(x), (torch.stack(caches), n_filled)
 
     def unroll(self, x: Tensor, state: State, lengths: Lengths) -> tuple[Tensor, State]:
         lengths = np.asarray(lengths, dtype=np.int64)
-        y, projections, n_filled = self._unroll(x, state, lengths)
-        caches = [
-            layer.attention.final_cache(projected, cache, lengths)
-            for (layer, cache), projected in zip(self._with_caches(state), projections, strict=True)
-        ]
-        return y, (torch.stack(caches), take(n_filled, lengths.cumsum() - 1).unsqueeze(0))
+        (y,), lanes = _unroll([self], [x], [state], lengths)
+        caches = [lane.attention.final_cache(lane.projected, lane.cache, lengths) for (lane,) in lanes]
+        return y, (torch.stack(caches), take(lanes[0][0].n_filled, lengths.cumsum() - 1).unsqueeze(0))
 
     @classmethod
     def unroll_many(
         cls, memories: Sequence[Memory], inputs: Sequence[Tensor], states: Sequence[State], lengths: np.ndarray
     ) -> list[Tensor]:
-        transformers = cast(Sequence[TransformerMemory], memories)
-        return [memory._unroll(x, state, lengths)[0] for memory, x, state in zip(transformers, inputs, states, strict=True)]
+        return _unroll(cast(Sequence[TransformerMemory], memories), inputs, states, lengths)[0]
 
     def record(self, state: State) -> State:
         """The newest entry alone. The older ones were each the newest at an earlier step."""
@@ -88,21 +85,16 @@ class TransformerMemory(Memory):
         is_before_reset = torch.arange(self.window, 0, -1, device=device) > n_filled.unsqueeze(2)
         return cache.unflatten(1, recorded_at.shape).masked_fill_(is_before_reset.unsqueeze(3), 0), n_filled
 
-    def _unroll(self, x: Tensor, state: State, lengths: np.ndarray) -> tuple[Tensor, list[Tensor], Tensor]:
-        """The outputs, each layer's projections, and the number of slots that each step sees in use."""
-        # The kernel does not check its indices, and a state may come from the user.
-        if state[0].shape != (shape := (self.n_layers, len(lengths), self.window, 2 * self.hidden_size)):
-            raise ValueError(f"The cache must have the shape {shape}, as from `initial_state`; got {tuple(state[0].shape)}.")
-        filled_before = take(state[1][0], np.repeat(np.arange(len(lengths)), lengths))
-        n_filled = (filled_before + _on(x.device, step_numbers(lengths) + 1)).clamp(1, self.window)
-        x, projections = self.embedding(x), []
-        for layer, cache in self._with_caches(state):
-            projections.append(layer.project(x))
-            x = layer(x, layer.attention.unroll(projections[-1], cache, n_filled, lengths))
-        return _normalized(x), projections, n_filled
+    def _layer(self, index: int) -> "_Layer":
+        return cast(_Layer, self.layers[index])
 
-    def _with_caches(self, state: State) -> list[tuple["_Layer", Tensor]]:
-        return [(cast(_Layer, layer), state[0][index]) for index, layer in enumerate(self.layers)]
+    def _slots_in_use(self, state: State, lengths: np.ndarray) -> Tensor:
+        """`n_filled` at each real step. The kernel trusts it and the cache's shape, yet a state may come from the user."""
+        cache, (n_filled,) = state
+        if cache.shape != (shape := (self.n_layers, len(lengths), self.window, 2 * self.hidden_size)):
+            raise ValueError(f"The cache must have the shape {shape}, as from `initial_state`; got {tuple(cache.shape)}.")
+        before = take(n_filled.clamp(min=0), np.repeat(np.arange(len(lengths)), lengths))
+        return (before + _on(cache.device, step_numbers(lengths) + 1)).clamp(max=self.window)
 
 
 class _Layer(nn.Module):
@@ -122,6 +114,25 @@ class _Layer(nn.Module):
     def forward(self, x: Tensor, attended: Tensor) -> Tensor:
         x = x + self.attention_output(attended)
         return x + self.network_output(functional.silu(self.network_input(_normalized(x))))
+
+
+def _unroll(
+    memories: Sequence[TransformerMemory], inputs: Sequence[Tensor], states: Sequence[State], lengths: np.ndarray
+) -> tuple[list[Tensor], list[list[Lane]]]:
+    """Each memory's outputs, and layer by layer what their attention read. One call attends for all the memories."""
+    streams = [memory.embedding(x) for memory, x in zip(memories, inputs, strict=True)]
+    slots_in_use = [memory._slots_in_use(state, lengths) for memory, state in zip(memories, states, strict=True)]
+    lanes_by_layer = []
+    for index in range(memories[0].n_layers):
+        layers = [memory._layer(index) for memory in memories]
+        lanes = [
+            Lane(layer.attention, layer.project(x), cache[index], n_filled)
+            for layer, x, (cache, _), n_filled in zip(layers, streams, states, slots_in_use, strict=True)
+        ]
+        attended = attend_over_sequences(lanes, lengths)
+        streams = [layer(x, update) for layer, x, update in zip(layers, streams, attended, strict=True)]
+        lanes_by_layer.append(lanes)
+    return [_normalized(x) for x in streams], lanes_by_layer
 
 
 def _normalized(x: Tensor) -> Tensor:
