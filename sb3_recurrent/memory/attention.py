@@ -41,9 +41,14 @@ class WindowAttention(nn.Module):
 
     def step(self, projected: Tensor, cache: Tensor, n_filled: Tensor) -> tuple[Tensor, Tensor]:
         """The output for one step of each sequence, and the new cache."""
-        query, entry = _split(projected.unsqueeze(1))
-        cache = torch.cat([cache[:, 1:], entry], dim=1)
-        return self._attend(query, cache, n_filled.unsqueeze(1)).squeeze(1), cache
+        query, entry = _split(projected)
+        cache = torch.cat([cache[:, 1:], entry.unsqueeze(1)], dim=1)
+        query = self._scaled_heads(query)
+        keys, values = cache.unflatten(2, (2, self.n_heads, -1)).unbind(2)
+        matches = (keys * query.unsqueeze(1)).sum(3).permute(2, 0, 1)
+        weights = self._weights(query.transpose(0, 1), matches, n_filled)
+        output = (weights.permute(1, 2, 0).unsqueeze(3) * values).sum(1) + (weights @ self.slot_values.mT).transpose(0, 1)
+        return output.flatten(1), cache
 
     def unroll_in_torch(self, projected: Tensor, cache: Tensor, n_filled: Tensor, lengths: np.ndarray) -> Tensor:
         """The outputs for the real steps of whole sequences."""
@@ -51,8 +56,7 @@ class WindowAttention(nn.Module):
         table = torch.cat([cache.flatten(0, 1), entries])
         groups, positions = group_blocks(lengths, self.window)
         outputs = [
-            self._attend(_look_up(queries, steps), _look_up(table, rows), _look_up(n_filled, steps)).flatten(0, 1)
-            for steps, rows in groups
+            self._attend(_look_up(queries, steps), _look_up(table, rows), _look_up(n_filled, steps)) for steps, rows in groups
         ]
         return take(torch.cat(outputs), positions)
 
@@ -61,19 +65,21 @@ class WindowAttention(nn.Module):
         return _look_up(torch.cat([cache.flatten(0, 1), _split(projected)[1]]), final_entries(lengths, self.window))
 
     def _attend(self, queries: Tensor, entries: Tensor, n_filled: Tensor) -> Tensor:
-        """Attend from `B` blocks of `T` consecutive steps, `[B, T, H]`, to their entries `[B, window - 1 + T, 2 H]`."""
-        queries = queries.unflatten(2, (self.n_heads, -1)).permute(2, 0, 1, 3)
-        queries = queries.contiguous() * queries.shape[3] ** -0.5
+        """The outputs `[B * T, H]` of blocks of consecutive steps `[B, T, H]`, given entries `[B, window - 1 + T, 2 H]`."""
+        queries = self._scaled_heads(queries).permute(2, 0, 1, 3).contiguous()
         keys, values = entries.unflatten(2, (2, self.n_heads, -1)).permute(2, 3, 0, 1, 4).contiguous().unbind()
-        blocks = queries.shape[1:3]
+        weights = self._weights(queries.flatten(1, 2), _to_slots(queries @ keys.mT).flatten(1, 2), n_filled.flatten())
+        by_entry = _from_slots(weights.unflatten(1, n_filled.shape)) @ values
+        return (by_entry.flatten(1, 2) + weights @ self.slot_values.mT).transpose(0, 1).flatten(1)
 
-        by_slot = torch.baddbmm(self.slot_biases, queries.flatten(1, 2), self.slot_keys).unflatten(1, blocks)
-        is_empty = torch.arange(self.window, 0, -1, device=n_filled.device) > n_filled.unsqueeze(2)
-        scores = by_slot + _to_slots(queries @ keys.transpose(2, 3))
-        weights = scores.masked_fill(is_empty, -math.inf).softmax(3)
+    def _scaled_heads(self, queries: Tensor) -> Tensor:
+        return queries.unflatten(-1, (self.n_heads, -1)) * self.slot_keys.shape[1] ** -0.5
 
-        outputs = _from_slots(weights) @ values + (weights.flatten(1, 2) @ self.slot_values.mT).unflatten(1, blocks)
-        return outputs.permute(1, 2, 0, 3).flatten(2)
+    def _weights(self, queries: Tensor, matches: Tensor, n_filled: Tensor) -> Tensor:
+        """`[heads, N, window]`, from queries `[heads, N, head_size]` and their products with the keys in their windows."""
+        scores = torch.baddbmm(self.slot_biases, queries, self.slot_keys) + matches
+        is_empty = torch.arange(self.window, 0, -1, device=n_filled.device) > n_filled.unsqueeze(1)
+        return scores.masked_fill(is_empty, -math.inf).softmax(2)
 
 
 class Lane(NamedTuple):
@@ -114,14 +120,10 @@ def _to_slots(by_entry: Tensor) -> Tensor:
         . . g h i        g h i
     """
     n_steps, n_entries = by_entry.shape[-2:]
-    if n_steps == 1:
-        return by_entry
     return by_entry.flatten(-2).unfold(-1, n_entries - n_steps + 1, n_entries + 1)
 
 
 def _from_slots(by_slot: Tensor) -> Tensor:
     """The inverse of `_to_slots`, with zeros outside the windows."""
     n_steps = by_slot.shape[-2]
-    if n_steps == 1:
-        return by_slot
     return functional.pad(by_slot, (0, n_steps)).flatten(-2)[..., :-n_steps].unflatten(-1, (n_steps, -1))
