@@ -1,8 +1,10 @@
 """Fast recurrent agents for Stable-Baselines3."""
 
 from sb3_recurrent import envs
+from sb3_recurrent.algorithms.a2c import RecurrentA2C
 from sb3_recurrent.algorithms.base import RecurrentOnPolicyAlgorithm
 from sb3_recurrent.algorithms.ppo import RecurrentPPO
+from sb3_recurrent.algorithms.trpo import RecurrentTRPO
 from sb3_recurrent.analysis import probe_memory, trace
 from sb3_recurrent.batches import RNNStates
 from sb3_recurrent.deploy import Agent, export_onnx
@@ -20,10 +22,12 @@ __all__ = [
     "EvalCallback",
     "Memory",
     "RNNStates",
+    "RecurrentA2C",
     "RecurrentActorCriticPolicy",
     "RecurrentOnPolicyAlgorithm",
     "RecurrentPPO",
     "RecurrentRolloutBuffer",
+    "RecurrentTRPO",
     "StepSchedule",
     "WindowExtractor",
     "envs",

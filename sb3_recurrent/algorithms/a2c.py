@@ -1,0 +1,121 @@
+"""Advantage actor-critic (Mnih et al., 2016) with memory."""
+
+from typing import Any, TypeVar
+
+import torch
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
+
+from sb3_recurrent.algorithms.base import RecurrentOnPolicyAlgorithm
+from sb3_recurrent.rollouts import RecurrentRolloutBuffer
+
+SelfA2C = TypeVar("SelfA2C", bound="RecurrentA2C")
+
+
+class RecurrentA2C(RecurrentOnPolicyAlgorithm):
+    """A2C with a memory. It takes the arguments of SB3's `A2C`, in the same order and with the same defaults.
+
+    No gradient crosses more than `n_steps` steps, so raise it to the span that must be remembered. `ent_coef` may be a
+    schedule. The keyword-only arguments are those of `RecurrentOnPolicyAlgorithm`; `refresh_states` must stay off.
+    """
+
+    def __init__(
+        self,
+        policy: str | type[BasePolicy],
+        env: GymEnv | str | None,
+        learning_rate: float | Schedule = 7e-4,
+        n_steps: int = 5,
+        gamma: float = 0.99,
+        gae_lambda: float = 1.0,
+        ent_coef: float | Schedule = 0.0,
+        vf_coef: float = 0.5,
+        max_grad_norm: float = 0.5,
+        rms_prop_eps: float = 1e-5,
+        use_rms_prop: bool = True,
+        use_sde: bool = False,
+        sde_sample_freq: int = -1,
+        rollout_buffer_class: type[RecurrentRolloutBuffer] | None = None,
+        rollout_buffer_kwargs: dict[str, Any] | None = None,
+        normalize_advantage: bool = False,
+        stats_window_size: int = 100,
+        tensorboard_log: str | None = None,
+        policy_kwargs: dict[str, Any] | None = None,
+        verbose: int = 0,
+        seed: int | None = None,
+        device: torch.device | str = "auto",
+        _init_setup_model: bool = True,
+        *,
+        sequence_length: int | None = None,
+        refresh_states: bool = False,
+        normalize_value: bool = False,
+        critic_learning_rate: float | Schedule | None = None,
+        action_std: float | Schedule | None = None,
+    ) -> None:
+        self.rms_prop_eps = rms_prop_eps
+        self.use_rms_prop = use_rms_prop
+        self.normalize_advantage = normalize_advantage
+        super().__init__(
+            policy,
+            env,
+            learning_rate=learning_rate,
+            n_steps=n_steps,
+            gamma=gamma,
+            gae_lambda=gae_lambda,
+            ent_coef=ent_coef,
+            vf_coef=vf_coef,
+            max_grad_norm=max_grad_norm,
+            use_sde=use_sde,
+            sde_sample_freq=sde_sample_freq,
+            rollout_buffer_class=rollout_buffer_class,
+            rollout_buffer_kwargs=rollout_buffer_kwargs,
+            stats_window_size=stats_window_size,
+            tensorboard_log=tensorboard_log,
+            policy_kwargs=policy_kwargs,
+            verbose=verbose,
+            seed=seed,
+            device=device,
+            _init_setup_model=_init_setup_model,
+            sequence_length=sequence_length,
+            refresh_states=refresh_states,
+            normalize_value=normalize_value,
+            critic_learning_rate=critic_learning_rate,
+            action_std=action_std,
+        )
+
+    def update(self) -> None:
+        (batch,) = self._minibatches(batch_size=None)
+        values, log_prob, entropy = self.policy.evaluate_sequences(batch)
+        advantages = self._normalized(batch.advantages) if self.normalize_advantage else batch.advantages
+
+        policy_loss = -(advantages * log_prob).mean()
+        value_loss = self._value_loss(values, batch.returns)
+        entropy_loss = -entropy.mean()
+        loss = policy_loss + self.vf_coef * value_loss
+        if ent_coef := self._scheduled("ent_coef"):  # Without weight, the entropy is not worth a backward pass.
+            loss = loss + ent_coef * entropy_loss
+        self._optimize(loss)
+
+        self._n_updates += 1
+        self.logger.record("train/policy_loss", policy_loss.item())
+        self.logger.record("train/value_loss", value_loss.item())
+        self.logger.record("train/entropy_loss", entropy_loss.item())
+
+    def _setup_model(self) -> None:
+        if self.use_rms_prop and "optimizer_class" not in self.policy_kwargs:
+            settings = {"alpha": 0.99, "eps": float(self.rms_prop_eps)} | (self.policy_kwargs.get("optimizer_kwargs") or {})
+            self.policy_kwargs = self.policy_kwargs | {"optimizer_class": torch.optim.RMSprop, "optimizer_kwargs": settings}
+        super()._setup_model()
+        if self.refresh_states:
+            raise ValueError("`refresh_states` acts between epochs, and A2C has only one. Leave it out.")
+
+    def learn(
+        self: SelfA2C,
+        total_timesteps: int,
+        callback: MaybeCallback = None,
+        log_interval: int = 100,
+        tb_log_name: str = "RecurrentA2C",
+        reset_num_timesteps: bool = True,
+        progress_bar: bool = False,
+    ) -> SelfA2C:
+        """Train for `total_timesteps` steps, rounded up to whole rollouts."""
+        return super().learn(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)

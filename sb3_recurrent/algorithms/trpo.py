@@ -1,0 +1,217 @@
+"""Trust Region Policy Optimization (Schulman et al., 2015) with memory."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from sb3_contrib.common.utils import conjugate_gradient_solver
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
+from torch import Tensor, nn
+
+from sb3_recurrent.algorithms.base import RecurrentOnPolicyAlgorithm
+from sb3_recurrent.algorithms.cloning import _frozen
+from sb3_recurrent.batches import SequenceBatch
+from sb3_recurrent.policies import RecurrentActorCriticPolicy
+from sb3_recurrent.rollouts import RecurrentRolloutBuffer
+
+SelfTRPO = TypeVar("SelfTRPO", bound="RecurrentTRPO")
+
+
+def fisher_product(
+    policy: RecurrentActorCriticPolicy, parameters: Sequence[nn.Parameter], batch: SequenceBatch
+) -> Callable[[Tensor], Tensor]:
+    """`v -> F v`. The Fisher matrix `F` is the Hessian of `mean(KL(old || new))` where the new policy is the old one."""
+    with torch.no_grad():
+        old = policy.replay_actor(batch)
+    kl = old.kl_divergence(policy.replay_actor(batch, twice_differentiable=True)).mean()
+    kl_gradient = _flat_gradient(kl, parameters, create_graph=True)
+    return lambda vector: _flat_gradient(kl_gradient @ vector, parameters, retain_graph=True)
+
+
+class RecurrentTRPO(RecurrentOnPolicyAlgorithm):
+    """TRPO with a memory. It takes the arguments of sb3-contrib's `TRPO`, in the same order and with the same defaults.
+
+    `learning_rate`, `batch_size` and `n_critic_updates` concern the critic alone. `sub_sampling_factor=k` estimates the Fisher
+    matrix from sequences that hold one step in `k`; the gradient and the KL bound always use the whole rollout. The
+    keyword-only arguments are those of `RecurrentOnPolicyAlgorithm`; `critic_learning_rate` must stay `None`.
+    """
+
+    def __init__(
+        self,
+        policy: str | type[BasePolicy],
+        env: GymEnv | str | None,
+        learning_rate: float | Schedule = 1e-3,
+        n_steps: int = 2048,
+        batch_size: int | None = 128,
+        gamma: float = 0.99,
+        cg_max_steps: int = 15,
+        cg_damping: float = 0.1,
+        line_search_shrinking_factor: float = 0.8,
+        line_search_max_iter: int = 10,
+        n_critic_updates: int = 10,
+        gae_lambda: float = 0.95,
+        use_sde: bool = False,
+        sde_sample_freq: int = -1,
+        rollout_buffer_class: type[RecurrentRolloutBuffer] | None = None,
+        rollout_buffer_kwargs: dict[str, Any] | None = None,
+        normalize_advantage: bool = True,
+        target_kl: float = 0.01,
+        sub_sampling_factor: int = 1,
+        stats_window_size: int = 100,
+        tensorboard_log: str | None = None,
+        policy_kwargs: dict[str, Any] | None = None,
+        verbose: int = 0,
+        seed: int | None = None,
+        device: torch.device | str = "auto",
+        _init_setup_model: bool = True,
+        *,
+        sequence_length: int | None = None,
+        refresh_states: bool = False,
+        normalize_value: bool = False,
+        critic_learning_rate: None = None,
+        action_std: float | Schedule | None = None,
+    ) -> None:
+        self.batch_size = batch_size
+        self.cg_max_steps = cg_max_steps
+        self.cg_damping = cg_damping
+        self.line_search_shrinking_factor = line_search_shrinking_factor
+        self.line_search_max_iter = line_search_max_iter
+        self.n_critic_updates = n_critic_updates
+        self.normalize_advantage = normalize_advantage
+        self.target_kl = target_kl
+        self.sub_sampling_factor = sub_sampling_factor
+        super().__init__(
+            policy,
+            env,
+            learning_rate=learning_rate,
+            n_steps=n_steps,
+            gamma=gamma,
+            gae_lambda=gae_lambda,
+            ent_coef=0.0,
+            vf_coef=0.0,
+            max_grad_norm=math.inf,
+            use_sde=use_sde,
+            sde_sample_freq=sde_sample_freq,
+            rollout_buffer_class=rollout_buffer_class,
+            rollout_buffer_kwargs=rollout_buffer_kwargs,
+            stats_window_size=stats_window_size,
+            tensorboard_log=tensorboard_log,
+            policy_kwargs=policy_kwargs,
+            verbose=verbose,
+            seed=seed,
+            device=device,
+            _init_setup_model=_init_setup_model,
+            sequence_length=sequence_length,
+            refresh_states=refresh_states,
+            normalize_value=normalize_value,
+            critic_learning_rate=critic_learning_rate,
+            action_std=action_std,
+        )
+
+    def update(self) -> None:
+        critic = set(self.policy.critic_parameters())
+        actor = [parameter for parameter in self.policy.parameters() if parameter.requires_grad and parameter not in critic]
+        # The bound is on the policy that acts: one without dropout, whose BatchNorm statistics stand still.
+        for module in self.policy.children():
+            module.train(critic.issuperset(module.parameters()) and any(True for _ in module.parameters()))
+        self._update_actor(actor)
+        with _frozen(actor):
+            self._update_critic()
+        self._n_updates += 1
+
+    def _update_actor(self, actor: list[nn.Parameter]) -> None:
+        (batch,) = self._minibatches(batch_size=None)
+        advantages = self._normalized(batch.advantages) if self.normalize_advantage else batch.advantages
+        with torch.no_grad():
+            old = self.policy.replay_actor(batch)
+
+        def objective_and_kl() -> Tensor:
+            new = self.policy.replay_actor(batch)
+            ratio = (new.log_prob(batch.actions) - batch.old_log_prob).exp()
+            return torch.stack([(ratio * advantages).mean(), old.kl_divergence(new).mean()])
+
+        with torch.backends.cudnn.flags(enabled=False):  # Its recurrences have no gradient in evaluation mode.
+            objective = objective_and_kl()[0]
+            gradient = _flat_gradient(objective, actor)
+        if not gradient.isfinite().all():
+            raise self._non_finite_error(objective.item())
+        accepted = self._line_search(actor, self._full_step(actor, gradient), objective.item(), objective_and_kl)
+
+        new_objective, kl = accepted or (objective.item(), 0.0)
+        self.logger.record("train/policy_objective", new_objective)
+        self.logger.record("train/kl_divergence_loss", kl)
+        self.logger.record("train/is_line_search_success", float(accepted is not None))
+
+    def _full_step(self, actor: list[nn.Parameter], gradient: Tensor) -> Tensor:
+        """The step `s` along `F^-1 g` whose KL, to second order `s F s / 2`, is `target_kl`."""
+        sample = next(self._minibatches(math.ceil(self.n_steps * self.n_envs / self.sub_sampling_factor)))
+        product = fisher_product(self.policy, actor, sample)
+
+        def damped_product(vector: Tensor) -> Tensor:
+            return product(vector) + self.cg_damping * vector
+
+        direction = conjugate_gradient_solver(damped_product, gradient, max_iter=self.cg_max_steps)
+        return direction * (2 * self.target_kl / (direction @ damped_product(direction))).sqrt()
+
+    @torch.no_grad()
+    def _line_search(
+        self, actor: list[nn.Parameter], step: Tensor, old_objective: float, objective_and_kl: Callable[[], Tensor]
+    ) -> tuple[float, float] | None:
+        """Shrink `step` until it improves the objective within the bound, and return both figures; or take no step."""
+        start = kept = torch.cat([parameter.flatten() for parameter in actor])
+        try:
+            for attempt in range(self.line_search_max_iter):
+                candidate = start + self.line_search_shrinking_factor**attempt * step
+                _assign(actor, candidate)
+                objective, kl = objective_and_kl().tolist()
+                if kl < self.target_kl and objective > old_objective:
+                    kept = candidate
+                    return objective, kl
+            return None
+        finally:
+            _assign(actor, kept)
+
+    def _update_critic(self) -> None:
+        losses = []
+        for epoch in range(self.n_critic_updates):
+            for batch in self._minibatches(self.batch_size, epoch):
+                loss = self._value_loss(self.policy.replay_critic(batch), batch.returns)
+                self._optimize(loss)
+                losses.append(loss.item())
+        self.logger.record("train/value_loss", np.mean(losses))
+
+    def _setup_model(self) -> None:
+        if self.critic_learning_rate is not None:
+            raise ValueError("In TRPO `learning_rate` is the critic's already. Give that instead of `critic_learning_rate`.")
+        super()._setup_model()
+        if self.policy._options.critic == "shared":
+            raise ValueError(
+                "With `critic_memory='shared'` the critic's loss would move the actor out of its trust region. "
+                "Use `critic_memory='detached'`, which shares the memory without training it."
+            )
+
+    def learn(
+        self: SelfTRPO,
+        total_timesteps: int,
+        callback: MaybeCallback = None,
+        log_interval: int = 1,
+        tb_log_name: str = "RecurrentTRPO",
+        reset_num_timesteps: bool = True,
+        progress_bar: bool = False,
+    ) -> SelfTRPO:
+        """Train for `total_timesteps` steps, rounded up to whole rollouts."""
+        return super().learn(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)
+
+
+def _flat_gradient(output: Tensor, parameters: Sequence[nn.Parameter], **options: Any) -> Tensor:
+    gradients = torch.autograd.grad(output, parameters, materialize_grads=True, **options)
+    return torch.cat([gradient.flatten() for gradient in gradients])
+
+
+def _assign(parameters: Sequence[nn.Parameter], vector: Tensor) -> None:
+    """In place, unlike torch's `vector_to_parameters`: cuDNN and the compiled code rely on where the weights lie."""
+    for parameter, values in zip(parameters, vector.split([parameter.numel() for parameter in parameters]), strict=True):
+        parameter.copy_(values.view_as(parameter))
