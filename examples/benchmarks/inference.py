@@ -25,7 +25,7 @@ def steppers(hidden_size: int, folder: Path) -> dict[str, Callable[[], Any]]:
     model = RecurrentPPO.load(folder / "peer.zip", device="cpu")
     export_onnx(model, folder / "agent.onnx")
     agent, exported = Agent(model), OnnxAgent(str(folder / "agent.onnx"))
-    obs, start = np.float32([[0.1, -0.02]]), np.array([False])
+    obs, start = np.array([[0.1, -0.02]], np.float32), np.array([False])
     _, state = peer.predict(obs)
     return {
         "sb3-contrib predict": lambda: peer.predict(obs, state, start, deterministic=True),

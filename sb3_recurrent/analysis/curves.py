@@ -91,7 +91,7 @@ def _check_nesting(runs: Any) -> None:
     def is_filled(value: Any, kind: Any) -> bool:
         return isinstance(value, kind) and not isinstance(value, str) and len(value) > 0
 
-    panels = runs.values() if is_filled(runs, Mapping) else [None]
+    panels: Any = runs.values() if is_filled(runs, Mapping) else [None]
     if not all(
         is_filled(curves, Mapping) and all(is_filled(seeds, Sequence) for seeds in curves.values()) for curves in panels
     ):
@@ -110,7 +110,9 @@ def _episodes(folder: Path, quantity: _Quantity, x_axis: str, window: int) -> tu
     if quantity.monitor_column not in episodes:
         raise ValueError(f"{folder} has no {quantity.label}. Give `Monitor` `info_keywords=('{quantity.monitor_column}',)`.")
     x = {"steps": episodes["l"].cumsum(), "episodes": np.arange(1, len(episodes) + 1), "time": episodes["t"] / 60}[x_axis]
-    return np.asarray(x), episodes[quantity.monitor_column].astype(float).rolling(window, min_periods=1).mean().to_numpy()
+    y = episodes[quantity.monitor_column].astype(float).rolling(window, min_periods=1).mean()
+    first = min(window - 1, len(y) // 20)  # A mean of the very first episodes is only noise.
+    return np.asarray(x)[first:], y.to_numpy()[first:]
 
 
 def _evaluations(folder: Path, quantity: _Quantity) -> tuple[np.ndarray, np.ndarray]:

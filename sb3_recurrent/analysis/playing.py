@@ -52,7 +52,7 @@ class Player:
 
 @contextmanager
 def playing(model: Any, env: gym.Env | VecEnv | str, deterministic: bool, n_copies: int = 1) -> Iterator[Player]:
-    """A player in `env`, or in `n_copies` of it if it is an id. Meanwhile `VecNormalize` is frozen and leaves rewards alone."""
+    """A player in `env`, or in `n_copies` of it if it is an id. `VecNormalize` is frozen and leaves rewards alone."""
     policy = policy_of(model)
     with ExitStack() as stack:
         if isinstance(env_id := env, str):

@@ -58,7 +58,7 @@ class MemoryProbe:
         return f"The agent uses its memory: its last {self.horizon} step(s) are enough."
 
     def plot(self, path: str | os.PathLike | None = None) -> Any:
-        """Draw return against `k`, with two standard errors. Returns the matplotlib figure, and saves it if `path` is given."""
+        """Draw return against `k`, with two standard errors. Returns the matplotlib figure, saved to `path` if given."""
         figure, (panel,) = new_panels(1, 1, (6.4, 3.8))
         ks = sorted(self.returns)
         full, margin = self.full_returns.mean(), 2 * _standard_error(self.full_returns)
@@ -89,7 +89,7 @@ def probe_memory(
     Args:
         model: A trained model.
         env: An environment, its id, or a `VecEnv`. The last two play episodes side by side, which is much faster.
-        horizons: The values of `k`, to which 0 is added. `None` doubles `k` until it is enough, then looks for the exact value.
+        horizons: The values of `k`, to which 0 is added. `None` doubles `k` until it is enough, then bisects.
         n_episodes: Independent episodes for each `k`.
         deterministic: As in `predict`.
         seed: Episode `i` starts from `seed + i`.

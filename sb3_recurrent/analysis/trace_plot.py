@@ -46,7 +46,8 @@ def _series(panel: Any, values: np.ndarray) -> None:
     columns = values.reshape(len(values), -1)
     if columns.shape[1] > _MOST_LINES:
         return _heat_map(panel, columns.T)
-    lines = panel.step(np.arange(len(columns)), columns, where="mid", linewidth=1.2)
+    edges = np.arange(len(columns) + 1) - 0.5
+    lines = panel.plot(edges.repeat(2)[1:-1], columns.repeat(2, axis=0), linewidth=1.2)  # Level across each step.
     if columns.dtype.kind in "iub":
         panel.locator_params(axis="y", integer=True, nbins=4)
     if len(lines) > 1:

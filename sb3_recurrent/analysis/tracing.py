@@ -35,7 +35,7 @@ class Trace:
     """What each action earned, before any `VecNormalize`."""
     episode_starts: np.ndarray
     states: tuple[np.ndarray, ...]
-    """The actor's state after reading each observation, without the batch axis. For an LSTM: `h` and `c`, `[T, layers, size]`."""
+    """The actor's state after reading each observation, without the batch axis: `[T, layers, size]` for an LSTM."""
 
     def __len__(self) -> int:
         return len(self.rewards)
@@ -56,7 +56,7 @@ def trace(
 ) -> Trace:
     """Play `n_episodes` in a row and record every step. Of a `VecEnv`, the first environment is recorded."""
     n_episodes, max_steps = count("n_episodes", n_episodes), count("max_steps", max_steps)
-    steps = []
+    steps: list[dict[str, Any]] = []
     with playing(model, env, deterministic) as player:
         policy, n_envs = player.policy, player.env.num_envs
         obs, starts = player.reset(seed), np.ones(n_envs, dtype=bool)

@@ -52,7 +52,7 @@ def _parser() -> Parser:
         prog=PROGRAM,
         usage=f"{PROGRAM} [--traceback] COMMAND [OPTIONS]",
         description=f"Train, understand and deploy agents with memory.\n\ncommands:\n{commands}",
-        epilog=f"`{PROGRAM} COMMAND --help` lists a command's options. To begin:\n  {PROGRAM} train --env CartPoleHiddenVelocity-v0",
+        epilog=f"`{PROGRAM} COMMAND --help` lists a command's options. To begin:\n  {PROGRAM} train --env CueRecall-v0",
     )
     parser.add_argument("--version", action="version", version=f"{PROGRAM} {__version__}")
     parser.add_argument("--traceback", action="store_true", help="show where an error arose, instead of one line")

@@ -1,6 +1,7 @@
 """What the commands' parsers share."""
 
 import argparse
+import inspect
 from typing import Any, NoReturn
 
 from sb3_recurrent import checks
@@ -39,6 +40,8 @@ class KeyValues(argparse.Action):
                 pairs[key] = eval(text, dict(vars(rl_zoo3.utils)))
             except (NameError, SyntaxError, AttributeError):
                 pairs[key] = {"true": True, "false": False}.get(text, text)
+            if self.dest == "hyperparams" and inspect.isfunction(pairs[key]):
+                pairs[key] = text  # The run's YAML files could not hold a lambda. The entry evaluates it.
         setattr(namespace, self.dest, pairs)
 
 

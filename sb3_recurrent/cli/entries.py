@@ -52,7 +52,7 @@ class Entry:
             raise ValueError(f"{self.places[culprit]}: {error}") from error
 
     def _key_named_in(self, message: str) -> str | None:
-        for name in re.findall(r"`(\w+)", message):
+        for name in re.findall(r"[`'](\w+)", message):
             if name in self.places:
                 return name
             for key, value in self.values.items():

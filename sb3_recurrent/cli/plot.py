@@ -61,7 +61,8 @@ def main(argv: Sequence[str]) -> None:
 
 
 def _find_curves(folders: list[Path], envs: list[str] | None, evaluations: bool) -> dict[_Curve, list[Path]]:
-    pattern, runs = "evaluations.npz" if evaluations else "*monitor.csv", {}
+    pattern = "evaluations.npz" if evaluations else "*monitor.csv"
+    runs: dict[Path, bool] = {}
     for folder in folders:
         if not (files := sorted(folder.rglob(pattern))):
             raise FileNotFoundError(f"Found no run, that is no `{pattern}`, under {folder}.")
@@ -95,7 +96,7 @@ def _flattened(values: dict[str, Any]) -> list[tuple[str, str]]:
     for key, value in values.items():
         if isinstance(value, dict):
             pairs += _flattened(value)
-        elif value not in (None, ""):
+        elif value is not None and str(value):
             pairs.append((key, " ".join(str(value).split())))
     return pairs
 

@@ -4,19 +4,25 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-import sb3_recurrent
+from sb3_recurrent.algorithms.a2c import RecurrentA2C
+from sb3_recurrent.algorithms.base import RecurrentOnPolicyAlgorithm
+from sb3_recurrent.algorithms.ppo import RecurrentPPO
+from sb3_recurrent.algorithms.trpo import RecurrentTRPO
 from sb3_recurrent.cli import search
+from sb3_recurrent.evaluation import EvalCallback
 from sb3_recurrent.extras import require
 
 
 class _Algorithm(NamedTuple):
-    model_class: type[sb3_recurrent.RecurrentOnPolicyAlgorithm]
+    model_class: type[RecurrentOnPolicyAlgorithm]
     search_space: Callable[[Any], None]
 
 
 DEFAULT_ALGORITHM = "ppo_lstm"
 ALGORITHMS = {
-    "ppo_lstm": _Algorithm(sb3_recurrent.RecurrentPPO, search.ppo_space),
+    "ppo_lstm": _Algorithm(RecurrentPPO, search.ppo_space),
+    "a2c_lstm": _Algorithm(RecurrentA2C, search.a2c_space),
+    "trpo_lstm": _Algorithm(RecurrentTRPO, search.trpo_space),
 }
 """Each also has a file `hyperparams/NAME.yml`."""
 
@@ -31,7 +37,7 @@ def register() -> None:
         hyperparams_opt.HYPERPARAMS_SAMPLER[name] = partial(search.sample, algorithm.search_space)
         hyperparams_opt.HYPERPARAMS_CONVERTER[name] = search.to_arguments
 
-    class TrialEvalCallback(callbacks.TrialEvalCallback, sb3_recurrent.EvalCallback):
+    class TrialEvalCallback(callbacks.TrialEvalCallback, EvalCallback):
         pass
 
-    vars(exp_manager).update(EvalCallback=sb3_recurrent.EvalCallback, TrialEvalCallback=TrialEvalCallback)
+    vars(exp_manager).update(EvalCallback=EvalCallback, TrialEvalCallback=TrialEvalCallback)

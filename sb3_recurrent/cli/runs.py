@@ -30,11 +30,15 @@ class Settings:
 
     @classmethod
     def of(cls, folder: Path) -> "Settings":
-        if (flags_file := next(folder.glob("*/args.yml"), None)) is None:
+        flags_file = next((file for file in folder.glob("*/args.yml") if file.with_name("config.yml").is_file()), None)
+        if flags_file is None:
             return cls({}, {})
         zoo, yaml = require("rl_zoo3", "zoo"), require("yaml", "zoo")
-        flags = yaml.unsafe_load(flags_file.read_text())  # As the zoo reads it: it holds Python objects.
-        return cls(dict(flags), dict(zoo.get_saved_hyperparams(str(flags_file.parent))[0]))
+        try:
+            flags = yaml.unsafe_load(flags_file.read_text())  # As the zoo reads it: it holds Python objects.
+            return cls(dict(flags), dict(zoo.get_saved_hyperparams(str(flags_file.parent))[0]))
+        except (yaml.YAMLError, TypeError, AttributeError, NameError) as error:
+            raise ValueError(f"The run's settings in {flags_file.parent} cannot be read: {error}") from error
 
     @property
     def env_kwargs(self) -> dict[str, Any]:

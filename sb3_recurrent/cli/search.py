@@ -50,9 +50,9 @@ def sample(space: Callable[[Any], None], trial: Any, *_: Any) -> dict[str, Any]:
     return arguments
 
 
-def to_arguments(drawn: dict[str, Any]) -> dict[str, Any]:
+def to_arguments(sampled_params: dict[str, Any]) -> dict[str, Any]:
     arguments = {}
-    for name, value in drawn.items():
+    for name, value in sampled_params.items():
         if name.endswith("_pow"):
             arguments[name.removesuffix("_pow")] = 2**value
         elif name.startswith("one_minus_"):

@@ -1,6 +1,6 @@
 """Which `VecNormalize` statistics belong to which of a run's models.
 
-The zoo keeps one file, which the final model's statistics overwrite. We also keep one beside each checkpoint and the best model.
+The zoo keeps one file, which the final model's statistics overwrite. We add one for each checkpoint and the best model.
 """
 
 import re

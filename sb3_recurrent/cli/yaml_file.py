@@ -58,9 +58,6 @@ _Loader.add_constructor("tag:yaml.org,2002:map", _section)
 def read_yaml(path: Path) -> Any:
     text = _decode(path.read_bytes())
     lines = text.split("\n")
-    for number, line in enumerate(lines, start=1):
-        if re.match(r" *[\xa0\u3000]\s*[^\s#]", line):  # YAML would take it for part of the key, and nest wrongly.
-            raise ValueError(f"{path}, line {number}: the indentation has a non-breaking or wide space. Use plain spaces.")
     try:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
@@ -81,5 +78,6 @@ def _decode(data: bytes) -> str:
         text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
     except UnicodeDecodeError:
         text = data.decode("cp1252", errors="replace")
+    text = re.sub(r"\r\n?", "\n", text).replace("\xa0", " ")  # Text copied from a web page has no-break spaces.
     # Tabs that end a line or come before a comment mean nothing, but PyYAML refuses them.
-    return re.sub(r"[ \t]+(?=#|$)", lambda gap: " " * len(gap[0]), re.sub(r"\r\n?", "\n", text), flags=re.MULTILINE)
+    return re.sub(r"[ \t]+(?=#|$)", lambda gap: " " * len(gap[0]), text, flags=re.MULTILINE)

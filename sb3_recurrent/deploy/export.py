@@ -19,6 +19,7 @@ from sb3_recurrent.algorithms.base import RecurrentOnPolicyAlgorithm
 from sb3_recurrent.deploy.models import critic_only_keys, evaluation_mode, had_normalized_observations, policy_of
 from sb3_recurrent.deploy.normalization import Normalization, Statistics
 from sb3_recurrent.extras import require
+from sb3_recurrent.files import write_file
 from sb3_recurrent.memory import State
 from sb3_recurrent.memory.base import reset_where
 
@@ -43,6 +44,8 @@ def export_onnx(
     """
     require("onnx", "onnx")
     require("onnxscript", "onnx")
+    if Path(path).is_dir():
+        raise IsADirectoryError(f"{path} is a folder. Give the path of the file to write, such as {Path(path, 'agent.onnx')}.")
     step = _ActorStep(model, Normalization(model, vec_normalize), channels_last)
     with evaluation_mode(step.policy), torch.no_grad(), _exporter_quietened():
         inputs = obs, state, _, masks = step.example_inputs()
@@ -53,8 +56,7 @@ def export_onnx(
         )
     _name_values(program.model.graph, *step.ports())
     program.model.metadata_props["initial_state"] = json.dumps([_compact(part) for part in step.initial])
-    Path(path).parent.mkdir(parents=True, exist_ok=True)
-    Path(path).write_bytes(program.model_proto.SerializeToString())
+    write_file(path, program.model_proto.SerializeToString())
 
 
 class _ActorStep(nn.Module):

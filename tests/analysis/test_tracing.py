@@ -43,7 +43,7 @@ def test_mixed_masked_actions_and_images_are_recorded_and_drawn(tmp_path):
     assert ((steps.probabilities[:, :3] == 0).sum(axis=1) == 1).all()
     figure = steps.plot(tmp_path / "trace.png")
     panels = {panel.get_ylabel(): panel for panel in figure.axes}
-    np.testing.assert_array_equal(panels["value"].lines[0].get_ydata(), steps.values)
+    np.testing.assert_array_equal(panels["value"].lines[0].get_ydata()[::2], steps.values)
     assert {"observation\n0", "action\nc", "probability\nof each option", "reward", "state 1"} <= panels.keys()
     assert (tmp_path / "trace.png").read_bytes().startswith(b"\x89PNG")
 

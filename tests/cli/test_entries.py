@@ -41,7 +41,7 @@ def test_a_file_saved_or_spelt_otherwise_gives_the_same_run(command):
         CLEAN.encode(),
         CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
-        CLEAN.encode("cp1252"),
+        CLEAN.replace(" ", "\xa0").encode("cp1252"),
         CLEAN.replace("0.0003", "3e-4").replace("100", "1e2").replace("10", "1e1").encode(),
         CLEAN.replace("0.0003", '"3e-4"').replace("10\n", "'10'\n").replace("[10]", "['10']").replace(": 2", ': "2"').encode(),
         CLEAN.replace("true", '"True"').replace("10\n", "010\t# Not octal.\n").replace("n_envs: 2", "n_envs: 2.0").encode(),
@@ -64,7 +64,8 @@ def test_a_file_saved_or_spelt_otherwise_gives_the_same_run(command):
     ("old", "new", "message"),
     [
         ("  n_envs", "\tn_envs", "bad.yml, line 5: YAML does not allow a tab"),
-        ("  n_envs", "\xa0\xa0n_envs", "line 5: the indentation has a non-breaking"),
+        ("MlpLstm", "MLPLSTM", "bad.yml, line 3: "),
+        ("delay", "dealy", "line 10: CueRecall.__init__() got an unexpected keyword argument 'dealy'"),
         (CLEAN, "# Nothing.\n", "bad.yml is empty"),
         (CLEAN, "- a list", "bad.yml is not a table"),
         (CLEAN, "CueRecall-v0:\n", "line 1: `CueRecall-v0` needs lines"),

@@ -104,3 +104,9 @@ def test_runs_that_start_together_get_folders_of_their_own(command, monkeypatch)
     command(f"{TRAIN} --env CueRecall-v0")
     command(f"{TRAIN} --env CueRecall-v0")
     assert sorted(path.parent.name for path in Path().glob("logs/*/*/*.zip")) == ["CueRecall-v0_1", "CueRecall-v0_2"]
+
+
+def test_a_run_with_a_lambda_on_the_command_line_can_be_opened(command):
+    command(f"{TRAIN} --env CueRecall-v0 --hyperparams", "ent_coef:lambda remaining: remaining / 4")
+    assert RecurrentPPO.load("logs/ppo_lstm/CueRecall-v0_1/CueRecall-v0.zip").ent_coef(1) == 0.25
+    assert "Mean reward" in command("enjoy --env CueRecall-v0 --no-render -n 20")

@@ -93,6 +93,7 @@ def test_nested_observations_mixed_actions_masks_and_offsets(path):
     kwargs = {"observation_space": observation_space, "action_space": action_space, "n_options": 12}
     model = lively_model(MaskedNoise(**kwargs), "MultiInputLstmPolicy", critic_only_keys=["secret"]).learn(1)
     export_onnx(model, path)
+    assert model.policy.training, "the export left the policy in another mode"
     names = {"arm/0": "arm/0", "arm/1": "arm/1", "cat": "cat", "obs/episode_start": "episode_start"}
     assert [port.name for port in open_session(path).get_inputs()] == [
         *names,
@@ -104,7 +105,6 @@ def test_nested_observations_mixed_actions_masks_and_offsets(path):
     assert_plays_like_predict(
         path, model, vec_env(2, MaskedNoise, **kwargs), lambda obs: {n: obs[k] for n, k in names.items()}
     )
-    assert model.policy.training, "the export left the policy in another mode"
     contents = path.read_bytes()
     assert b"value_net" not in contents and b"critic" not in contents and b"site-packages" not in contents
 

@@ -13,3 +13,46 @@ CartPoleHiddenVelocity-v0:
   learning_rate: lin_0.001
   clip_range: lin_0.2
   policy_kwargs: "dict(memory_kwargs=dict(hidden_size=64), net_arch=[64], activation_fn=nn.ReLU, ortho_init=False)"
+
+PendulumHiddenVelocity-v0:
+  policy: MlpLstmPolicy
+  n_timesteps: !!float 1.5e5
+  normalize: true
+  n_envs: 16
+  n_steps: 128
+  batch_size: 256
+  sequence_length: 16
+  gamma: 0.9
+  learning_rate: lin_0.003
+  use_sde: true
+  sde_sample_freq: 4
+  policy_kwargs: "dict(memory_kwargs=dict(hidden_size=64, init='torch'), net_arch=[64], activation_fn=nn.ReLU, ortho_init=False)"
+
+PassiveTMaze-v0:
+  policy: MlpLstmPolicy
+  n_timesteps: !!float 1e5
+  n_envs: 16
+  n_steps: 64
+  batch_size: 256
+  n_epochs: 4
+  learning_rate: lin_0.003
+  ent_coef: lin_0.02
+  policy_kwargs: "dict(memory_kwargs=dict(hidden_size=64), net_arch=[64])"
+
+# An episode is a trial of 50 pulls, for which the best return is 14.15.
+TwoArmedBandit-v0:
+  policy: MlpLstmPolicy
+  n_timesteps: !!float 3e5
+  env_wrapper:
+    - sb3_recurrent.envs.Trials:
+        n_episodes: 50
+    - sb3_recurrent.envs.PreviousActionReward
+  n_envs: 32
+  n_steps: 50
+  batch_size: 400
+  n_epochs: 4
+  gamma: 0.9
+  gae_lambda: 0.5
+  learning_rate: lin_0.003
+  ent_coef: lin_0.02
+  policy_kwargs: "dict(memory_kwargs=dict(hidden_size=32), net_arch=[32])"
