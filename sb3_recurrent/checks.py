@@ -66,5 +66,6 @@ def known_names(what: str, names: Iterable[str], known: Collection[str]) -> None
 
 
 def suggestion(misspelt: Any, known: Collection[str]) -> str:
-    matches = difflib.get_close_matches(str(misspelt), list(known), n=1)
-    return f" Did you mean `{matches[0]}`?" if matches else ""
+    by_lower_case = {name.lower(): name for name in known}
+    matches = difflib.get_close_matches(str(misspelt).lower(), list(by_lower_case), n=1)
+    return f" Did you mean `{by_lower_case[matches[0]]}`?" if matches else ""

@@ -22,7 +22,7 @@ from sb3_recurrent.envs.nested import is_nested
 from sb3_recurrent.policies import RecurrentActorCriticPolicy
 from sb3_recurrent.policies.actions import ActionAdapter
 from sb3_recurrent.policies.masks import offers_masks
-from sb3_recurrent.policies.observations import flat_space
+from sb3_recurrent.policies.observations import ObservationAdapter, flat_space
 from sb3_recurrent.policies.selection import POLICY_NAMES, refuse_ignored_changes, resolve_policy_class
 from sb3_recurrent.rollouts import RecurrentRolloutBuffer
 
@@ -64,7 +64,9 @@ class RecurrentOnPolicyAlgorithm(UpdatingAlgorithm, CloningAlgorithm):
         verbose = verbose if isinstance(verbose, int) else count("verbose", verbose, low=0)
         env = None if env is None else make_env(env, verbose)
         if env is not None:
-            ActionAdapter(env.action_space)  # It explains what SB3 would only assert.
+            # The adapters explain the spaces that SB3 would only trip over.
+            ObservationAdapter(env.observation_space)
+            ActionAdapter(env.action_space)
         policy_class = resolve_policy_class(policy, self.policy_aliases)
         super().__init__(policy_class, env, use_sde=False, verbose=verbose, _init_setup_model=False, **kwargs)
         if env is not None and is_nested(env.observation_space):
@@ -87,10 +89,15 @@ class RecurrentOnPolicyAlgorithm(UpdatingAlgorithm, CloningAlgorithm):
     def train(self) -> None:
         """One `update`, with what every algorithm does around it."""
         buffer, policy = self.rollout_buffer, self.policy
+        if not np.isfinite(buffer.returns).all():
+            raise self._non_finite_error(loss=0.0)
         self._update_learning_rate(policy.optimizer)
         if policy.value_scale is not None:
             policy.value_scale.update(
-                float(buffer.returns.mean()), float(buffer.returns.var()), buffer.returns.size, policy.value_net
+                float(buffer.returns.mean(dtype=float)),
+                float(buffer.returns.var(dtype=float)),
+                buffer.returns.size,
+                policy.value_net,
             )
             self.logger.record("train/return_mean", policy.value_scale.mean.item())
             self.logger.record("train/return_std", policy.value_scale.std.item())

@@ -117,8 +117,8 @@ class RecurrentPPO(RecurrentOnPolicyAlgorithm):
         )
 
     def update(self) -> None:
-        clip_range, ent_coef = self._scheduled("clip_range"), self._scheduled("ent_coef")
-        clip_range_vf = None if self.clip_range_vf is None else self._scheduled("clip_range_vf")
+        clip_range, ent_coef = self._scheduled("clip_range", low=0), self._scheduled("ent_coef")
+        clip_range_vf = None if self.clip_range_vf is None else self._scheduled("clip_range_vf", low=0)
         history = []
         for epoch, batch in self._epochs():
             values, log_prob, entropy = self.policy.evaluate_sequences(batch)

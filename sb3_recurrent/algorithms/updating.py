@@ -92,10 +92,8 @@ class UpdatingAlgorithm(SavableAlgorithm):
         return True
 
     def _non_finite_error(self, loss: float) -> ValueError:
-        buffer = self.rollout_buffer
-        culprits = [
-            f"the rollout's `{name}`" for name in ("rewards", "values") if not np.isfinite(getattr(buffer, name)).all()
-        ]
+        fields = {name: getattr(self.rollout_buffer, name) for name in ("rewards", "values", "returns")}
+        culprits = [f"the rollout's `{name}`" for name, field in fields.items() if not np.isfinite(field).all()]
         if not math.isfinite(loss):
             culprits.append(f"the loss ({loss})")
         gradients = {name: weight.grad for name, weight in self.policy.named_parameters() if weight.grad is not None}

@@ -90,7 +90,7 @@ class StackedMemory(Memory):
 def check_width(x: Tensor | np.ndarray, input_size: int) -> None:
     if x.shape[1:] != (input_size,):
         raise ValueError(
-            f"The memory takes [N, {input_size}] but got {list(x.shape)}. A feature extractor must return `features_dim` columns."
+            f"The memory takes [N, {input_size}] but got {list(x.shape)}. An extractor must return `features_dim` columns."
         )
 
 

@@ -1,6 +1,8 @@
 """Building the policy's modules: extractor, memories and heads."""
 
 import inspect
+import itertools
+import math
 from typing import Any, ClassVar
 
 import torch
@@ -17,6 +19,7 @@ from stable_baselines3.common.torch_layers import (
 from stable_baselines3.common.type_aliases import Schedule
 from torch import nn
 
+from sb3_recurrent.capacity import require_capacity
 from sb3_recurrent.checks import count, flag, known_names, number, suggestion
 from sb3_recurrent.memory import Memory
 from sb3_recurrent.policies.actions import ActionAdapter
@@ -25,6 +28,7 @@ from sb3_recurrent.policies.options import CONTRIB_OPTIONS, MEMORY_OPTIONS, Memo
 from sb3_recurrent.policies.value_scale import ValueScale
 
 _SB3_OPTIONS = tuple(inspect.signature(ActorCriticPolicy.__init__).parameters)[4:]
+_SMALLEST_IMAGE = 36
 _SB3_FLAGS = ("ortho_init", "full_std", "use_expln", "squash_output", "share_features_extractor", "normalize_images")
 
 
@@ -63,6 +67,8 @@ class PolicyModules(ActorCriticPolicy):
         self.observation_adapter, self.action_adapter = observations, actions
         self.value_scale = ValueScale() if normalize_value else None
         self.requires_masks = requires_masks
+        if self.use_sde:
+            self.reset_noise()  # SB3's first draw is part of a graph, which would keep the policy from being copied.
 
     def make_features_extractor(self) -> BaseFeaturesExtractor:
         # SB3 makes the actor's first, then the critic's if it has its own.
@@ -146,7 +152,10 @@ def _checked_net_arch(net_arch: Any) -> list[int] | dict[str, Any]:
         return {head: _checked_net_arch(widths) for head, widths in net_arch.items()}
     if not isinstance(net_arch, list | tuple):
         raise TypeError(f"`net_arch` must be a list of widths or `dict(pi=[...], vf=[...])`, got {net_arch!r}.")
-    return [count("net_arch", width) for width in net_arch]
+    widths = [count("net_arch", width) for width in net_arch]
+    n_weights = sum(map(math.prod, itertools.pairwise([1, *widths])))
+    require_capacity(16 * n_weights, torch.device("cpu"), "A head's weights, gradients and moments", "Narrow `net_arch`.")
+    return widths
 
 
 def _check_spaces(
@@ -167,6 +176,12 @@ def _check_spaces(
             f"`CnnLstmPolicy` needs uint8 images from 0 to 255, got {space}. Use `MlpLstmPolicy`, or for scaled images with "
             "the channels first pass `policy_kwargs=dict(normalize_images=False)`."
         )
+    for image in (part.space for part in observations.parts.values()) if extractor in (NatureCNN, CombinedExtractor) else ():
+        if is_image_space(image, normalized_image=bool(is_normalized)) and min((image.shape or ())[1:]) < _SMALLEST_IMAGE:
+            raise ValueError(
+                f"SB3's NatureCNN needs images of at least {_SMALLEST_IMAGE} pixels a side, got {image}. Flatten the "
+                "observation and use `MlpLstmPolicy`, or pass a smaller network as `features_extractor_class`."
+            )
     if kwargs.get("use_sde") and not isinstance(actions.space, spaces.Box):
         raise ValueError(f"`use_sde=True` needs a Box action space, got {actions.space}.")
     keys = list(observations.parts) if observations.is_dict else []

@@ -1,5 +1,6 @@
 """The public policies: `predict`, and sb3-contrib's methods as thin adapters."""
 
+import math
 from collections.abc import Sequence
 from functools import cached_property, partial
 from typing import Any, TypeVar, cast
@@ -65,12 +66,13 @@ class RecurrentActorCriticPolicy(PolicyNetwork):
         masks = self._given_masks(action_masks, n_envs, is_batch)
         with torch.no_grad():
             distribution, memory_state = self.step_actor(obs_as_tensor(batch, device), memory_state, masks)
-            actions = self.action_adapter.to_env(self._choose(distribution, n_envs, deterministic))
+            chosen = self._choose(distribution, n_envs, deterministic)
+            if not math.isfinite(distribution.log_prob(chosen).sum()):
+                raise ValueError(
+                    "The policy's output is not finite: either its state holds NaN (pass None) or its weights do."
+                )
+            actions = self.action_adapter.to_env(chosen)
         next_state = tuple(part.cpu().numpy() for part in memory_state)
-        if np.isnan(next_state[0]).any():
-            raise ValueError(
-                "The memory's state holds NaN. Pass `state=None` to start afresh; if that fails, the weights hold NaN."
-            )
         self._dropped_state_watch.note(state is None and not starts.all(), next_state[0])
         return actions if is_batch else actions[0] if self.action_adapter.is_mixed else actions.squeeze(0), next_state
 

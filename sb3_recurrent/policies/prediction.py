@@ -29,13 +29,11 @@ def check_state(state: Any, initial: State) -> State:
     if not isinstance(state, tuple | list | np.ndarray) or not all(
         isinstance(part, np.ndarray | torch.Tensor) for part in state
     ):
-        raise TypeError(
-            f"`state` must be None or the tuple that `predict` returned, got {type(state).__name__}:{LOOP_EXAMPLE}"
-        )
+        raise TypeError(f"`state` must be None or the tuple that `predict` returned:{LOOP_EXAMPLE}")
     if (shapes := [tuple(part.shape) for part in state]) != expected:
         raise ValueError(
             f"`state` has the shapes {shapes}, but observations of {expected[0][1]} environment(s) need {expected}, with the "
-            "environments on axis 1. Pass the state that this model returned for the same environments, or None to start afresh."
+            "environments on axis 1. Pass the state that this model returned for the same environments, or None."
         )
     return tuple(
         (part if isinstance(part, torch.Tensor) else torch.from_numpy(np.array(part))).to(like)

@@ -44,8 +44,8 @@ def resolve_policy_class(policy: Any, names: dict[str, type[BasePolicy]]) -> Any
     if not (isinstance(policy, type) and issubclass(policy, RecurrentActorCriticPolicy)):
         raise TypeError(
             f"`policy` must be a name such as 'MlpLstmPolicy', or a subclass of `sb3_recurrent.RecurrentActorCriticPolicy`; "
-            f"got {policy!r}. Derive a custom policy from that class instead of sb3-contrib's, and override `extract_features`, "
-            "`_build_mlp_extractor` or `action_distribution`."
+            f"got {policy!r}. Derive a custom policy from that class instead of sb3-contrib's, and override "
+            "`extract_features`, `_build_mlp_extractor` or `action_distribution`."
         )
     return policy
 

@@ -1,6 +1,6 @@
 """Gradient norm and Adam's step over many tensors in one call, on the memory of torch's own tensors.
 
-Each row of a `table` describes one parameter: its size, then the addresses of its gradient, values, two moments and step count.
+Each row of a `table` describes one parameter: its size, then the addresses of its gradient, values, moments and step count.
 """
 
 from collections.abc import Callable, Sequence

@@ -1,0 +1,185 @@
+"""Callbacks, interruptions, changes of environment, and randomness."""
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import sb3_contrib
+import torch
+from gymnasium import spaces
+from stable_baselines3.common.callbacks import CheckpointCallback, EvalCallback
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+from stable_baselines3.common.vec_env import SubprocVecEnv, VecNormalize
+from torch import nn
+
+from sb3_recurrent import RecurrentPPO
+from tests.scripted import ACTION_SPACES, EachStep, Scripted, collected, plain_values, scripted_envs, small_model, weights
+
+LOCALS = ["rewards", "dones", "infos", "actions", "clipped_actions", "values", "log_probs", "new_obs", "obs_tensor", "episode_starts", "n_steps"]
+
+
+@pytest.mark.parametrize("action_space", [spaces.Discrete(3), spaces.MultiDiscrete([2, 3]), spaces.Box(-1, 1, (2,))])
+def test_callbacks_get_the_locals_that_sb3_contrib_gives_them(action_space):
+    def seen_by(algorithm):
+        model = algorithm("MlpLstmPolicy", scripted_envs(action_space=action_space), device="cpu")
+        callback = EachStep(lambda callback: callback.n_calls < 3)
+        model.learn(100, callback)
+        seen = callback.locals
+        assert seen["env"] is model.env and seen["rollout_buffer"] is model.rollout_buffer
+        values = [*map(seen.get, LOCALS), *seen["lstm_states"].pi, *seen["lstm_states"].vf]
+        return seen["n_steps"], [
+            (type(value), getattr(value, "shape", None), getattr(value, "dtype", None)) for value in values
+        ]
+
+    assert seen_by(RecurrentPPO) == seen_by(sb3_contrib.RecurrentPPO)
+
+
+def test_a_callback_sees_the_observation_acted_on_and_its_edits_to_rewards_count():
+    def edit(callback):
+        np.testing.assert_array_equal(callback.model._last_obs, callback.locals["obs_tensor"])
+        callback.locals["rewards"][:] = 7
+
+    assert (small_model(scripted_envs([[5]])).learn(1, EachStep(edit)).rollout_buffer.rewards == 7).all()
+
+
+def test_sb3s_callbacks_and_evaluation(tmp_path):
+    evaluation = EvalCallback(
+        Monitor(Scripted([4])), eval_freq=12, n_eval_episodes=2, best_model_save_path=str(tmp_path), verbose=0
+    )
+    small_model().learn(72, [evaluation, CheckpointCallback(5, str(tmp_path))])
+    assert RecurrentPPO.load(tmp_path / "rl_model_15_steps").num_timesteps == 15
+    assert evaluate_policy(RecurrentPPO.load(tmp_path / "best_model"), Monitor(Scripted([4])), 2, return_episode_rewards=True)[
+        1
+    ] == [4, 4]
+
+
+def test_evaluating_on_the_training_environment_warns():
+    env = Monitor(Scripted())
+    with pytest.warns(UserWarning, match="environment of its own"):
+        small_model(env).learn(1, EvalCallback(env, verbose=0))
+
+
+def interrupt(callback):
+    if callback.n_calls == 7:
+        raise KeyboardInterrupt
+
+
+@pytest.mark.parametrize("n_calls", [4, 5, "ctrl-c"])  # The fifth step ends an episode.
+def test_learning_goes_on_in_step_after_a_stop_in_mid_rollout(n_calls):
+    model = small_model(learning_rate=0)
+    if n_calls == "ctrl-c":
+        with pytest.raises(KeyboardInterrupt):
+            model.learn(100, EachStep(interrupt))
+    else:
+        model.learn(100, EachStep(lambda callback: callback.n_calls < n_calls))
+    buffer = model.learn(1, reset_num_timesteps=False).rollout_buffer
+    for index, env in enumerate(model.env.envs):
+        np.testing.assert_array_equal(buffer.observations[:, index], [step[0] for step in env.log[-12:]])
+        np.testing.assert_array_equal(buffer.episode_starts[:, index], [step[1] for step in env.log[-12:]])
+        np.testing.assert_allclose(buffer.values[:, index], plain_values(model, index)[0][-12:], atol=1e-5)
+    assert not buffer.episode_starts[0, 1], "the environments were reset for no reason"
+
+
+def test_an_interrupt_inside_a_step_forces_a_reset():
+    model = small_model()
+    env = model.env.envs[1]
+
+    def step_once(action):
+        del env.step
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        model.learn(100, EachStep(lambda callback: setattr(env, "step", step_once) if callback.n_calls == 3 else None))
+    assert model.learn(1, reset_num_timesteps=False).rollout_buffer.episode_starts[0].all()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*")
+def test_forked_workers_learn_what_local_ones_do_and_survive_an_interrupt():
+    torch.set_num_threads(2)
+    try:
+        local = small_model(VecNormalize(make_vec_env("CartPole-v1", 2))).learn(48)
+        workers = make_vec_env("CartPole-v1", 2, vec_env_cls=SubprocVecEnv, vec_env_kwargs={"start_method": "fork"})
+        forked = small_model(VecNormalize(workers)).learn(48)
+    finally:
+        torch.set_num_threads(1)
+    assert torch.equal(weights(local), weights(forked))
+    workers.step_async(np.zeros(2, int))  # As after Ctrl-C between the two workers' replies.
+    workers.remotes[0].recv()
+    assert forked.learn(24).rollout_buffer.full
+    workers.close()
+
+
+def test_set_env_takes_another_number_of_environments():
+    model = small_model().learn(1)
+    model.set_env(scripted_envs([[4]] * 5))
+    assert model.learn(1, reset_num_timesteps=False).num_timesteps == 36 + 60
+    with pytest.raises(ValueError, match="force_reset=True"):
+        model.set_env(scripted_envs(), force_reset=False)
+    with pytest.raises(ValueError, match="spaces do not match"):
+        model.set_env(gym.make("CartPole-v1"))
+
+
+def test_arguments_assigned_between_calls_take_effect():
+    model = small_model().learn(1)
+    model.n_steps, model.gamma = 5, 0.0
+    buffer = model.learn(1).rollout_buffer
+    assert buffer.rewards.shape == (5, 3)
+    np.testing.assert_allclose(buffer.returns, buffer.rewards, atol=1e-6)
+
+
+def test_squashed_actions_cover_the_same_range_in_training_and_in_predict():
+    env = scripted_envs(action_space=spaces.Box(0, 10, (1,)))
+    model = collected(
+        small_model(env, use_sde=True, sde_sample_freq=1, policy_kwargs={"squash_output": True, "log_std_init": 2})
+    )
+    sent = np.array([step[2] for step in env.envs[0].log[-12:]])
+    np.testing.assert_allclose(sent, 5 + 5 * model.rollout_buffer.actions[:, 0], atol=1e-5)
+    assert sent.min() < 1 and sent.max() > 9
+    assert model.predict(np.zeros(3), deterministic=True)[0] == pytest.approx(5, abs=0.1)
+
+
+class Dropping(BaseFeaturesExtractor):
+    def __init__(self, space):
+        super().__init__(space, 3)
+        self.dropout = nn.Dropout(0.3)
+
+    def forward(self, obs):
+        return self.dropout(obs)
+
+
+@pytest.mark.parametrize(("actions", "use_sde"), [("discrete", False), ("multi_binary", False), ("box", False), ("box", True)])
+def test_nothing_else_in_the_process_changes_what_a_seeded_model_learns(actions, use_sde, device):
+    def build(seed):
+        env = scripted_envs(action_space=ACTION_SPACES[actions])
+        return small_model(
+            env, policy_kwargs={"features_extractor_class": Dropping}, use_sde=use_sde, seed=seed, device=device
+        )
+
+    def disturb(callback):
+        callback.model.predict(np.zeros(3), episode_start=True)
+        if use_sde:
+            callback.model.policy.reset_noise()
+        if callback.n_calls % 10 == 0:
+            build(seed=5).learn(1)
+
+    alone, disturbed = build(seed=0).learn(72), build(seed=0)
+    build(seed=6)
+    assert torch.equal(weights(alone), weights(disturbed.learn(72, EachStep(disturb))))
+
+
+def test_learning_leaves_torchs_global_settings_alone():
+    def global_settings():
+        keeps_denormals = (torch.tensor(1e-40) * 1).item() > 0
+        return (
+            torch.get_num_threads(),
+            torch.distributions.Distribution._validate_args,
+            keeps_denormals,
+            torch.is_grad_enabled(),
+        )
+
+    before, model = global_settings(), small_model()
+    random_state = torch.get_rng_state()
+    model.learn(72)
+    assert global_settings() == before and torch.equal(torch.get_rng_state(), random_state)

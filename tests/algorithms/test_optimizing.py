@@ -1,0 +1,51 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from sb3_recurrent.algorithms.optimizing import PendingStep, clear_gradients, prepare_optimizer
+from tests.scripted import small_model, weights
+
+
+@pytest.mark.parametrize(
+    ("width", "settings", "is_compiled"),
+    [(7, {}, True), (500, {"betas": (0.8, 0.9)}, True), (7, {"weight_decay": 0.1}, False), (7, {"amsgrad": True}, False)],
+)
+def test_steps_equal_torchs_adam_and_clipping(width, settings, is_compiled):
+    torch.manual_seed(0)
+    ours = nn.Sequential(nn.Linear(3, width), nn.Linear(width, width), nn.Linear(width, 2))
+    ours[0].bias.requires_grad_(False)
+    plain = copy.deepcopy(ours)
+    optimizer = torch.optim.Adam(ours.parameters(), 0.01, eps=1e-5, **settings)
+    prepare_optimizer(optimizer, list(ours[2].parameters()))
+    optimizer.param_groups[1]["lr"] = 0.1
+    groups = [{"params": plain[:2].parameters()}, {"params": plain[2].parameters(), "lr": 0.1}]
+    reference = torch.optim.Adam(groups, 0.01, eps=1e-5, foreach=False, **settings)
+    for _ in range(5):
+        clear_gradients(optimizer)
+        ours(torch.randn(4, 3)).square().sum().backward()
+        for weight, theirs in zip(ours.parameters(), plain.parameters(), strict=True):
+            theirs.grad = copy.deepcopy(weight.grad)
+        step, norm = PendingStep(optimizer), nn.utils.clip_grad_norm_(plain.parameters(), 0.5).item()
+        assert float(step.norm()) == pytest.approx(norm, rel=1e-4)
+        step.take(min(0.5 / (norm + 1e-6), 1))
+        reference.step()
+    assert (step.tables is not None) == is_compiled
+    torch.testing.assert_close(ours.state_dict(), plain.state_dict(), atol=1e-6, rtol=1e-5)
+    torch.testing.assert_close(list(optimizer.state.values()), list(reference.state.values()), atol=1e-7, rtol=1e-5)
+
+
+def test_a_users_optimizer_steps_along_the_clipped_gradient():
+    model = small_model(
+        policy_kwargs={"optimizer_class": torch.optim.SGD}, learning_rate=1, max_grad_norm=0.01, n_epochs=1, batch_size=None
+    )
+    before = weights(model)
+    assert (weights(model.learn(1)) - before).norm().item() == pytest.approx(0.01, rel=1e-3)
+
+
+def test_a_hook_on_the_optimizer_sees_every_step():
+    model, calls = small_model(), []
+    model.policy.optimizer.register_step_post_hook(lambda *_: calls.append(1))
+    model.learn(1)
+    assert len(calls) == 2 * 5

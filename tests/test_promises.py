@@ -1,0 +1,255 @@
+"""The six promises, on whole models. `tests/memory` holds the sixth for each memory alone."""
+
+import itertools
+
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+from torch import nn
+
+from sb3_recurrent import Memory
+from tests.scripted import (
+    ACTION_SPACES,
+    CRITIC_MODES,
+    KINDS,
+    OBSERVATION_SPACES,
+    collected,
+    plain_values,
+    scripted_envs,
+    sharpened,
+    small_model,
+)
+
+
+def epoch(model, batch_size, **kwargs):
+    """One epoch's batches, each with the field `where`: the step's index in the rollout flattened to [T * E]."""
+    buffer = model.rollout_buffer
+    buffer.extras["where"] = np.arange(buffer.values.size).reshape(buffer.values.shape)
+    return list(buffer.get(batch_size, **kwargs))
+
+
+def assert_replay(model, batches, tolerance=1e-5):
+    with torch.no_grad(), model._training_mode():
+        for batch in batches:
+            values, log_prob, _ = model.policy.evaluate_sequences(batch)
+            torch.testing.assert_close(log_prob, batch.old_log_prob, atol=tolerance, rtol=tolerance)
+            torch.testing.assert_close(values, batch.old_values, atol=tolerance, rtol=tolerance)
+
+
+def assert_minibatches(model, batches, batch_size, sequence_length=None):
+    starts, n_envs = model.rollout_buffer.episode_starts.ravel(), model.n_envs
+    assert sorted(torch.cat([batch.where for batch in batches]).tolist()) == list(range(starts.size))
+    n_full, rest = divmod(starts.size, batch_size)
+    assert [len(batch.actions) for batch in batches] == [batch_size] * n_full + [rest] * bool(rest)
+    for batch in batches:
+        for where in batch.where.split(batch.lengths.tolist()):
+            assert (where.diff() == n_envs).all(), "a sequence is consecutive steps of one environment"
+            assert not (model.policy.reset_memory and starts[where[1:].numpy()].any()), "a sequence contains a reset"
+            assert len(where) <= (sequence_length or model.n_steps)
+
+
+def assert_gae(model):
+    buffer = model.rollout_buffer
+    for env in range(model.n_envs):
+        log = model.env.unwrapped.envs[env].log
+        values, next_values = plain_values(model, env)
+        advantage, expected = 0.0, []
+        for step in reversed(range(len(log) - model.n_steps, len(log))):
+            *_, reward, _, terminated, truncated = log[step]
+            delta = reward + (0 if terminated else model.gamma * next_values[step]) - values[step]
+            advantage = delta + (0 if terminated or truncated else model.gamma * model.gae_lambda * advantage)
+            expected.insert(0, advantage)
+        np.testing.assert_allclose(buffer.values[:, env], values[-model.n_steps :], atol=1e-5, rtol=1e-5)
+        np.testing.assert_allclose(buffer.advantages[:, env], expected, atol=1e-4)
+    np.testing.assert_allclose(buffer.returns, buffer.advantages + buffer.values, atol=1e-6)
+
+
+def assert_isolation(model, batch):
+    """The gradient of one sequence's outputs reaches its own observations and no other's."""
+    batch.observations.requires_grad_()
+    with model._training_mode():
+        values, log_prob, _ = model.policy.evaluate_sequences(batch)
+    owners = np.repeat(np.arange(len(batch.lengths)), batch.lengths)
+    own = torch.from_numpy(owners == batch.lengths.argmax())
+    (gradient,) = torch.autograd.grad((values + log_prob)[own].sum(), batch.observations)
+    reached = gradient.flatten(1).abs().sum(1) > 0
+    assert reached[own].all() and not reached[~own].any()
+
+
+def assert_fast_equals_plain(model, batch):
+    policy = model.policy
+    with model._training_mode():
+        fast = policy.evaluate_sequences(batch)
+    features = policy.extract_features(batch.observations)
+    recalled = [
+        Memory.unroll(memory, features, state, batch.lengths)[0]
+        for memory, state in zip(policy.memories, batch.states, strict=False)
+    ]
+    critic_input = {"none": lambda: policy.critic(features), "detached": recalled[0].detach}.get(
+        policy._options.critic, lambda: recalled[-1]
+    )
+    distribution = policy.action_distribution(recalled[0], None)
+    plain = (
+        policy.value_net(policy.mlp_extractor.forward_critic(critic_input())).squeeze(1),
+        distribution.log_prob(batch.actions),
+    )
+    torch.testing.assert_close(fast[:2], plain, atol=1e-5, rtol=1e-5)
+    gradients = [torch.autograd.grad(v.sin().mean() + p.cos().mean(), list(policy.parameters())) for v, p in (fast[:2], plain)]
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("critic", CRITIC_MODES)
+@pytest.mark.parametrize("memory", KINDS)
+def test_every_memory_in_every_critic_mode(memory, critic, device):
+    model = collected(
+        sharpened(small_model(memory=memory, critic=critic, n_layers=2, gamma=0.9, gae_lambda=0.8, device=device))
+    )
+    for batch_size in 1, 7, 36:
+        assert_replay(model, epoch(model, batch_size))
+    assert_gae(model)
+    assert_isolation(model, *epoch(model, None))
+    assert_fast_equals_plain(model, *epoch(model, None))
+
+
+@pytest.mark.parametrize("name", OBSERVATION_SPACES)
+def test_replay_and_gae_for_every_observation_space(name, device):
+    model = collected(sharpened(small_model(scripted_envs(observation_space=OBSERVATION_SPACES[name]), device=device)))
+    assert_replay(model, epoch(model, 7))
+    assert_gae(model)
+
+
+@pytest.mark.parametrize("name", ACTION_SPACES)
+def test_replay_for_every_action_space_and_the_environment_gets_legal_actions(name, device):
+    space = ACTION_SPACES[name]
+    model = collected(sharpened(small_model(scripted_envs(action_space=space), device=device)))
+    assert_replay(model, epoch(model, 7))
+    assert all(space.contains(np.asarray(step[2])) for env in model.env.envs for step in env.log)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"full_std": False}, {"use_expln": True}, {"squash_output": True, "log_std_init": -2}]
+)
+def test_replay_with_gsde(options, device):
+    env = scripted_envs(action_space=ACTION_SPACES["box"])
+    model = collected(sharpened(small_model(env, use_sde=True, sde_sample_freq=4, policy_kwargs=options, device=device)))
+    assert_replay(model, epoch(model, 7))
+
+
+@pytest.mark.parametrize("memory", KINDS)
+def test_the_replay_check_notices_a_lost_state(memory):
+    model = collected(sharpened(small_model(memory=memory)))
+    batches = epoch(model, 7)
+    for batch in batches:
+        for part in batch.states.pi:
+            part.zero_()
+    with pytest.raises(AssertionError):
+        assert_replay(model, batches)
+
+
+episode_scripts = st.lists(st.integers(-9, 14).filter(bool), min_size=1, max_size=4)
+
+
+@settings(max_examples=60)
+@given(
+    scripts=st.lists(episode_scripts, min_size=1, max_size=4),
+    n_steps=st.integers(1, 14),
+    batch_size=st.integers(1, 40),
+    sequence_length=st.none() | st.integers(1, 8),
+    observations=st.sampled_from(["box", "float64", "discrete", "multi_discrete_grid", "multi_binary"]),
+    actions=st.sampled_from(list(ACTION_SPACES)),
+    memory=st.sampled_from(KINDS),
+    critic=st.sampled_from(CRITIC_MODES),
+    reset_memory=st.sampled_from([True, True, False]),
+)
+def test_promises_hold_for_any_rollout(
+    scripts, n_steps, batch_size, sequence_length, observations, actions, memory, critic, reset_memory
+):
+    env = scripted_envs(scripts, observation_space=OBSERVATION_SPACES[observations], action_space=ACTION_SPACES[actions])
+    model = small_model(env, memory, critic, {"reset_memory": reset_memory}, n_steps=n_steps, batch_size=batch_size, gamma=0.9)
+    batches = epoch(collected(sharpened(model)), batch_size, sequence_length=sequence_length)
+    assert_minibatches(model, batches, batch_size, sequence_length)
+    assert_replay(model, batches)
+    assert_gae(model)
+    assert_fast_equals_plain(model, batches[0])
+    assert_padding_holds_the_same_steps(batches[0])
+    if observations in ("box", "float64"):
+        assert_isolation(model, batches[0])
+    model.train()
+    assert all(weight.isfinite().all() for weight in model.policy.parameters())
+
+
+def assert_padding_holds_the_same_steps(batch):
+    padded = batch.padded()
+    assert padded.mask.sum(0).tolist() == batch.lengths.tolist()
+    assert torch.equal(padded.observations.transpose(0, 1)[padded.mask.T], batch.observations)
+    assert not padded.advantages[~padded.mask].any()
+    assert padded.states is batch.states
+
+
+def test_sequences_are_shuffled_anew_each_epoch():
+    model = collected(small_model())
+    orders = {tuple(torch.cat([batch.where for batch in epoch(model, 8, rng=model._rng)]).tolist()) for _ in range(5)}
+    assert len(orders) == 5
+
+
+def test_a_single_long_episode_is_not_replayed_in_order():
+    model = collected(small_model(scripted_envs([[1000]]), n_steps=64))
+    firsts = [batch.where[0].item() for batch in epoch(model, 8, rng=model._rng)]
+    assert sorted(firsts) == list(range(0, 64, 8)) != firsts
+
+
+def test_lambda_one_gives_monte_carlo_returns():
+    model = collected(small_model(scripted_envs([[5, 1, 6]]), gamma=0.9, gae_lambda=1), n_rollouts=1)
+    rewards = [step[3] for step in model.env.envs[0].log]
+    episodes = [rewards[:5], rewards[5:6], rewards[6:]]
+    expected = [
+        sum(0.9**k * reward for k, reward in enumerate(episode[t:])) for episode in episodes for t in range(len(episode))
+    ]
+    np.testing.assert_allclose(model.rollout_buffer.returns[:, 0], expected, atol=1e-5)
+
+
+class Counting(BaseFeaturesExtractor):
+    def __init__(self, space):
+        super().__init__(space, 3)
+        self.norm, self.rows_seen = nn.BatchNorm1d(3, momentum=None), []
+
+    def forward(self, obs):
+        if self.training:
+            self.rows_seen.append(len(obs))
+        return self.norm(obs)
+
+
+def test_padding_never_reaches_an_extractor_or_its_statistics():
+    env = scripted_envs([[64], [1, 2]], observation_space=spaces.Box(4, 6, (3,)))
+    model = small_model(env, policy_kwargs={"features_extractor_class": Counting}, n_steps=64, batch_size=32).learn(1)
+    extractor = model.policy.features_extractor
+    assert extractor.rows_seen == [32] * 8
+    np.testing.assert_allclose(extractor.norm.running_mean, model.rollout_buffer.observations.mean((0, 1)), rtol=1e-5)
+
+
+def test_sequence_length_cuts_the_gradient_but_not_the_state():
+    model = collected(sharpened(small_model(scripted_envs([[1000]]))))
+    (batch,) = epoch(model, None, sequence_length=4)
+    assert batch.lengths.tolist() == [4, 4, 4]
+    assert_replay(model, [batch])
+    assert_isolation(model, batch)
+
+
+@pytest.mark.parametrize(("memory", "reset_memory"), itertools.product(KINDS, [True, False]))
+def test_refreshed_states_are_those_of_the_current_weights(memory, reset_memory):
+    model = collected(small_model(memory=memory, policy_kwargs={"reset_memory": reset_memory}), n_rollouts=1)
+    with torch.no_grad():
+        for weight in model.policy.parameters():
+            weight.add_(0.2 * torch.randn_like(weight))
+    expected = torch.tensor([plain_values(model, env)[0] for env in range(3)]).T.flatten()
+
+    def worst_error(**kwargs):
+        batches = epoch(model, 5, sequence_length=3, **kwargs)
+        return max((model.policy.evaluate_sequences(batch).values - expected[batch.where]).abs().max() for batch in batches)
+
+    assert worst_error(refresh=model._final_states) < 1e-5
+    assert worst_error() > 1e-3
