@@ -1,6 +1,6 @@
 """Fast recurrent agents for Stable-Baselines3."""
 
-from sb3_recurrent import envs
+from sb3_recurrent import distributed, envs
 from sb3_recurrent.algorithms.a2c import RecurrentA2C
 from sb3_recurrent.algorithms.base import RecurrentOnPolicyAlgorithm
 from sb3_recurrent.algorithms.ppo import RecurrentPPO
@@ -30,6 +30,7 @@ __all__ = [
     "RecurrentTRPO",
     "StepSchedule",
     "WindowExtractor",
+    "distributed",
     "envs",
     "evaluate_policy",
     "export_onnx",

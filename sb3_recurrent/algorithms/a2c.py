@@ -100,13 +100,17 @@ class RecurrentA2C(RecurrentOnPolicyAlgorithm):
         self.logger.record("train/value_loss", value_loss.item())
         self.logger.record("train/entropy_loss", entropy_loss.item())
 
-    def _setup_model(self) -> None:
-        if self.use_rms_prop and "optimizer_class" not in self.policy_kwargs:
-            settings = {"alpha": 0.99, "eps": float(self.rms_prop_eps)} | (self.policy_kwargs.get("optimizer_kwargs") or {})
-            self.policy_kwargs = self.policy_kwargs | {"optimizer_class": torch.optim.RMSprop, "optimizer_kwargs": settings}
-        super()._setup_model()
+    def _check_arguments(self) -> None:
+        super()._check_arguments()
         if self.refresh_states:
             raise ValueError("`refresh_states` acts between epochs, and A2C has only one. Leave it out.")
+
+    def _policy_options(self) -> dict[str, Any]:
+        options = super()._policy_options()
+        if not self.use_rms_prop or "optimizer_class" in options:
+            return options
+        settings = {"alpha": 0.99, "eps": self.rms_prop_eps} | (options.get("optimizer_kwargs") or {})
+        return options | {"optimizer_class": torch.optim.RMSprop, "optimizer_kwargs": settings}
 
     def learn(
         self: SelfA2C,

@@ -1,7 +1,7 @@
 """What the recurrent on-policy algorithms share."""
 
 import warnings
-from typing import Any, ClassVar, cast
+from typing import Any, ClassVar, TypeVar, cast
 
 import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
@@ -16,8 +16,10 @@ from sb3_recurrent.algorithms.cloning import CloningAlgorithm
 from sb3_recurrent.algorithms.environments import check_step, drain_replies, make_env, statistics_protected, wrap_env
 from sb3_recurrent.algorithms.optimizing import prepare_optimizer
 from sb3_recurrent.algorithms.persistence import refuse_other_count
+from sb3_recurrent.algorithms.team import teamwork
 from sb3_recurrent.algorithms.updating import UpdatingAlgorithm
 from sb3_recurrent.checks import count
+from sb3_recurrent.connection import connection
 from sb3_recurrent.envs.nested import is_nested
 from sb3_recurrent.policies import RecurrentActorCriticPolicy
 from sb3_recurrent.policies.actions import ActionAdapter
@@ -25,6 +27,8 @@ from sb3_recurrent.policies.masks import offers_masks
 from sb3_recurrent.policies.observations import ObservationAdapter, flat_space
 from sb3_recurrent.policies.selection import POLICY_NAMES, refuse_ignored_changes, resolve_policy_class
 from sb3_recurrent.rollouts import RecurrentRolloutBuffer
+
+SelfAlgorithm = TypeVar("SelfAlgorithm", bound="RecurrentOnPolicyAlgorithm")
 
 
 class RecurrentOnPolicyAlgorithm(UpdatingAlgorithm, CloningAlgorithm):
@@ -71,6 +75,7 @@ class RecurrentOnPolicyAlgorithm(UpdatingAlgorithm, CloningAlgorithm):
         super().__init__(policy_class, env, use_sde=False, verbose=verbose, _init_setup_model=False, **kwargs)
         if env is not None and is_nested(env.observation_space):
             self.observation_space = env.observation_space
+        self.device = connection.own_device(self.device)
         self.use_sde = use_sde
         self.sequence_length = sequence_length
         self.refresh_states = refresh_states
@@ -81,6 +86,19 @@ class RecurrentOnPolicyAlgorithm(UpdatingAlgorithm, CloningAlgorithm):
             self._setup_model()
 
     _wrap_env = staticmethod(wrap_env)
+
+    def learn(
+        self: SelfAlgorithm,
+        total_timesteps: int,
+        callback: MaybeCallback = None,
+        log_interval: int = 1,
+        tb_log_name: str = "OnPolicyAlgorithm",
+        reset_num_timesteps: bool = True,
+        progress_bar: bool = False,
+    ) -> SelfAlgorithm:
+        """Train for `total_timesteps` steps, rounded up to whole rollouts. Under `torchrun` all ranks train one model."""
+        with teamwork(self):
+            return super().learn(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)
 
     def update(self) -> None:
         """Learn from the rollout in the buffer."""
@@ -93,12 +111,8 @@ class RecurrentOnPolicyAlgorithm(UpdatingAlgorithm, CloningAlgorithm):
             raise self._non_finite_error(loss=0.0)
         self._update_learning_rate(policy.optimizer)
         if policy.value_scale is not None:
-            policy.value_scale.update(
-                float(buffer.returns.mean(dtype=float)),
-                float(buffer.returns.var(dtype=float)),
-                buffer.returns.size,
-                policy.value_net,
-            )
+            mean, variance = self._team.mean_variance(buffer.returns)
+            policy.value_scale.update(mean, variance, buffer.returns.size * self._team.size, policy.value_net)
             self.logger.record("train/return_mean", policy.value_scale.mean.item())
             self.logger.record("train/return_std", policy.value_scale.std.item())
         with self._training_mode():
@@ -106,6 +120,7 @@ class RecurrentOnPolicyAlgorithm(UpdatingAlgorithm, CloningAlgorithm):
                 self._warm_up_critic()
             else:
                 self.update()
+        self._team.copy_buffers(policy)
         self.logger.record("train/explained_variance", explained_variance(buffer.values.ravel(), buffer.returns.ravel()))
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
         if hasattr(policy, "log_std"):
@@ -148,13 +163,13 @@ class RecurrentOnPolicyAlgorithm(UpdatingAlgorithm, CloningAlgorithm):
             self._rng = np.random.default_rng(seed)
 
     def _setup_model(self) -> None:
-        check_arguments(self)
+        self._check_arguments()
+        self.verbose = 0 if connection.rank else self.verbose
         self._setup_lr_schedule()
         self._rng = np.random.default_rng(np.random.randint(2**31))
         self.set_random_seed(self.seed)
-        options = self.policy_kwargs | ({"normalize_value": True} if self.normalize_value else {})
         policy = self.policy_class(
-            self.observation_space, self.action_space, self.lr_schedule, use_sde=self.use_sde, **options
+            self.observation_space, self.action_space, self.lr_schedule, use_sde=self.use_sde, **self._policy_options()
         )
         self.policy = cast(RecurrentActorCriticPolicy, policy).to(self.device)
         refuse_ignored_changes(self.policy)
@@ -168,6 +183,12 @@ class RecurrentOnPolicyAlgorithm(UpdatingAlgorithm, CloningAlgorithm):
         self.rollout_buffer = self._new_buffer(self.n_envs)
         self._last_lstm_states = self.policy.initial_states(self.n_envs)
         self._apply_action_std()
+
+    def _check_arguments(self) -> None:
+        check_arguments(self)
+
+    def _policy_options(self) -> dict[str, Any]:
+        return self.policy_kwargs | ({"normalize_value": True} if self.normalize_value else {})
 
     def _new_buffer(self, n_envs: int) -> RecurrentRolloutBuffer:
         buffer_class: Any = self.rollout_buffer_class or RecurrentRolloutBuffer
@@ -201,9 +222,11 @@ class RecurrentOnPolicyAlgorithm(UpdatingAlgorithm, CloningAlgorithm):
         check_callbacks(callback, self.env, has_masks)
         if self.policy.requires_masks and not has_masks:
             warnings.warn(
-                "The model was trained with action masks, but this environment has no `action_masks()`.", stacklevel=4
+                "The model was trained with action masks, but this environment has no `action_masks()`.", stacklevel=5
             )
         self.policy.requires_masks = has_masks
+        self._team.assemble(self, total_timesteps, reset_num_timesteps)
+        callback, progress_bar = self._team.own_callbacks(callback, progress_bar)
         if reset_num_timesteps or self._last_obs is None:
             drain_replies(self.env)
             self._last_obs, self._last_lstm_states = None, self.policy.initial_states(self.n_envs)
@@ -214,13 +237,14 @@ class RecurrentOnPolicyAlgorithm(UpdatingAlgorithm, CloningAlgorithm):
             obs, self._last_obs = self._last_obs, None
             check_step(self.env, self.policy.observation_adapter, self.num_timesteps, obs)
             self._last_obs = obs
+        self._team.copy_statistics(self._vec_normalize_env)
         self._update_current_progress_remaining(self.num_timesteps, max(total_timesteps, 1))
         self._apply_action_std()
         return total_timesteps, callback
 
     def _follow_changed_arguments(self) -> None:
         """Users assign to `model.gamma` or `model.n_steps` between calls of `learn`."""
-        check_arguments(self)
+        self._check_arguments()
         if self.rollout_buffer.buffer_size != self.n_steps:
             self.rollout_buffer = self._new_buffer(self.n_envs)
         self.rollout_buffer.gamma, self.rollout_buffer.gae_lambda = self.gamma, self.gae_lambda

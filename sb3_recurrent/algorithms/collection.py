@@ -10,6 +10,7 @@ from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_recurrent.algorithms.environments import EnvironmentFault, check_step, statistics_protected
+from sb3_recurrent.algorithms.team import Alone
 from sb3_recurrent.batches import RNNStates
 from sb3_recurrent.memory.base import select_states
 from sb3_recurrent.policies import RecurrentActorCriticPolicy
@@ -34,6 +35,8 @@ class CollectingAlgorithm(OnPolicyAlgorithm):
     _last_lstm_states: RNNStates
     # Callbacks expect `_last_obs` to be what the agent acted on, so during a step it lags behind the environments.
     _ahead: Position | None = None
+    _team = Alone()
+    """The ranks that train together, for as long as `learn` runs."""
 
     def collect_rollouts(
         self, env: VecEnv, callback: BaseCallback, rollout_buffer: RecurrentRolloutBuffer, n_rollout_steps: int
@@ -44,7 +47,7 @@ class CollectingAlgorithm(OnPolicyAlgorithm):
         callback.on_rollout_start()
         try:
             with statistics_protected(env):
-                if not self._collect_steps(env, callback, rollout_buffer, n_rollout_steps):
+                if not self._team.collect(self, lambda: self._collect_steps(env, callback, rollout_buffer, n_rollout_steps)):
                     return False
         finally:
             self._catch_up()
@@ -79,7 +82,7 @@ class CollectingAlgorithm(OnPolicyAlgorithm):
 
             self._ahead = Position(None, starts, states)
             new_obs, rewards, dones, infos = env.step(clipped_actions)
-            self.num_timesteps += env.num_envs
+            self.num_timesteps += env.num_envs * self._team.size
             check_step(env, observation_adapter, self.num_timesteps, new_obs, rewards)
             self._ahead = Position(new_obs, dones, lstm_states)
 

@@ -23,18 +23,26 @@ from sb3_recurrent.checkpoints.attributes import how_to_supply
 from sb3_recurrent.checkpoints.optimizer_state import load_by_name, with_names
 from sb3_recurrent.checkpoints.weights import fitting_weights
 from sb3_recurrent.checks import count, flag, known_names
+from sb3_recurrent.connection import connection
 from sb3_recurrent.policies.observations import flat_space
 
 SelfAlgorithm = TypeVar("SelfAlgorithm", bound="SavableAlgorithm")
 
 _ESSENTIALS = {"policy_class": object, "observation_space": spaces.Space, "action_space": spaces.Space, "n_envs": object}
 # What belongs to the running process. An `env` given as text, for one, would import a module of the file's choosing.
-_NOT_FROM_STRANGERS = ("env", "policy", "rollout_buffer", "_vec_normalize_env", "_logger", "_custom_logger", "_ahead", "_rng")
+_OF_THIS_PROCESS = ("_ahead", "_rng", "_team")
+_NOT_FROM_STRANGERS = ("env", "policy", "rollout_buffer", "_vec_normalize_env", "_logger", "_custom_logger", *_OF_THIS_PROCESS)
 
 
 class SavableAlgorithm(CollectingAlgorithm):
     def save(self, path: File, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None) -> None:
-        """Save everything that training needs to go on exactly. If saving fails, a file that was at `path` is untouched."""
+        """Save everything that training needs to go on exactly. If saving fails, a file that was at `path` is untouched.
+
+        Under `torchrun` rank 0 alone writes, and no rank waits for another.
+        """
+        connection.write_once(path, lambda: write_checkpoint(path, self._checkpoint(exclude, include)))
+
+    def _checkpoint(self, exclude: Iterable[str] | None, include: Iterable[str] | None) -> Checkpoint:
         state_dict_names, variable_names = self._get_torch_save_params()
         obs, episode_starts, states = self._position
         data = vars(self) | {
@@ -48,7 +56,7 @@ class SavableAlgorithm(CollectingAlgorithm):
         left_out |= {name.split(".")[0] for name in state_dict_names + variable_names}
         data = {name: value for name, value in data.items() if name not in left_out}
         variables = {name: recursive_getattr(self, name) for name in variable_names}
-        write_checkpoint(path, Checkpoint(self._algorithm_name(), data, self.get_parameters(), variables))
+        return Checkpoint(self._algorithm_name(), data, self.get_parameters(), variables)
 
     @classmethod
     def load(
@@ -79,6 +87,7 @@ class SavableAlgorithm(CollectingAlgorithm):
             get_system_info()
         given = ({} if allow_code else {"tensorboard_log": None}) | (custom_objects or {})
         given |= {name: value for name, value in kwargs.items() if name != "policy_kwargs"}
+        connection.wait_until_written(path)
         checkpoint = read_checkpoint(
             path, cls._algorithm_name(), given, allow_code=allow_code, print_system_info=print_system_info
         )
@@ -116,6 +125,7 @@ class SavableAlgorithm(CollectingAlgorithm):
     def set_parameters(self, load_path_or_dict: Any, exact_match: bool = True, device: torch.device | str = "auto") -> None:
         """Take the weights and optimizer state of a dict from `get_parameters` or of a saved model, ours or sb3-contrib's."""
         is_dict = isinstance(load_path_or_dict, dict)
+        connection.wait_until_written(load_path_or_dict)
         params = dict(load_path_or_dict) if is_dict else read_parameters(load_path_or_dict)
         expected = set(self._get_torch_save_params()[0])
         if exact_match and params.keys() != expected:
@@ -135,7 +145,7 @@ class SavableAlgorithm(CollectingAlgorithm):
         """Put the `action_std` argument, if there is one, into the policy."""
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_last_lstm_states", "_ahead", "_rng"]
+        return [*super()._excluded_save_params(), "_last_lstm_states", *_OF_THIS_PROCESS]
 
     def _set_up_loaded(self, keep_env_seed: bool) -> None:
         """A run that goes on must not have its environment seeded again, which would replay episodes at the next reset."""
@@ -158,7 +168,8 @@ class SavableAlgorithm(CollectingAlgorithm):
 
     def _restore_position(self, memory: Any) -> None:
         """Observations are kept only with the memory that belongs to them. Otherwise `learn` starts new episodes."""
-        if self._last_obs is None:
+        if self._last_obs is None or connection.rank:  # The saved episodes are rank 0's.
+            self._last_obs = None
             return
         initial = self._last_lstm_states
         has_memory = _shapes(memory) == [[part.shape for part in state] for state in initial]

@@ -1,5 +1,6 @@
 """Trust Region Policy Optimization (Schulman et al., 2015) with memory."""
 
+import copy
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -14,7 +15,9 @@ from torch import Tensor, nn
 from sb3_recurrent.algorithms.base import RecurrentOnPolicyAlgorithm
 from sb3_recurrent.algorithms.cloning import _frozen
 from sb3_recurrent.batches import SequenceBatch
+from sb3_recurrent.checks import positive
 from sb3_recurrent.policies import RecurrentActorCriticPolicy
+from sb3_recurrent.policies.distributions import ActionDistribution
 from sb3_recurrent.rollouts import RecurrentRolloutBuffer
 
 SelfTRPO = TypeVar("SelfTRPO", bound="RecurrentTRPO")
@@ -24,9 +27,7 @@ def fisher_product(
     policy: RecurrentActorCriticPolicy, parameters: Sequence[nn.Parameter], batch: SequenceBatch
 ) -> Callable[[Tensor], Tensor]:
     """`v -> F v`. The Fisher matrix `F` is the Hessian of `mean(KL(old || new))` where the new policy is the old one."""
-    with torch.no_grad():
-        old = policy.replay_actor(batch)
-    kl = old.kl_divergence(policy.replay_actor(batch, twice_differentiable=True)).mean()
+    kl = _snapshot(policy, batch).kl_divergence(policy.replay_actor(batch, twice_differentiable=True)).mean()
     kl_gradient = _flat_gradient(kl, parameters, create_graph=True)
     return lambda vector: _flat_gradient(kl_gradient @ vector, parameters, retain_graph=True)
 
@@ -116,7 +117,7 @@ class RecurrentTRPO(RecurrentOnPolicyAlgorithm):
         actor = [parameter for parameter in self.policy.parameters() if parameter.requires_grad and parameter not in critic]
         # The bound is on the policy that acts: one without dropout, whose BatchNorm statistics stand still.
         for module in self.policy.children():
-            module.train(critic.issuperset(module.parameters()) and any(True for _ in module.parameters()))
+            module.train(module is not self.policy.pi_features_extractor and critic.issuperset(module.parameters()))
         self._update_actor(actor)
         with _frozen(actor):
             self._update_critic()
@@ -125,8 +126,7 @@ class RecurrentTRPO(RecurrentOnPolicyAlgorithm):
     def _update_actor(self, actor: list[nn.Parameter]) -> None:
         (batch,) = self._minibatches(batch_size=None)
         advantages = self._normalized(batch.advantages) if self.normalize_advantage else batch.advantages
-        with torch.no_grad():
-            old = self.policy.replay_actor(batch)
+        old = _snapshot(self.policy, batch)
 
         def objective_and_kl() -> Tensor:
             new = self.policy.replay_actor(batch)
@@ -134,13 +134,14 @@ class RecurrentTRPO(RecurrentOnPolicyAlgorithm):
             return torch.stack([(ratio * advantages).mean(), old.kl_divergence(new).mean()])
 
         with torch.backends.cudnn.flags(enabled=False):  # Its recurrences have no gradient in evaluation mode.
-            objective = objective_and_kl()[0]
-            gradient = _flat_gradient(objective, actor)
+            figures = objective_and_kl()
+            gradient = self._team.mean(_flat_gradient(figures[0], actor))
+        objective, _ = self._team.mean(figures).tolist()
         if not gradient.isfinite().all():
-            raise self._non_finite_error(objective.item())
-        accepted = self._line_search(actor, self._full_step(actor, gradient), objective.item(), objective_and_kl)
+            raise self._non_finite_error(objective)
+        accepted = self._line_search(actor, self._full_step(actor, gradient), objective, objective_and_kl)
 
-        new_objective, kl = accepted or (objective.item(), 0.0)
+        new_objective, kl = accepted or (objective, 0.0)
         self.logger.record("train/policy_objective", new_objective)
         self.logger.record("train/kl_divergence_loss", kl)
         self.logger.record("train/is_line_search_success", float(accepted is not None))
@@ -151,9 +152,10 @@ class RecurrentTRPO(RecurrentOnPolicyAlgorithm):
         product = fisher_product(self.policy, actor, sample)
 
         def damped_product(vector: Tensor) -> Tensor:
-            return product(vector) + self.cg_damping * vector
+            return self._team.mean(product(vector)) + self.cg_damping * vector
 
-        direction = conjugate_gradient_solver(damped_product, gradient, max_iter=self.cg_max_steps)
+        with self._torch_seeded(self._team.share(int(self._rng.integers(2**63)))):  # The solver starts from noise.
+            direction = conjugate_gradient_solver(damped_product, gradient, max_iter=self.cg_max_steps)
         return direction * (2 * self.target_kl / (direction @ damped_product(direction))).sqrt()
 
     @torch.no_grad()
@@ -166,7 +168,7 @@ class RecurrentTRPO(RecurrentOnPolicyAlgorithm):
             for attempt in range(self.line_search_max_iter):
                 candidate = start + self.line_search_shrinking_factor**attempt * step
                 _assign(actor, candidate)
-                objective, kl = objective_and_kl().tolist()
+                objective, kl = self._team.mean(objective_and_kl()).tolist()
                 if kl < self.target_kl and objective > old_objective:
                     kept = candidate
                     return objective, kl
@@ -183,9 +185,13 @@ class RecurrentTRPO(RecurrentOnPolicyAlgorithm):
                 losses.append(loss.item())
         self.logger.record("train/value_loss", np.mean(losses))
 
-    def _setup_model(self) -> None:
+    def _check_arguments(self) -> None:
+        super()._check_arguments()
+        positive("target_kl", self.target_kl)  # PPO can do without one.
         if self.critic_learning_rate is not None:
             raise ValueError("In TRPO `learning_rate` is the critic's already. Give that instead of `critic_learning_rate`.")
+
+    def _setup_model(self) -> None:
         super()._setup_model()
         if self.policy._options.critic == "shared":
             raise ValueError(
@@ -204,6 +210,12 @@ class RecurrentTRPO(RecurrentOnPolicyAlgorithm):
     ) -> SelfTRPO:
         """Train for `total_timesteps` steps, rounded up to whole rollouts."""
         return super().learn(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)
+
+
+@torch.no_grad()
+def _snapshot(policy: RecurrentActorCriticPolicy, batch: SequenceBatch) -> ActionDistribution:
+    """A copy, since a Gaussian holds the parameter `log_std` itself and would follow the new policy."""
+    return copy.deepcopy(policy.replay_actor(batch))
 
 
 def _flat_gradient(output: Tensor, parameters: Sequence[nn.Parameter], **options: Any) -> Tensor:

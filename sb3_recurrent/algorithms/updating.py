@@ -49,11 +49,16 @@ class UpdatingAlgorithm(SavableAlgorithm):
     @contextmanager
     def _training_mode(self) -> Iterator[None]:
         """Dropout draws from torch's global generator, so that is forked and seeded from the model's own."""
-        on_cuda = self.device.type == "cuda"
-        with torch.random.fork_rng([self.device] if on_cuda else []), self.policy._compiled_for_training():
-            generator = torch.cuda.default_generators[self.policy.device.index] if on_cuda else torch.default_generator
-            generator.manual_seed(int(self._rng.integers(2**63)))
+        with self._torch_seeded(int(self._rng.integers(2**63))), self.policy._compiled_for_training():
             self.policy.set_training_mode(True)
+            yield
+
+    @contextmanager
+    def _torch_seeded(self, seed: int) -> Iterator[None]:
+        on_cuda = self.device.type == "cuda"
+        with torch.random.fork_rng([self.device] if on_cuda else []):
+            generator = torch.cuda.default_generators[self.policy.device.index] if on_cuda else torch.default_generator
+            generator.manual_seed(seed)
             yield
 
     def _minibatches(self, batch_size: int | None, epoch: int = 0) -> Iterator[SequenceBatch]:
@@ -62,15 +67,17 @@ class UpdatingAlgorithm(SavableAlgorithm):
 
     @torch.no_grad()
     def _final_states(self, batch: SequenceBatch) -> RNNStates:
+        training = [module for module in self.policy.modules() if module.training]
         self.policy.set_training_mode(False)  # As in collection: no dropout, and no second count in BatchNorm.
         states = self.policy.final_states(batch)
-        self.policy.set_training_mode(True)
+        for module in training:
+            module.training = True
         return states
 
     def _normalized(self, advantages: Tensor) -> Tensor:
-        if len(advantages) == 1:
+        if len(advantages) * self._team.size == 1:
             return advantages
-        std, mean = torch.std_mean(advantages)
+        std, mean = self._team.std_mean(advantages)
         return (advantages - mean) / (std + 1e-8)
 
     def _value_loss(self, values: Tensor, returns: Tensor) -> Tensor:
@@ -81,9 +88,10 @@ class UpdatingAlgorithm(SavableAlgorithm):
         """Take one gradient step, unless `brake` is positive. Returns whether it was taken."""
         clear_gradients(self.policy.optimizer)
         loss.backward()
+        loss, *brakes = self._team.average_gradients(self.policy.optimizer, loss, *([] if brake is None else [brake]))
         step = PendingStep(self.policy.optimizer)
         # The only place in an update where the host waits for the device.
-        loss_value, norm, *excess = read_scalars(loss, step.norm(), *([] if brake is None else [brake]))
+        loss_value, norm, *excess = read_scalars(loss, step.norm(), *brakes)
         if not math.isfinite(loss_value + norm):
             raise self._non_finite_error(loss_value)
         if excess and excess[0] > 0:

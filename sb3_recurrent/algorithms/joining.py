@@ -1,0 +1,96 @@
+"""The start of a data-parallel `learn`: what the ranks must have in common, and what they must not."""
+
+import io
+from typing import Any
+
+import numpy as np
+import torch
+from stable_baselines3.common.callbacks import (
+    BaseCallback,
+    CallbackList,
+    CheckpointCallback,
+    ConvertCallback,
+    EvalCallback,
+    EventCallback,
+    ProgressBarCallback,
+)
+from stable_baselines3.common.utils import set_random_seed
+
+from sb3_recurrent.algorithms.running_statistics import running_statistics
+from sb3_recurrent.connection import connection
+
+# These decide how many collectives a rank takes part in, and which.
+_SAME_EVERYWHERE = (
+    *("n_envs", "n_steps", "batch_size", "n_epochs", "normalize_advantage", "normalize_value", "target_kl"),
+    *("n_critic_updates", "cg_max_steps", "line_search_max_iter", "sub_sampling_factor"),
+)
+_COUNTERS = ("num_timesteps", "_n_updates", "_critic_warmup")
+
+
+def require_same_run(model: Any, total_timesteps: int, reset_num_timesteps: bool) -> None:
+    """Fail on every rank, where differences would otherwise leave some waiting for ever."""
+    own = {
+        "the algorithm": type(model).__name__,
+        "`total_timesteps`": total_timesteps,
+        "`reset_num_timesteps`": bool(reset_num_timesteps),
+        "the number of trainable weights": sum(weight.numel() for weight in model.policy.parameters() if weight.requires_grad),
+        "the shapes of `VecNormalize`'s statistics": [it.mean.shape for it in running_statistics(model._vec_normalize_env)],
+        **{f"`{name}`": getattr(model, name, None) for name in _SAME_EVERYWHERE},
+    }
+    main, *others = connection.gather(own)
+    for rank, other in enumerate(others, start=1):
+        for name, value in other.items():
+            if value != main[name]:
+                raise ValueError(
+                    f"The ranks differ in {name}: {main[name]} on rank 0, {value} on rank {rank}. Give all the same."
+                )
+
+
+def copy_main_model(model: Any) -> None:
+    """Rank 0 alone may have loaded or pretrained, and without a seed every rank has drawn weights of its own."""
+    file = io.BytesIO()
+    if connection.rank == 0:
+        torch.save([model.get_parameters(), {name: getattr(model, name) for name in _COUNTERS}], file)
+    contents = connection.broadcast(file.getvalue())
+    if connection.rank:
+        parameters, counters = torch.load(io.BytesIO(contents), map_location="cpu", weights_only=False)
+        model.set_parameters(parameters, device=model.device)
+        vars(model).update(counters)
+
+
+def separate_randomness(model: Any, resets_env: bool) -> None:
+    """The ranks run one script and load one checkpoint, so they arrive with the same generators and environment seeds."""
+    rank = connection.rank
+    # SB3 holds the seeds of `make_vec_env` and of the model here until the next reset.
+    pending = getattr(model.env.unwrapped, "_seeds", [None])[0]
+    first_seed = connection.broadcast(int(model._rng.integers(2**30)) if pending is None else pending)
+    if resets_env:
+        model.env.seed(first_seed + rank * model.n_envs)
+    if rank:
+        model._rng = np.random.default_rng([model._rng.integers(2**63), rank])
+        set_random_seed(int(model._rng.integers(2**32)))  # Some environments draw from the global generators.
+
+
+def own_callbacks(callback: Any, progress_bar: bool) -> BaseCallback:
+    if not isinstance(callback, list):
+        callback = [callback if isinstance(callback, BaseCallback) else ConvertCallback(callback)]
+    return _for_this_rank(CallbackList([*callback, ProgressBarCallback()] if progress_bar else callback))
+
+
+def _for_this_rank(callback: BaseCallback) -> BaseCallback:
+    """SB3's callbacks that write files or draw on the terminal are rank 0's. Others may steer a rank's task."""
+    if connection.rank and isinstance(callback, CheckpointCallback | EvalCallback | ProgressBarCallback):
+        return CallbackList([])
+    if type(callback) is ProgressBarCallback:
+        return _ProgressOfAllRanks()
+    if isinstance(callback, CallbackList):
+        callback.callbacks = [_for_this_rank(child) for child in callback.callbacks]
+    elif isinstance(callback, EventCallback) and callback.callback is not None:
+        callback.callback = _for_this_rank(callback.callback)
+    return callback
+
+
+class _ProgressOfAllRanks(ProgressBarCallback):
+    def _on_step(self) -> bool:
+        self.pbar.update(self.training_env.num_envs * connection.size)
+        return True

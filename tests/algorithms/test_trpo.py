@@ -1,0 +1,231 @@
+import copy
+import inspect
+import math
+
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from sb3_contrib import TRPO
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+from torch import distributions, nn
+
+from sb3_recurrent import RecurrentTRPO
+from sb3_recurrent.algorithms.trpo import fisher_product
+from sb3_recurrent.memory import MEMORY_KINDS
+from tests.deploy.helpers import MaskedNoise, Noise, vec_env
+
+
+class NoisyExtractor(BaseFeaturesExtractor):
+    def __init__(self, space):
+        super().__init__(space, 4)
+        self.layers = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Dropout(0.5))
+
+    def forward(self, obs):
+        return self.layers(obs)
+
+
+def trpo(env=None, policy_kwargs=None, **kwargs):
+    policy_kwargs = {"lstm_hidden_size": 4, "net_arch": [4]} | (policy_kwargs or {})
+    kwargs = {"n_steps": 8, "n_critic_updates": 2, "seed": 0} | kwargs
+    return RecurrentTRPO("MlpLstmPolicy", env or vec_env(2), policy_kwargs=policy_kwargs, **kwargs)
+
+
+def collected(model):
+    """A batch of the second rollout, whose sequences start from states in use, by a policy that is far from uniform."""
+    with torch.no_grad():
+        model.policy.action_net.weight.mul_(100)
+    model.update = lambda: None
+    model.learn(2 * model.n_envs * model.n_steps)
+    del model.update
+    model.policy.set_training_mode(False)
+    return next(model.rollout_buffer.get())
+
+
+def actor_of(policy):
+    critic = set(policy.critic_parameters())
+    return [parameter for parameter in policy.parameters() if parameter not in critic]
+
+
+def flat(tensors):
+    return torch.cat([tensor.flatten() for tensor in tensors])
+
+
+def gradient(output, parameters):
+    return flat(torch.autograd.grad(output, parameters, retain_graph=True, materialize_grads=True))
+
+
+def step_by_step(policy, batch):
+    """Each real step's distribution, as torch's own, from a plain loop."""
+    row = 0
+    for column, length in enumerate(batch.lengths):
+        state = tuple(part[:, [column]] for part in batch.states.pi)
+        for _ in range(length):
+            recalled, state = policy.actor_memory.step(policy.features_extractor(batch.observations[[row]]), state)
+            outputs = policy.action_net(policy.mlp_extractor.forward_actor(recalled))[0]
+            if hasattr(policy, "log_std"):
+                yield distributions.Normal(outputs, policy.log_std.exp())
+            else:
+                legal = batch.action_masks[row] if "action_masks" in batch.fields else slice(None)
+                yield distributions.Categorical(logits=outputs[legal])
+            row += 1
+
+
+def explicit_fisher(policy, batch):
+    """`mean(E[score score^T])`, from first derivatives alone."""
+    actor, terms = actor_of(policy), []
+    for step in step_by_step(policy, batch):
+        if isinstance(step, distributions.Categorical):
+            weighted = zip(step.probs, step.logits, strict=True)
+        else:  # A normal's information is 1 / std^2 about its mean, and 2 about the logarithm of its deviation.
+            weighted = [*zip(step.scale**-2, step.loc, strict=True), *((2, log_std) for log_std in step.scale.log())]
+        scores = [(weight, gradient(output, actor)) for weight, output in weighted]
+        terms.append(sum(weight * torch.outer(score, score) for weight, score in scores).detach())
+    return sum(terms) / len(terms)
+
+
+def measured_kl(old, new, batch):
+    pairs = zip(step_by_step(old, batch), step_by_step(new, batch), strict=True)
+    return np.mean([distributions.kl_divergence(*pair).sum().item() for pair in pairs])
+
+
+def test_the_arguments_are_sb3_contribs():
+    ours, theirs = (
+        [(it.name, it.default) for it in inspect.signature(kind).parameters.values()] for kind in (RecurrentTRPO, TRPO)
+    )
+    assert ours[: len(theirs)] == theirs
+
+
+@pytest.mark.parametrize(
+    ("memory", "task"),
+    [
+        *((memory, {}) for memory in MEMORY_KINDS),
+        ("lstm", {"env_class": MaskedNoise}),
+        ("gru", {"action_space": spaces.Box(-9, 9, (2,))}),
+    ],
+)
+def test_the_fisher_product_is_that_of_the_explicit_matrix(memory, task):
+    memory_kwargs = {"n_layers": 2} | ({"window": 3, "n_heads": 2} if memory == "transformer" else {})
+    model = trpo(vec_env(2, **task), {"memory": memory, "memory_kwargs": memory_kwargs})
+    batch = collected(model)
+    assert len(set(batch.lengths)) > 1
+    fisher, product = explicit_fisher(model.policy, batch), fisher_product(model.policy, actor_of(model.policy), batch)
+    for vector in torch.randn(3, len(fisher), generator=torch.Generator().manual_seed(0)):
+        expected = fisher @ vector
+        assert (product(vector) - expected).norm() < 1e-4 * expected.norm()
+
+
+def test_the_step_follows_the_natural_gradient():
+    model = trpo(target_kl=1e-4, cg_max_steps=50, normalize_advantage=False, line_search_max_iter=1)
+    batch, actor = collected(model), actor_of(model.policy)
+    steps = zip(step_by_step(model.policy, batch), batch.actions[:, 0], batch.advantages, strict=True)
+    policy_gradient = gradient(
+        torch.stack([step.log_prob(action) * advantage for step, action, advantage in steps]).mean(), actor
+    )
+    damped = explicit_fisher(model.policy, batch) + 0.1 * torch.eye(len(policy_gradient))
+    direction = torch.linalg.solve(damped, policy_gradient)
+    expected = direction * (2e-4 / (direction @ damped @ direction)).sqrt()
+    start = flat(actor).detach()
+    model.train()
+    assert (flat(actor) - start - expected).norm() < 1e-2 * expected.norm()
+
+
+@pytest.mark.parametrize(
+    ("policy_kwargs", "options"),
+    [
+        *(({"memory": memory}, {}) for memory in MEMORY_KINDS),
+        ({}, {"sub_sampling_factor": 4}),
+        ({}, {"env": vec_env(2, action_space=spaces.Box(-9, 9, (2,)))}),
+        ({"features_extractor_class": NoisyExtractor}, {}),
+    ],
+)
+def test_every_accepted_step_keeps_the_bound(policy_kwargs, options):
+    """With hardly any damping the full step is often too long, so that it is the line search which keeps the bound."""
+    model, n_accepted = (
+        trpo(policy_kwargs=policy_kwargs, target_kl=0.05, cg_damping=1e-3, line_search_max_iter=20, **options),
+        0,
+    )
+    for _ in range(4):
+        old = copy.deepcopy(model.policy).eval()
+        model.learn(16, reset_num_timesteps=False)
+        kl = measured_kl(old, model.policy.eval(), next(model.rollout_buffer.get()))
+        assert kl < 0.05
+        assert model.logger.name_to_value["train/kl_divergence_loss"] == pytest.approx(kl, abs=1e-5)
+        n_accepted += kl > 1e-4
+    assert n_accepted >= 3
+
+
+@pytest.mark.parametrize(
+    "policy_kwargs",
+    [
+        *({"critic_memory": mode, "features_extractor_class": NoisyExtractor} for mode in ("separate", "detached", "none")),
+        {"features_extractor_class": NoisyExtractor, "share_features_extractor": False},
+        {"optimizer_class": torch.optim.AdamW, "optimizer_kwargs": {"weight_decay": 0.5}},
+    ],
+)
+def test_after_a_failed_search_only_the_critic_has_moved(policy_kwargs):
+    model = trpo(None, policy_kwargs)
+    collected(model)
+    model.rollout_buffer.advantages[:] = 0  # No step can improve on that.
+    model.rollout_buffer._tensors = {}
+    policy = model.policy
+    actor, critic = [*actor_of(policy), *policy.pi_features_extractor.buffers()], policy.critic_parameters()
+    actor_before, critic_before = flat(actor).detach(), [weight.detach().clone() for weight in critic]
+    model.train()
+    assert model.logger.name_to_value["train/is_line_search_success"] == 0
+    assert torch.equal(flat(actor), actor_before)
+    assert not any(map(torch.equal, critic, critic_before))
+    assert all(weight.requires_grad for weight in policy.parameters())
+
+
+def test_sub_sampling_shortens_the_fisher_products_alone():
+    model, sizes = trpo(sub_sampling_factor=3), {False: set(), True: set()}
+    replay = model.policy.replay_actor
+
+    def spy(batch, twice_differentiable=False):
+        sizes[twice_differentiable].add(len(batch.actions))
+        return replay(batch, twice_differentiable)
+
+    model.policy.replay_actor = spy
+    model.learn(16)
+    assert sizes[True] == {6}  # A third of 16, rounded up.
+    assert 16 in sizes[False]
+
+
+def test_a_non_finite_gradient_leaves_the_weights_intact():
+    model = trpo(vec_env(2, Noise))
+    collected(model)
+    model.rollout_buffer.advantages[0, 0] = math.inf
+    before = flat(model.policy.parameters()).detach()
+    with pytest.raises(ValueError, match="Non-finite"):
+        model.train()
+    assert torch.equal(flat(model.policy.parameters()), before)
+
+
+def test_a_memory_that_the_critic_would_train_is_refused():
+    with pytest.raises(ValueError, match="critic_memory='detached'"):
+        trpo(None, {"critic_memory": "shared"})
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("critic_learning_rate", 1e-3),
+        ("target_kl", None),
+        ("target_kl", math.inf),
+        ("cg_max_steps", 0),
+        ("cg_damping", -1),
+        ("line_search_shrinking_factor", 1.5),
+        ("line_search_shrinking_factor", 0),
+        ("line_search_max_iter", 0),
+        ("n_critic_updates", -1),
+        ("sub_sampling_factor", 0.5),
+    ],
+)
+def test_senseless_arguments_are_refused(name, value):
+    with pytest.raises((ValueError, TypeError), match=f"`{name}`"):
+        trpo(**{name: value})
+    model = trpo()
+    setattr(model, name, value)
+    with pytest.raises((ValueError, TypeError), match=f"`{name}`"):
+        model.learn(1)
