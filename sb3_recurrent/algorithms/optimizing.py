@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from sb3_recurrent.memory.kernels import load_compiled
+from sb3_recurrent.kernels import load_compiled
 
 _PLAIN_ADAM = {"weight_decay": 0, "amsgrad": False, "maximize": False, "differentiable": False, "fused": True}
 _PARAMETERS_WORTH_TWO_THREADS = 200_000

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from sb3_recurrent.memory.kernels import load_kernel
+from sb3_recurrent.kernels import load_kernel
 from sb3_recurrent.memory.windows import final_entries, group_blocks
 from sb3_recurrent.sequences import pack, take
 

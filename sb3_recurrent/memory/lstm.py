@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from sb3_recurrent.kernels import load_compiled
 from sb3_recurrent.memory.base import State, Step
-from sb3_recurrent.memory.kernels import load_compiled
 from sb3_recurrent.memory.long_init import slow_down_lstm
 from sb3_recurrent.memory.stacked import check_width
 from sb3_recurrent.memory.torch_rnn import TorchRnnMemory

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from sb3_recurrent.checks import choice, count, fraction
+from sb3_recurrent.kernels import Kernel, load_kernel
 from sb3_recurrent.memory.base import Lengths, Memory, State
-from sb3_recurrent.memory.kernels import Kernel, load_kernel
 from sb3_recurrent.sequences import pack
 
 INITS = ("long", "torch")

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+from sb3_recurrent.kernels import Kernel
 from sb3_recurrent.memory.base import State, select_states
-from sb3_recurrent.memory.kernels import Kernel
 from sb3_recurrent.memory.stacked import StackedMemory
 from sb3_recurrent.sequences import group_by_length, invert, pack, pad, take, unpad
 

@@ -9,7 +9,7 @@ from gymnasium import spaces
 from torch import Tensor
 
 from sb3_recurrent.batches import RNNStates
-from sb3_recurrent.memory.kernels import load_compiled
+from sb3_recurrent.kernels import load_compiled
 from sb3_recurrent.policies.compiled_heads import CompiledHeads
 from sb3_recurrent.policies.distributions import Noise, positive_uniform
 from sb3_recurrent.policies.network import Decision, PolicyNetwork

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from sb3_recurrent.memory.kernels import load_compiled
+from sb3_recurrent.kernels import load_compiled
 
 _PRODUCTS_WORTH_TWO_THREADS = 3_000_000
 

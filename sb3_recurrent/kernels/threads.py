@@ -14,7 +14,7 @@ import torch
 from llvmlite import ir
 from numba.extending import intrinsic
 
-from sb3_recurrent.memory.kernels.compiler import cached
+from sb3_recurrent.kernels.compiler import cached
 
 T = TypeVar("T")
 _Task = tuple[Sequence[Callable[[], Any]], list[Any]]

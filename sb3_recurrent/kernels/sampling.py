@@ -6,7 +6,7 @@ import numba
 import numpy as np
 from numpy import ndarray
 
-from sb3_recurrent.memory.kernels.compiler import BLOCKS, MATRIX, VECTOR, compiled
+from sb3_recurrent.kernels.compiler import BLOCKS, MATRIX, VECTOR, compiled
 
 _HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from sb3_recurrent.memory.kernels.compiler import INDICES, MATRIX, compiled
+from sb3_recurrent.kernels.compiler import INDICES, MATRIX, compiled
 
 
 @compiled(MATRIX, INDICES)

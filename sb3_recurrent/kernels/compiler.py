@@ -1,8 +1,10 @@
 """How kernels are compiled: once, aloud, and into a cache."""
 
+import hashlib
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any
 
 import numba
@@ -12,7 +14,9 @@ if numba.config.DISABLE_JIT:
     raise ImportError("NUMBA_DISABLE_JIT is set")
 
 # Of the fast-math licences only fused multiply-add: the others would swallow NaN or reorder the rounding in `exp`.
-_OPTIONS = {"nogil": True, "error_model": "numpy", "fastmath": {"contract"}}
+_OPTIONS = {"nogil": True, "error_model": "numpy", "fastmath": {"contract"}, "no_cfunc_wrapper": True}
+# numba notices a change to a function's own file only, and would keep a stale copy of a helper from another file.
+_SOURCE_DIGEST = hashlib.sha256(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py"))))).hexdigest()[:8]
 
 VECTOR = numba.float32[::1]
 MATRIX = numba.float32[:, ::1]
@@ -24,6 +28,7 @@ PACKING = (INDICES, INDICES, INDICES)
 
 def cached(decorator: Callable[..., Any], function: Callable[..., Any]) -> Any:
     """Apply a numba decorator with its cache, which lies beside the source or else in the user's cache folder."""
+    function.__qualname__ += f"_{_SOURCE_DIGEST}"
     try:
         return decorator(cache=True)(function)
     except (RuntimeError, OSError):  # Nowhere to write: compile in every process.

@@ -2,8 +2,8 @@ import threading
 
 import pytest
 
-from sb3_recurrent.memory.kernels import threads
-from sb3_recurrent.memory.kernels.threads import run_side_by_side
+from sb3_recurrent.kernels import threads
+from sb3_recurrent.kernels.threads import run_side_by_side
 
 
 @pytest.mark.parametrize("n_threads", [1, 2])

@@ -8,7 +8,7 @@ import numba
 import numpy as np
 from numpy import ndarray
 
-from sb3_recurrent.memory.kernels.compiler import BLOCKS, INDICES, MATRIX, PACKING, VECTOR, compiled, inlined
+from sb3_recurrent.kernels.compiler import BLOCKS, INDICES, MATRIX, PACKING, VECTOR, compiled, inlined
 
 _INPUTS = (MATRIX, BLOCKS, INDICES, BLOCKS, BLOCKS, BLOCKS)
 # A weight below exp(-25) changes no float32 sum, and would fill the gradients with slow denormal numbers.

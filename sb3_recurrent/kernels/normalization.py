@@ -4,8 +4,8 @@ import numba
 import numpy as np
 from numpy import ndarray
 
-from sb3_recurrent.memory.kernels.activations import ONE
-from sb3_recurrent.memory.kernels.compiler import MATRIX, VECTOR, compiled
+from sb3_recurrent.kernels.activations import ONE
+from sb3_recurrent.kernels.compiler import MATRIX, VECTOR, compiled
 
 _EPSILON = np.float32(1e-5)
 

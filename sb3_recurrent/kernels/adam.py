@@ -11,8 +11,8 @@ import numpy as np
 from llvmlite import ir
 from numba.extending import intrinsic
 
-from sb3_recurrent.memory.kernels.activations import ONE
-from sb3_recurrent.memory.kernels.compiler import compiled
+from sb3_recurrent.kernels.activations import ONE
+from sb3_recurrent.kernels.compiler import compiled
 
 _TABLE = numba.int64[:, ::1]
 _SIZE, _GRADIENT, _VALUES, _MEAN, _SQUARE, _STEP = range(6)

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from sb3_recurrent.memory.kernels.compiler import inlined
+from sb3_recurrent.kernels.compiler import inlined
 
 ONE, TWO = np.float32(1), np.float32(2)
 _SATURATED = np.float32(30)

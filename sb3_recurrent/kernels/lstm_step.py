@@ -3,9 +3,9 @@
 import numpy as np
 from numpy import ndarray
 
-from sb3_recurrent.memory.kernels.activations import sigmoid, tanh
-from sb3_recurrent.memory.kernels.compiler import MATRIX, VECTOR, compiled
-from sb3_recurrent.memory.kernels.dense import add_linear
+from sb3_recurrent.kernels.activations import sigmoid, tanh
+from sb3_recurrent.kernels.compiler import MATRIX, VECTOR, compiled
+from sb3_recurrent.kernels.dense import add_linear
 
 
 @compiled(MATRIX, MATRIX, MATRIX, MATRIX, MATRIX, MATRIX, MATRIX, VECTOR, VECTOR)

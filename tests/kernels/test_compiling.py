@@ -23,7 +23,7 @@ check()
 FORK = """
 import multiprocessing
 import torch
-from sb3_recurrent.memory.kernels.threads import run_side_by_side
+from sb3_recurrent.kernels.threads import run_side_by_side
 
 def run_jobs():
     assert run_side_by_side([lambda: 1, lambda: 2]) == [1, 2]

@@ -9,11 +9,13 @@ import numba
 import numpy as np
 from numpy import ndarray
 
-from sb3_recurrent.memory.kernels.activations import ONE, sigmoid, tanh
-from sb3_recurrent.memory.kernels.compiler import BLOCKS, MATRIX, PACKING, VECTOR, compiled
-from sb3_recurrent.memory.kernels.products import add_product, add_step_product, outer_sum, to_panels, transposed
-from sb3_recurrent.memory.kernels.rows import gather, scatter
+from sb3_recurrent.kernels.activations import ONE, sigmoid, tanh
+from sb3_recurrent.kernels.compiler import BLOCKS, MATRIX, PACKING, VECTOR, compiled
+from sb3_recurrent.kernels.products import add_outer_sum, add_product, add_step_product, to_panels, transposed
+from sb3_recurrent.kernels.rows import gather, scatter
 
+# Work that does not depend on the recurrence is done for about this many steps at once, while they are in the cache.
+_CHUNK = 128
 _INPUTS = (MATRIX, MATRIX, MATRIX, MATRIX, MATRIX, VECTOR, VECTOR)
 
 
@@ -26,21 +28,22 @@ def forward(
     # What the gates read at each step is [x, 1, h], so that one product gives the gradient of every weight.
     reads = np.empty((n_steps, n_inputs + 1 + hidden), np.float32)
     gates = np.empty((n_steps, 4 * hidden), np.float32)
-    for n in range(n_steps):
-        row = rows[n]
-        for j in range(n_inputs):
-            reads[n, j] = x[row, j]
-        reads[n, n_inputs] = 1
-        for j in range(4 * hidden):
-            gates[n, j] = b_ih[j] + b_hh[j]
-    add_product(gates, reads[:, :n_inputs], to_panels(w_ih.T))
-
     y = np.empty((n_steps, hidden), np.float32)
     cells = np.empty((n_steps, 2, hidden), np.float32)  # c and tanh(c')
     gate = gates.reshape(n_steps, 4, hidden)
-    h, c, recurrent = gather(h0, order), gather(c0, order), to_panels(w_hh.T)
-    n = 0
+    h, c, incoming, recurrent = gather(h0, order), gather(c0, order), to_panels(w_ih.T), to_panels(w_hh.T)
+    n = n_projected = 0
     for time, size in enumerate(sizes):
+        if n + size > n_projected:
+            first, n_projected = n_projected, min(n + size + _CHUNK // 2, n_steps)
+            for ahead in range(first, n_projected):
+                read, summed, row = reads[ahead], gates[ahead], rows[ahead]
+                for j in range(n_inputs):
+                    read[j] = x[row, j]
+                read[n_inputs] = 1
+                for j in range(4 * hidden):
+                    summed[j] = b_ih[j] + b_hh[j]
+            add_product(gates[first:], reads[first:n_projected, :n_inputs], incoming)
         add_step_product(gates[n:], h[:size], recurrent, time)
         for b in range(size):
             row, h_read = rows[n], reads[n, n_inputs + 1 :]
@@ -71,34 +74,40 @@ def backward(
     dy: ndarray, dh_final: ndarray, dc_final: ndarray,
 ) -> tuple[ndarray, ...]:  # fmt: skip
     n_steps, n_inputs, hidden = len(x), x.shape[1], h0.shape[1]
-    d_gates = np.empty((n_steps, 4 * hidden), np.float32)
-    d_gate = d_gates.reshape(n_steps, 4, hidden)
-    dh, dc, recurrent = gather(dh_final, order), gather(dc_final, order), to_panels(w_hh)
-    first = n_steps
-    for time, size in enumerate(sizes[::-1]):
-        first -= size
+    # A chunk of the gates' gradients, filled from its end: row `free` belongs to the packed step `first`.
+    capacity = max(sizes[0], _CHUNK)
+    d_gates = np.empty((capacity, 4 * hidden), np.float32)
+    d_gate = d_gates.reshape(capacity, 4, hidden)
+    d_weights = np.zeros((reads.shape[1], 4 * hidden), np.float32)
+    dx = np.zeros((n_steps if needs_dx else 0, n_inputs), np.float32)
+    dh, dc = gather(dh_final, order), gather(dc_final, order)
+    recurrent, incoming = to_panels(w_hh), to_panels(w_ih[: len(w_ih) * needs_dx])
+    first, free = n_steps, capacity
+    for time in range(len(sizes) - 1, -1, -1):
+        size = sizes[time]
+        first, free = first - size, free - size
         for b in range(size):
-            n = first + b
-            row = rows[n]
+            n, row, m = first + b, rows[first + b], free + b
             for j in range(hidden):
                 d_output, o, squashed = dh[b, j] + dy[row, j], gate[n, 3, j], cells[n, 1, j]
-                d_gate[n, 3, j] = d_output * squashed * o * (ONE - o)
+                d_gate[m, 3, j] = d_output * squashed * o * (ONE - o)
                 dc[b, j] += d_output * o * (ONE - squashed * squashed)
                 dh[b, j] = 0
             for j in range(hidden):
                 d_cell, i, g = dc[b, j], gate[n, 0, j], gate[n, 2, j]
-                d_gate[n, 0, j] = d_cell * g * i * (ONE - i)
-                d_gate[n, 2, j] = d_cell * i * (ONE - g * g)
+                d_gate[m, 0, j] = d_cell * g * i * (ONE - i)
+                d_gate[m, 2, j] = d_cell * i * (ONE - g * g)
             for j in range(hidden):
                 d_cell, f = dc[b, j], gate[n, 1, j]
-                d_gate[n, 1, j] = d_cell * cells[n, 0, j] * f * (ONE - f)
+                d_gate[m, 1, j] = d_cell * cells[n, 0, j] * f * (ONE - f)
                 dc[b, j] = d_cell * f
-        add_step_product(dh, d_gates[first : first + size], recurrent, time)
+        add_step_product(dh, d_gates[free : free + size], recurrent, time)
+        if time == 0 or sizes[time - 1] > free:
+            add_outer_sum(d_weights, reads[first : first + capacity - free], d_gates[free:])
+            if needs_dx:
+                add_product(dx[first:], d_gates[free:], incoming)
+            free = capacity
 
-    dx = np.zeros((n_steps if needs_dx else 0, n_inputs), np.float32)
-    if needs_dx:
-        add_product(dx, d_gates, to_panels(w_ih))
-    d_weights = outer_sum(reads, d_gates)
     dw_ih, dw_hh = transposed(d_weights[:n_inputs]), transposed(d_weights[n_inputs + 1 :])
     d_bias = d_weights[n_inputs]
     return scatter(dx, rows), scatter(dh, order), scatter(dc, order), dw_ih, dw_hh, d_bias.copy(), d_bias.copy()

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from sb3_recurrent.memory.kernels.autograd import Kernel
+from sb3_recurrent.kernels.autograd import Kernel
 
 __all__ = ["Kernel", "load_compiled", "load_kernel"]
 

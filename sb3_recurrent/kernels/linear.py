@@ -9,10 +9,10 @@ import numba
 import numpy as np
 from numpy import ndarray
 
-from sb3_recurrent.memory.kernels.activations import ONE, sigmoid, tanh
-from sb3_recurrent.memory.kernels.affine import affine, affine_gradients
-from sb3_recurrent.memory.kernels.compiler import BLOCKS, MATRIX, PACKING, VECTOR, compiled
-from sb3_recurrent.memory.kernels.rows import gather, scatter
+from sb3_recurrent.kernels.activations import ONE, sigmoid, tanh
+from sb3_recurrent.kernels.affine import affine, affine_gradients
+from sb3_recurrent.kernels.compiler import BLOCKS, MATRIX, PACKING, VECTOR, compiled
+from sb3_recurrent.kernels.rows import gather, scatter
 
 _INPUTS = (MATRIX, MATRIX, MATRIX, VECTOR)
 

@@ -4,8 +4,8 @@ import numba
 import numpy as np
 from numpy import ndarray
 
-from sb3_recurrent.memory.kernels.compiler import MATRIX, VECTOR, compiled
-from sb3_recurrent.memory.kernels.products import add_product, outer_sum, to_panels, transposed
+from sb3_recurrent.kernels.compiler import MATRIX, VECTOR, compiled
+from sb3_recurrent.kernels.products import add_product, outer_sum, to_panels, transposed
 
 
 @compiled(VECTOR, numba.intp)

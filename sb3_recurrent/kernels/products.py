@@ -7,8 +7,8 @@ operand is laid out once, in panels of `PANEL` columns, and each product keeps a
 import numba
 import numpy as np
 
-from sb3_recurrent.memory.kernels.compiler import BLOCKS, MATRIX, STRIDED, compiled
-from sb3_recurrent.memory.kernels.simd import PANEL, SQUARE, add_tile, copy_square
+from sb3_recurrent.kernels.compiler import BLOCKS, MATRIX, STRIDED, compiled, inlined
+from sb3_recurrent.kernels.simd import PANEL, SQUARE, add_tile, copy_square
 
 _TILE_ROWS = 3
 # A block of the left operand stays in the second-level cache, and this depth of one panel in the first.
@@ -88,12 +88,17 @@ def add_product(out: np.ndarray, left: np.ndarray, panels: np.ndarray) -> None:
     add_step_product(out, left, panels, 0)
 
 
-@compiled(STRIDED, STRIDED)
-def outer_sum(left: np.ndarray, right: np.ndarray) -> np.ndarray:
-    """`left.T @ right` for tall operands, as in a weight's gradient."""
-    out = np.zeros((left.shape[1], right.shape[1]), np.float32)
+@compiled(MATRIX, STRIDED, STRIDED)
+def add_outer_sum(out: np.ndarray, left: np.ndarray, right: np.ndarray) -> None:
+    """`out += left.T @ right` for tall operands, as in a weight's gradient."""
     for first in range(0, len(left), _BLOCK_DEPTH):
         add_product(out, left[first : first + _BLOCK_DEPTH].T, to_panels(right[first : first + _BLOCK_DEPTH]))
+
+
+@inlined
+def outer_sum(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    out = np.zeros((left.shape[1], right.shape[1]), np.float32)
+    add_outer_sum(out, left, right)
     return out
 
 

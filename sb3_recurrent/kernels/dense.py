@@ -4,9 +4,9 @@ import numba
 import numpy as np
 from numpy import ndarray
 
-from sb3_recurrent.memory.kernels.activations import ONE, tanh
-from sb3_recurrent.memory.kernels.compiler import MATRIX, VECTOR, compiled
-from sb3_recurrent.memory.kernels.products import add_product, outer_sum, to_panels
+from sb3_recurrent.kernels.activations import ONE, tanh
+from sb3_recurrent.kernels.compiler import MATRIX, VECTOR, compiled
+from sb3_recurrent.kernels.products import add_product, outer_sum, to_panels
 
 LINEAR, RELU, TANH = range(3)
 _ROWS_WORTH_PANELS = 4
