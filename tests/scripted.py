@@ -46,11 +46,13 @@ class Scripted(gym.Env):
     def __init__(self, lengths=(5, -3, 1, 9), observation_space=VECTOR, action_space=ACTION_SPACES["discrete"]):
         self.observation_space, self.action_space = copy.deepcopy(observation_space), action_space
         self.lengths = itertools.cycle(lengths)
-        self.log = []  # (observation acted on, whether it began an episode, action, reward, next observation, terminated, truncated)
+        # For each step: observation, whether it began an episode, action, reward, next observation, terminated, truncated.
+        self.log = []
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        self.observation_space.seed(int(self.np_random.integers(2**31))) if seed is not None else None
+        if seed is not None:
+            self.observation_space.seed(int(self.np_random.integers(2**31)))
         self.length, self.time, self.obs = next(self.lengths), 0, self.observation_space.sample()
         return self.obs, {}
 
@@ -110,7 +112,7 @@ class EachStep(BaseCallback):
 
 @torch.no_grad()
 def plain_values(model, env_index):
-    """For each step that an environment has logged, the value of its observation, and of the next one with no reset between."""
+    """For each logged step, the value of its observation, and of the next one with no reset between."""
     policy, memory = model.policy, model.policy.memories[-1]
     values, next_values, state = [], [], memory.initial_state(1)
 

@@ -17,7 +17,7 @@ from torch import nn
 from sb3_recurrent import RecurrentPPO
 from tests.scripted import ACTION_SPACES, EachStep, Scripted, collected, plain_values, scripted_envs, small_model, weights
 
-LOCALS = ["rewards", "dones", "infos", "actions", "clipped_actions", "values", "log_probs", "new_obs", "obs_tensor", "episode_starts", "n_steps"]
+LOCALS = ["rewards", "dones", "infos", "actions", "clipped_actions", "values", "log_probs", "new_obs", "obs_tensor"]
 
 
 @pytest.mark.parametrize("action_space", [spaces.Discrete(3), spaces.MultiDiscrete([2, 3]), spaces.Box(-1, 1, (2,))])
@@ -28,7 +28,7 @@ def test_callbacks_get_the_locals_that_sb3_contrib_gives_them(action_space):
         model.learn(100, callback)
         seen = callback.locals
         assert seen["env"] is model.env and seen["rollout_buffer"] is model.rollout_buffer
-        values = [*map(seen.get, LOCALS), *seen["lstm_states"].pi, *seen["lstm_states"].vf]
+        values = [*map(seen.get, LOCALS), seen["episode_starts"], *seen["lstm_states"].pi, *seen["lstm_states"].vf]
         return seen["n_steps"], [
             (type(value), getattr(value, "shape", None), getattr(value, "dtype", None)) for value in values
         ]
@@ -96,14 +96,11 @@ def test_an_interrupt_inside_a_step_forces_a_reset():
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*")
-def test_forked_workers_learn_what_local_ones_do_and_survive_an_interrupt():
-    torch.set_num_threads(2)
-    try:
-        local = small_model(VecNormalize(make_vec_env("CartPole-v1", 2))).learn(48)
-        workers = make_vec_env("CartPole-v1", 2, vec_env_cls=SubprocVecEnv, vec_env_kwargs={"start_method": "fork"})
-        forked = small_model(VecNormalize(workers)).learn(48)
-    finally:
-        torch.set_num_threads(1)
+def test_forked_workers_learn_what_local_ones_do_and_survive_an_interrupt(set_threads):
+    set_threads(2)
+    local = small_model(VecNormalize(make_vec_env("CartPole-v1", 2))).learn(48)
+    workers = make_vec_env("CartPole-v1", 2, vec_env_cls=SubprocVecEnv, vec_env_kwargs={"start_method": "fork"})
+    forked = small_model(VecNormalize(workers)).learn(48)
     assert torch.equal(weights(local), weights(forked))
     workers.step_async(np.zeros(2, int))  # As after Ctrl-C between the two workers' replies.
     workers.remotes[0].recv()

@@ -79,15 +79,12 @@ def test_the_same_seed_gives_the_same_weights(memory, device):
     assert torch.equal(first, again) and not torch.equal(first, other)
 
 
-def test_two_threads_learn_what_one_does():
+def test_two_threads_learn_what_one_does(set_threads):
     def learnt(n_threads):
-        torch.set_num_threads(n_threads)
-        try:
-            model = small_model(policy_kwargs={"ortho_init": False, "memory_kwargs": {"hidden_size": 192}}).learn(72)
-            assert torch.get_num_threads() == n_threads
-            return weights(model)
-        finally:
-            torch.set_num_threads(1)
+        set_threads(n_threads)
+        model = small_model(policy_kwargs={"ortho_init": False, "memory_kwargs": {"hidden_size": 192}}).learn(72)
+        assert torch.get_num_threads() == n_threads
+        return weights(model)
 
     assert torch.equal(learnt(1), learnt(2))
 

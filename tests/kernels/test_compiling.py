@@ -40,7 +40,7 @@ assert child.exitcode == 0
 def stderr_of(script, **variables):
     environment = {**os.environ, **{name: str(value) for name, value in variables.items()}}
     result = subprocess.run(
-        [sys.executable, "-c", script], cwd=Path(__file__).parents[3], env=environment, capture_output=True, text=True
+        [sys.executable, "-c", script], cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True
     )
     assert result.returncode == 0, result.stderr
     return result.stderr

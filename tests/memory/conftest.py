@@ -1,5 +1,4 @@
 import pytest
-import torch
 
 
 @pytest.fixture
@@ -13,10 +12,3 @@ def without_kernels(monkeypatch):
 def each_backend(request):
     if request.param == "torch":
         request.getfixturevalue("without_kernels")
-
-
-@pytest.fixture
-def set_threads():
-    before = torch.get_num_threads()
-    yield torch.set_num_threads
-    torch.set_num_threads(before)

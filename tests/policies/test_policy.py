@@ -97,7 +97,7 @@ def test_a_replaced_lstm_is_refused():
             super().__init__(*args, **kwargs)
             self.lstm_actor = nn.GRU(3, 256)
 
-    with pytest.raises((TypeError, ValueError), match="lstm_actor.*`Memory` subclass"):
+    with pytest.raises((TypeError, ValueError), match=r"lstm_actor.*`Memory` subclass"):
         RecurrentPPO(Custom, Scripted())
 
 
