@@ -28,6 +28,8 @@ Y_AXES = {
     "length": _Quantity("episode length", "l", "ep_lengths"),
     "success": _Quantity("success rate", "is_success", "successes"),
 }
+RANKS_FILE = "n_ranks.txt"
+"""In the folder of a data-parallel run, whose `Monitor` files list only the first rank's share of the episodes."""
 _N_POINTS = 400
 _MOST_COLUMNS = 3
 
@@ -109,7 +111,9 @@ def _episodes(folder: Path, quantity: _Quantity, x_axis: str, window: int) -> tu
         raise ValueError(f"No episode has ended in {folder}.")
     if quantity.monitor_column not in episodes:
         raise ValueError(f"{folder} has no {quantity.label}. Give `Monitor` `info_keywords=('{quantity.monitor_column}',)`.")
-    x = {"steps": episodes["l"].cumsum(), "episodes": np.arange(1, len(episodes) + 1), "time": episodes["t"] / 60}[x_axis]
+    n_ranks = int((folder / RANKS_FILE).read_text()) if (folder / RANKS_FILE).is_file() else 1
+    counts = {"steps": episodes["l"].cumsum(), "episodes": np.arange(1, len(episodes) + 1)}
+    x = episodes["t"] / 60 if x_axis == "time" else n_ranks * counts[x_axis]
     y = episodes[quantity.monitor_column].astype(float).rolling(window, min_periods=1).mean()
     first = min(window - 1, len(y) // 20)  # A mean of the very first episodes is only noise.
     return np.asarray(x)[first:], y.to_numpy()[first:]

@@ -1,5 +1,6 @@
 """rl-zoo's experiment manager, reading entries with our care and keeping statistics beside every model."""
 
+import math
 import shutil
 import warnings
 from collections import OrderedDict
@@ -14,10 +15,12 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList, CheckpointCallback, EvalCallback
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
+from sb3_recurrent.analysis.curves import RANKS_FILE
 from sb3_recurrent.cli.entries import find_entry
 from sb3_recurrent.cli.registration import ALGORITHMS
 from sb3_recurrent.cli.statistics import BEST_STATISTICS, find_statistics
 from sb3_recurrent.cli.values import evaluated, tidied
+from sb3_recurrent.distributed import is_main, share, world_size
 from sb3_recurrent.envs.nested import FlattenNestedObservation, is_nested
 
 
@@ -25,13 +28,16 @@ class Experiment(ExperimentManager):
     def setup_experiment(self) -> tuple[BaseAlgorithm, dict[str, Any]] | None:
         self._statistics = find_statistics(Path(self.trained_agent), self.env_name) if self.continue_training else None
         self._read_entry()
-        self._claim_folder()
+        if is_main():
+            self._claim_folder()
+        self.seed, self.save_path = share((self.seed, self.save_path))
+        self.params_path = f"{self.save_path}/{self.env_name}"
         result = None
         try:
             with self._entry.blaming():
                 result = super().setup_experiment()
         finally:
-            if result is None:  # After an error or before a search. The folder would pass for the latest run.
+            if result is None and is_main():  # After an error or before a search. It would pass for the latest run.
                 shutil.rmtree(self.save_path)
         return result
 
@@ -72,7 +78,6 @@ class Experiment(ExperimentManager):
             except FileExistsError:
                 number += 1
                 self.save_path = str(Path(self.log_path, f"{self.env_name}_{number}"))
-                self.params_path = f"{self.save_path}/{self.env_name}"
 
     def read_hyperparameters(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """The values to use, and the values to save."""
@@ -97,8 +102,15 @@ class Experiment(ExperimentManager):
 
         return hyperparams | schedules, wrap, callbacks, vec_wrapper
 
+    def create_log_folder(self) -> None:
+        super().create_log_folder()
+        if world_size() > 1:
+            Path(self.save_path, RANKS_FILE).write_text(f"{world_size()}\n")
+
     def create_callbacks(self) -> None:
         n_given = len(self.callbacks)
+        # Like `n_timesteps`, these count the steps of all ranks.
+        self.save_freq, self.eval_freq = (math.ceil(steps / world_size()) for steps in (self.save_freq, self.eval_freq))
         super().create_callbacks()
         for callback in self.callbacks[n_given:]:
             if isinstance(callback, CheckpointCallback):
@@ -116,6 +128,18 @@ class Experiment(ExperimentManager):
         if eval_env:
             normalizer.training = normalizer.norm_reward = False
         return normalizer
+
+
+class FollowingExperiment(Experiment):
+    """For the ranks after the first, under `torchrun`. They train along, and write nothing."""
+
+    def create_envs(self, n_envs: int, eval_env: bool = False, no_log: bool = False) -> VecEnv:
+        return super().create_envs(n_envs, eval_env, no_log=True)
+
+    def _leave_to_main_rank(self, *_: Any, **__: Any) -> None:
+        pass
+
+    create_log_folder = create_callbacks = save_trained_model = _save_config = _leave_to_main_rank
 
 
 class _SaveStatistics(BaseCallback):

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from sb3_recurrent.analysis.curves import X_AXES, Y_AXES, plot_learning_curves
+from sb3_recurrent.analysis.curves import RANKS_FILE, X_AXES, Y_AXES, plot_learning_curves
 from sb3_recurrent.cli.arguments import command_parser, positive_number
 from sb3_recurrent.cli.runs import Settings
 
@@ -77,6 +77,7 @@ def _find_curves(folders: list[Path], envs: list[str] | None, evaluations: bool)
             warnings.warn(f"No episode has ended in {run}, so it is left out.", stacklevel=1)
             continue
         values = settings.hyperparams | {"env_kwargs": settings.env_kwargs, "continuing": settings.flags.get("trained_agent")}
+        values["ranks"] = (run / RANKS_FILE).read_text() if (run / RANKS_FILE).is_file() else None
         values.pop("normalize_kwargs", None)  # The zoo's reader derives it from `normalize`.
         curve = _Curve(settings.flags.get("env", ""), run.parent, frozenset(_flattened(values)))
         curves.setdefault(curve, []).append(run)

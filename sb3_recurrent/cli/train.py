@@ -6,16 +6,18 @@ Some YAML values are evaluated as Python, so use only files that you trust.
 
 import argparse
 import importlib
+import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from functools import partial
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from sb3_recurrent.cli.arguments import KeyValues, command_parser, whole_number
-from sb3_recurrent.cli.registration import DEFAULT_ALGORITHM, register
+from sb3_recurrent.cli.registration import ALGORITHMS, DEFAULT_ALGORITHM, register
 from sb3_recurrent.cli.runs import import_environments
+from sb3_recurrent.distributed import is_main, world_size
 
 _EXAMPLES = [
     "--env CartPoleHiddenVelocity-v0 --seed 0",
@@ -38,12 +40,16 @@ _CHANGES: dict[str, dict[str, Any]] = {
 
 def main(argv: Sequence[str]) -> None:
     register()
-    from sb3_recurrent.cli.experiment import Experiment
+    from sb3_recurrent.cli.experiment import Experiment, FollowingExperiment
 
     # The zoo's script builds its parser and its manager inside one function, so it is lent ours under its own names.
     script = importlib.import_module("rl_zoo3.train")
     lent_argparse = SimpleNamespace(ArgumentParser=lambda: _ZooFlags(argv))
-    with _replaced(script, argparse=lent_argparse, StoreDict=KeyValues, ExperimentManager=Experiment):
+    manager = Experiment if is_main() else FollowingExperiment
+    with (
+        _replaced(script, argparse=lent_argparse, StoreDict=KeyValues, ExperimentManager=manager),
+        redirect_stdout(sys.stdout if is_main() else None),
+    ):
         script.train()
 
 
@@ -65,6 +71,11 @@ class _ZooFlags:
             self._parser.error("--optimize trains every trial from scratch, so it cannot go with --trained-agent")
         if args.trained_agent and not (args.trained_agent.endswith(".zip") and Path(args.trained_agent).is_file()):
             raise FileNotFoundError(f"--trained-agent must be a model's .zip file, and {args.trained_agent} is not one.")
+        if world_size() > 1 and args.optimize_hyperparameters:
+            self._parser.error("--optimize does not run under torchrun; start separate commands with one --storage instead")
+        if world_size() > 1 and args.algo not in ALGORITHMS:
+            self._parser.error(f"under torchrun, --algo must be one of {', '.join(ALGORITHMS)}")
+        args.track &= is_main()
         import_environments(args.gym_packages, args.env)
         return args
 

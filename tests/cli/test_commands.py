@@ -1,5 +1,6 @@
 import importlib
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -16,7 +17,9 @@ from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
 from sb3_recurrent import Agent, RecurrentPPO
 from sb3_recurrent.cli import main
+from sb3_recurrent.envs import CartPoleHiddenVelocity
 
+EXAMPLE = str(Path(__file__).parents[2] / "examples" / "onnx_inference.py")
 TRAIN = "train --conf-file tiny.yml --seed 0"
 RECALL = """\
 CueRecall-v0:
@@ -87,17 +90,24 @@ def test_a_gif_plays_in_real_time_at_the_width_asked_for(command):
         assert (gif.size, gif.n_frames, gif.info["duration"]) == ((100, 100), 10, 60)
 
 
-def test_export_takes_the_statistics_of_the_chosen_checkpoint(command):
-    command(f"{TRAIN} --env PendulumHiddenVelocity-v0 --save-freq 8 --hyperparams normalize:True")
-    run = Path("logs/ppo_lstm/PendulumHiddenVelocity-v0_1")
+def test_a_checkpoint_is_exported_with_its_statistics_and_the_example_plays_it_without_torch(command):
+    command(f"{TRAIN} --env CartPoleHiddenVelocity-v0 --save-freq 8 --hyperparams normalize:True")
+    run = Path("logs/ppo_lstm/CartPoleHiddenVelocity-v0_1")
     assert "rl_model_64_steps.zip" in command(f"enjoy {run} --load-last-checkpoint --no-render -n 1")
     assert "obs: FLOAT" in command(f"export {run} --load-checkpoint 8")
+    path = str(run / "rl_model_8_steps.onnx")
+
     agent = Agent(RecurrentPPO.load(run / "rl_model_8_steps.zip"), run / "rl_model_vecnormalize_8_steps.pkl")
-    obs, zeros = np.float32([[0.6, 0.8]]), np.zeros((1, 1, 8), np.float32)
-    agent.act(obs)
-    inputs = {"obs": obs, "state_0": zeros, "state_1": zeros, "episode_start": np.array([True])}
-    _, *state = onnxruntime.InferenceSession(run / "rl_model_8_steps.onnx").run(None, inputs)
-    np.testing.assert_allclose(state, agent.state, atol=1e-5)
+    exported, env = runpy.run_path(EXAMPLE)["OnnxAgent"](path), CartPoleHiddenVelocity()
+    (obs, _), done, length = env.reset(seed=0), False, 0
+    while not done:
+        exported.act(obs[None], np.array([length == 0]))
+        obs, _, done, _, _ = env.step(agent.act(obs))
+        np.testing.assert_allclose(list(exported.state.values()), agent.state, atol=1e-5)
+        length += 1
+    without_torch = f"import runpy, sys; sys.modules['torch'] = None; runpy.run_path({EXAMPLE!r}, run_name='__main__')"
+    result = subprocess.run([sys.executable, "-c", without_torch, path], capture_output=True, text=True, check=True)
+    assert result.stdout.splitlines()[0] == f"Episode 0: return {length}"
 
 
 def test_plot_averages_seeds_but_never_different_settings(command):

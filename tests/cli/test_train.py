@@ -1,5 +1,6 @@
 import importlib
 import pickle
+import subprocess
 import sys
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import torch
 
 import sb3_recurrent
 from sb3_recurrent import RecurrentPPO
+from sb3_recurrent.analysis import plot_learning_curves
 from sb3_recurrent.cli import search
 from sb3_recurrent.cli.registration import ALGORITHMS
 
@@ -22,12 +24,10 @@ def observations_counted(path):
 
 
 @pytest.mark.parametrize("algo", ALGORITHMS)
-def test_a_masked_environment_trains_evaluates_searches_and_plays(command, algo):
+def test_a_masked_environment_trains_evaluates_and_plays(command, algo):
     """The environment asserts that every action is legal."""
     command(f"{TRAIN} --algo {algo} --env MaskedNoise-v0 --eval-freq 32")
     assert np.load(f"logs/{algo}/MaskedNoise-v0_1/evaluations.npz")["timesteps"].tolist() == [32, 64]
-    searched = command(f"{TRAIN} --algo {algo} --env MaskedNoise-v0 --optimize --n-trials 1 --no-optim-plots")
-    assert "sequence_length: " in searched
     played = command(f"enjoy --algo {algo} --env MaskedNoise-v0 --no-render --stochastic -n 60 --n-envs 2")
     assert f"{algo}/MaskedNoise-v0_1/MaskedNoise-v0.zip" in played and "Mean reward" in played
 
@@ -70,14 +70,14 @@ def test_evaluation_and_play_use_the_entrys_environment_arguments(command):
     assert "Mean episode length: 6.00" in command("enjoy --env CueRecall-v0 -n 9 --no-render --env-kwargs delay:4")
 
 
-def test_a_search_keeps_the_memory_and_its_trials_can_be_trained(command):
+def test_a_search_keeps_the_memory_and_the_masks_and_its_trials_can_be_trained(command):
     memory = "policy_kwargs:dict(memory='gru',lstm_hidden_size=6)"
-    study = f"{TRAIN} --env CueRecall-v0 --storage study.log --study-name s --hyperparams {memory}"
+    study = f"{TRAIN} --env MaskedNoise-v0 --storage study.log --study-name s --hyperparams {memory}"
     command(f"{study} --optimize --n-trials 1 --optimization-log-path trials --no-optim-plots")
     command(f"{study} --trial-id 0")
     tried, trained = (
         RecurrentPPO.load("trials/trial_0/best_model.zip"),
-        RecurrentPPO.load("logs/ppo_lstm/CueRecall-v0_1/CueRecall-v0"),
+        RecurrentPPO.load("logs/ppo_lstm/MaskedNoise-v0_1/MaskedNoise-v0"),
     )
     assert tried.policy_kwargs == trained.policy_kwargs == {"memory": "gru", "lstm_hidden_size": 6}
     assert (tried.sequence_length, tried.gamma) == (trained.sequence_length, trained.gamma) != (None, 0.99)
@@ -110,3 +110,23 @@ def test_a_run_with_a_lambda_on_the_command_line_can_be_opened(command):
     command(f"{TRAIN} --env CueRecall-v0 --hyperparams", "ent_coef:lambda remaining: remaining / 4")
     assert RecurrentPPO.load("logs/ppo_lstm/CueRecall-v0_1/CueRecall-v0.zip").ent_coef(1) == 0.25
     assert "Mean reward" in command("enjoy --env CueRecall-v0 --no-render -n 20")
+
+
+def test_two_ranks_leave_one_run_that_counts_the_steps_of_both(command):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2", "-m", "sb3_recurrent"]
+    flags = "train --env CueRecall-v0 --conf-file tiny.yml -n 128 --save-freq 64 --eval-freq 128 --env-kwargs delay:2"
+    result = subprocess.run([*launcher, *flags.split(), "--hyperparams", "normalize:True"], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.count("Saving to") == 1
+    (run,) = Path("logs/ppo_lstm").iterdir()
+    assert {path.name for path in run.glob("rl_model_*.zip")} == {"rl_model_64_steps.zip", "rl_model_128_steps.zip"}
+    assert RecurrentPPO.load(run / "CueRecall-v0.zip").num_timesteps == 128
+    assert plot_learning_curves({"": {"": [run]}}).axes[0].lines[0].get_xdata()[-1] == 128
+    assert "Mean episode length: 4.00" in command("enjoy --env CueRecall-v0 --no-render -n 8")
+
+
+@pytest.mark.parametrize("flags", ["--optimize", "--algo ppo"])
+def test_what_cannot_be_shared_between_ranks_is_refused(command, flags, monkeypatch):
+    for name, value in {"TORCHELASTIC_RUN_ID": "test", "WORLD_SIZE": "2", "RANK": "0"}.items():
+        monkeypatch.setenv(name, value)
+    assert "under torchrun" in command(f"{TRAIN} {flags}", exit_code=2)

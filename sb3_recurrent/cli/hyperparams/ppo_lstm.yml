@@ -1,5 +1,25 @@
 # RecurrentPPO on the tasks of sb3_recurrent.envs. For any other environment, rl-zoo's own ppo_lstm.yml is read.
 
+CueRecall-v0: &recall
+  policy: MlpLstmPolicy
+  n_timesteps: !!float 2e5
+  n_envs: 16
+  n_steps: 256
+  batch_size: 512
+  n_epochs: 4
+  learning_rate: 0.003
+  gae_lambda: 0.8
+  ent_coef: 0.01
+  normalize_value: true
+  policy_kwargs: "dict(memory_kwargs=dict(hidden_size=64), net_arch=[64])"
+
+NBack-v0:
+  <<: *recall
+
+ActionSequence-v0:
+  <<: *recall
+  n_timesteps: !!float 5e4
+
 CartPoleHiddenVelocity-v0:
   policy: MlpLstmPolicy
   n_timesteps: !!float 1e5
@@ -16,16 +36,15 @@ CartPoleHiddenVelocity-v0:
 
 PendulumHiddenVelocity-v0:
   policy: MlpLstmPolicy
-  n_timesteps: !!float 1.5e5
+  n_timesteps: !!float 3e5
   normalize: true
   n_envs: 16
   n_steps: 128
   batch_size: 256
   sequence_length: 16
-  gamma: 0.9
-  learning_rate: lin_0.003
-  use_sde: true
-  sde_sample_freq: 4
+  gamma: 0.95
+  gae_lambda: 0.9
+  learning_rate: lin_0.002
   policy_kwargs: "dict(memory_kwargs=dict(hidden_size=64, init='torch'), net_arch=[64], activation_fn=nn.ReLU, ortho_init=False)"
 
 PassiveTMaze-v0:
