@@ -1,4 +1,8 @@
-"""`init="long"`: start some of a gated layer's units slow, so that a gradient can reach far back before anything is learnt."""
+"""`init="long"`: start some of a gated layer's units slow, so that a gradient can reach far back before anything is learnt.
+
+A slow unit that adds up every step buries one telling step under all the others. So half of the slow units are latches:
+each is overwritten when one input, its trigger, is near 1 or above, and otherwise holds what it has.
+"""
 
 import math
 
@@ -7,6 +11,8 @@ from torch import Tensor, nn
 
 _SLOW_SHARE = 1 / 3
 _TIME_CONSTANTS = (16, 2048)
+_LATCH_SHARE = _SLOW_SHARE / 2
+_TRIGGERED_LOGIT = 2
 
 
 def slow_forget_biases(hidden_size: int) -> Tensor:
@@ -23,11 +29,28 @@ def favour_input(weight_ih: Tensor, weight_hh: Tensor, n_slow: int) -> None:
 
 
 @torch.no_grad()
+def add_latches(weight_ih: Tensor, bias: Tensor, n_gates: int, keep_gate: int, write_gate: int | None = None) -> None:
+    """Make the first slow units latches. A cell with no `write_gate` writes whatever share it does not keep."""
+    weights, biases = weight_ih.unflatten(0, (n_gates, -1)), bias.unflatten(0, (n_gates, -1))
+    _, hidden_size, input_size = weights.shape
+    # Rounded down, so that the smallest layers keep a slow unit that does not depend on a trigger staying off.
+    latches = torch.arange(int(_LATCH_SHARE * hidden_size))
+    triggers = torch.randperm(input_size)[latches % input_size]
+    holding_logit = math.log(max(_TIME_CONSTANTS))
+    for gate, sign in (keep_gate, 1), (write_gate, -1):
+        if gate is not None:
+            biases[gate, latches] = sign * holding_logit
+            weights[gate, latches, triggers] = -sign * (holding_logit + _TRIGGERED_LOGIT)
+
+
+@torch.no_grad()
 def slow_down_lstm(weight_ih: Tensor, weight_hh: Tensor, bias: Tensor) -> None:
     """For one layer with torch's gate order: input, forget, cell, output."""
     forget = slow_forget_biases(weight_hh.shape[1])
     favour_input(weight_ih, weight_hh, len(forget))
     gate_biases = bias.unflatten(0, (4, -1))[:, : len(forget)]
     gate_biases[1] = forget
-    # A half-closed input gate keeps a cell that hardly forgets from saturating.
-    gate_biases[0] = -0.25 * forget
+    # A cell that hardly forgets would saturate with a wide-open input gate, or with a constant to add up.
+    gate_biases[0] = -0.5 * forget
+    gate_biases[2] = 0
+    add_latches(weight_ih, bias, n_gates=4, keep_gate=1, write_gate=0)
