@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 import gymnasium as gym
+import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common import callbacks, evaluation
 from stable_baselines3.common.type_aliases import PolicyPredictor
@@ -76,7 +77,10 @@ class _MaskedModel:
         vars(self).update(_model=model, _env=env)
 
     def predict(self, *args: Any, **kwargs: Any) -> Any:
-        return self._model.predict(*args, action_masks=read_masks(self._env), **kwargs)
+        masks: Any = read_masks(self._env)
+        if all(isinstance(mask, np.ndarray) and mask.shape == masks[0].shape for mask in masks):
+            masks = np.stack(masks)  # As sb3-contrib's MaskablePPO expects them.
+        return self._model.predict(*args, action_masks=masks, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._model, name)

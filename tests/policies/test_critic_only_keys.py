@@ -13,7 +13,7 @@ SECRET = {"critic_only_keys": ["secret"]}
 class SecretBonus(Recall):
     """`Recall`, plus a bonus of 0 or 1 that only the key "secret" foretells."""
 
-    observation_space = spaces.Dict(cue=spaces.Box(-1, 1, (1,)), secret=spaces.Box(0, 1, (1,)))
+    observation_space = spaces.Dict(cue=spaces.Box(-1, 1, (1,)), secret=spaces.Box(-1, 1, (1,)))
 
     def observe(self, sign):
         if sign:
@@ -26,7 +26,7 @@ class SecretBonus(Recall):
 
 class SecretAnswer(SecretBonus):
     def observe(self, sign):
-        return {"cue": np.zeros(1, np.float32), "secret": np.array([self.sign > 0], np.float32)}
+        return {"cue": np.zeros(1, np.float32), "secret": np.array([self.sign], np.float32)}
 
     reward = Recall.reward
 
@@ -51,8 +51,8 @@ def test_the_critic_learns_the_secret_and_the_actor_the_task(critic_memory):
 
 
 def test_the_actor_cannot_learn_an_answer_that_is_secret():
-    assert score(tiny_model(many(SecretAnswer)).learn(1000), SecretAnswer()) > 0.9
-    assert score(tiny_model(many(SecretAnswer), policy_kwargs=SECRET).learn(1000), SecretAnswer()) < 0.65
+    assert score(tiny_model(many(SecretAnswer)).learn(1500), SecretAnswer()) > 0.9
+    assert score(tiny_model(many(SecretAnswer), policy_kwargs=SECRET).learn(1500), SecretAnswer()) < 0.65
 
 
 @pytest.mark.parametrize("critic_memory", ["separate", "none"])
