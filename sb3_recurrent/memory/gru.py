@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from sb3_recurrent.memory.base import State
-from sb3_recurrent.memory.long_init import favour_input, slow_forget_biases
+from sb3_recurrent.memory.long_init import add_latches, favour_input, slow_forget_biases
 from sb3_recurrent.memory.torch_rnn import TorchRnnMemory
 
 
@@ -34,3 +34,4 @@ def _slow_down(weight_ih: Tensor, weight_hh: Tensor, bias: Tensor) -> None:
     keep = slow_forget_biases(weight_hh.shape[1])
     favour_input(weight_ih, weight_hh, len(keep))
     bias.unflatten(0, (3, -1))[1, : len(keep)] = keep
+    add_latches(weight_ih, bias, n_gates=3, keep_gate=1)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from sb3_recurrent.memory.base import State
-from sb3_recurrent.memory.long_init import slow_forget_biases
+from sb3_recurrent.memory.long_init import add_latches, slow_forget_biases
 from sb3_recurrent.memory.stacked import StackedMemory
 from sb3_recurrent.sequences import step_numbers, take
 
@@ -81,3 +81,4 @@ def _slow_down(weight: Tensor, bias: Tensor) -> None:
     # A cell that hardly forgets would saturate with a wide-open input gate, or with a constant to add up.
     slow_biases[0] = -0.5 * forget
     slow_biases[2] = 0
+    add_latches(weight, bias, n_gates=4, keep_gate=1, write_gate=0)
