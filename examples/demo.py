@@ -59,6 +59,6 @@ if __name__ == "__main__":
     args = parser.parse_args()
     with_memory = train_and_evaluate(RecurrentPPO, "MlpLstmPolicy", NETWORK | {"lstm_hidden_size": 64}, args.steps, args.seed)
     without = train_and_evaluate(PPO, "MlpPolicy", NETWORK, args.steps, args.seed)
-    print(
-        f"\nMean return of 10 episodes, out of 500\n  RecurrentPPO        {with_memory:5.0f}\n  PPO without memory  {without:5.0f}"
-    )
+    print("\nMean return of 10 episodes, out of 500")
+    print(f"  RecurrentPPO        {with_memory:5.0f}")
+    print(f"  PPO without memory  {without:5.0f}")

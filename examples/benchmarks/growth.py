@@ -1,4 +1,4 @@
-"""How our time and memory grow with environments, rollout length, uneven episodes and running time; and each memory's speed."""
+"""How time and memory grow with environments, rollout length, uneven episodes and running time; each memory's speed."""
 
 import argparse
 from dataclasses import replace
