@@ -28,7 +28,7 @@ class TupleRecall(Recall):
 
 @pytest.mark.parametrize("memory", MEMORY_KINDS)
 def test_a_deeply_nested_cue_is_learnt(memory):
-    model = tiny_model(many(NestedRecall), memory).learn(2000)
+    model = tiny_model(many(NestedRecall), memory, learning_rate=5e-3, ent_coef=0.02).learn(2500)
     assert score(reloaded(model), NestedRecall()) > 0.9
 
 
