@@ -1,7 +1,8 @@
-"""Time one step of one environment: sb3-contrib's `predict`, ours, `Agent.act` and onnxruntime, all on the same weights."""
+"""CPU time for one step: sb3-contrib's `predict`, ours, `Agent.act` and onnxruntime, on the same weights."""
 
 import runpy
 import tempfile
+import time
 import timeit
 from collections.abc import Callable
 from pathlib import Path
@@ -41,6 +42,8 @@ if __name__ == "__main__":
         with tempfile.TemporaryDirectory() as folder:
             steps = steppers(hidden_size, Path(folder))
         # Taking turns spreads any change in the machine's speed over all of them.
-        seconds = [[timeit.timeit(step, number=N_CALLS) for step in steps.values()] for _ in range(N_ROUNDS)]
+        seconds = [
+            [timeit.timeit(step, timer=time.process_time, number=N_CALLS) for step in steps.values()] for _ in range(N_ROUNDS)
+        ]
         for name, median in zip(steps, np.median(seconds, axis=0), strict=True):
             print(f"LSTM of {hidden_size:>3}  {name:<22} {1e6 * median / N_CALLS:6.1f} microseconds a step")

@@ -19,7 +19,7 @@ class GifRecorder:
         self._pillow, self._env, self._width = require("PIL.Image", "zoo"), env, width
         for driver in "SDL_VIDEODRIVER", "SDL_AUDIODRIVER":  # So that pygame looks for neither a screen nor a sound card.
             os.environ.setdefault(driver, "dummy")
-        steps_a_second: Any = env.metadata.get("render_fps") or _MOST_FRAMES_A_SECOND
+        steps_a_second: Any = env.get_attr("metadata", 0)[0].get("render_fps") or _MOST_FRAMES_A_SECOND
         self._stride = math.ceil(steps_a_second / _MOST_FRAMES_A_SECOND)
         self._milliseconds = 1000 * self._stride / steps_a_second
         self._n_steps = 0

@@ -116,6 +116,7 @@ def _reset(starts: Tensor, initial: State, state: State) -> State:
 
 def _name_values(graph: Any, inputs: dict[str, int], outputs: dict[str, int]) -> None:
     """Name the ports and their batch axis, and move every other name out of the way of an observation's keys."""
+    graph.metadata_props.clear()
     for node in graph.all_nodes():
         node.metadata_props.clear()  # Stack traces, with the paths of the machine that exported.
         for value in node.outputs:

@@ -83,7 +83,7 @@ def test_enjoy_has_every_flag_of_the_zoos(command):
 
 
 def test_a_gif_plays_in_real_time_at_the_width_asked_for(command):
-    command(f"{TRAIN} --env PendulumHiddenVelocity-v0")
+    command(f"{TRAIN} --env PendulumHiddenVelocity-v0 --hyperparams normalize:True")
     command("enjoy --env PendulumHiddenVelocity-v0 -n 20 --gif out/pendulum.gif --gif-width 100")
     with Image.open("out/pendulum.gif") as gif:
         # Pendulum runs at 30 steps a second, so every second step is shown; GIFs count time in hundredths of a second.
