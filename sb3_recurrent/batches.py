@@ -34,7 +34,10 @@ class _Batch:
         vars(self).update(self.fields)
 
     def __getattr__(self, name: str) -> Any:
-        raise AttributeError(f"The batch has no field `{name}`.")
+        raise AttributeError(
+            f"The batch has no field `{name}`. Unlike sb3-contrib's it holds real steps only: pass it to "
+            "`policy.evaluate_sequences(batch)`, or call `batch.padded()` for a mask."
+        )
 
 
 @dataclass(frozen=True)

@@ -20,40 +20,40 @@ class Kernel(NamedTuple):
     backward: Callable[..., Arrays]
     run_jobs: Callable[[Sequence[Callable[[], Arrays]]], list[Arrays]]
 
-    def run(self, packing: Packing, lanes: Sequence[Sequence[Tensor]], n_outputs: int) -> list[Sequence[Tensor]]:
+    def run(self, packings: Sequence[Packing], lanes: Sequence[Sequence[Tensor]], n_outputs: int) -> list[Sequence[Tensor]]:
         """The differentiable outputs for each lane's inputs. Lanes are independent, and run at once."""
-        outputs = _KernelFunction.apply(self, packing, len(lanes), n_outputs, *(tensor for lane in lanes for tensor in lane))
+        outputs = _KernelFunction.apply(self, packings, n_outputs, *(tensor for lane in lanes for tensor in lane))
         return _by_lane(outputs, len(lanes))
 
 
 class _KernelFunction(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, kernel: Kernel, packing: Packing, n_lanes: int, n_outputs: int, *inputs: Tensor
-    ) -> tuple[Tensor, ...]:
-        lanes = _by_lane(inputs, n_lanes)
-        results = kernel.run_jobs([partial(kernel.forward, *packing, *_arrays(lane)) for lane in lanes])
+    def forward(ctx: Any, kernel: Kernel, packings: Sequence[Packing], n_outputs: int, *inputs: Tensor) -> tuple[Tensor, ...]:
+        lanes = _by_lane(inputs, len(packings))
+        results = kernel.run_jobs(
+            [partial(kernel.forward, *packing, *_arrays(lane)) for packing, lane in zip(packings, lanes, strict=True)]
+        )
         outputs: list[Tensor] = []
         saved: list[Tensor] = []
         for lane, result in zip(lanes, results, strict=True):
             outputs += map(torch.from_numpy, result[:n_outputs])
             saved += [*lane, *map(torch.from_numpy, result[n_outputs:])]
-        ctx.kernel, ctx.packing, ctx.n_lanes = kernel, packing, n_lanes
+        ctx.kernel, ctx.packings = kernel, packings
         ctx.save_for_backward(*saved)
         return tuple(outputs)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *output_gradients: Tensor) -> tuple[Tensor | None, ...]:
-        needs = ctx.needs_input_grad[4:]
-        lanes = zip(*(_by_lane(items, ctx.n_lanes) for items in (needs, ctx.saved_tensors, output_gradients)), strict=True)
+        needs = ctx.needs_input_grad[3:]
+        shares = [_by_lane(items, len(ctx.packings)) for items in (needs, ctx.saved_tensors, output_gradients)]
         jobs = [
-            partial(ctx.kernel.backward, *ctx.packing, needed[0], *_arrays(saved), *_arrays(incoming))
-            for needed, saved, incoming in lanes
+            partial(ctx.kernel.backward, *packing, needed[0], *_arrays(saved), *_arrays(incoming))
+            for packing, needed, saved, incoming in zip(ctx.packings, *shares, strict=True)
         ]
         gradients = (gradient for result in ctx.kernel.run_jobs(jobs) for gradient in result)
         wanted = (torch.from_numpy(gradient) if needed else None for gradient, needed in zip(gradients, needs, strict=True))
-        return None, None, None, None, *wanted
+        return None, None, None, *wanted
 
 
 def _arrays(tensors: Sequence[Tensor]) -> list[np.ndarray]:

@@ -6,6 +6,7 @@ also keeps us within `torch.get_num_threads()`. Where torch has no GNU-compatibl
 
 import ctypes
 import os
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -40,12 +41,17 @@ def _enter_thread(plan: Any) -> None:
 
 
 _tasks: dict[int, _Task] = {}
+_this_thread = threading.local()
 
 
 @ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_int64, ctypes.c_int64)
 def _run_job(task: int, index: int) -> int:
     jobs, results = _tasks[task]
     try:
+        if index and not hasattr(_this_thread, "is_known"):
+            # Never released, so that Python keeps this thread's state rather than building it anew for each job.
+            ctypes.pythonapi.PyGILState_Ensure()
+            _this_thread.is_known = True
         results[index] = jobs[index]()
     except BaseException as error:  # It cannot cross C, so the caller raises it.
         results[index] = error

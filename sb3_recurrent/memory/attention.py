@@ -96,7 +96,7 @@ def attend_over_sequences(lanes: Sequence[Lane], lengths: np.ndarray) -> list[Te
     projected = lanes[0].projected
     if projected.is_cpu and projected.dtype == torch.float32 and (kernel := load_kernel("attention")):
         inputs = [(*reads, attention.slot_keys, attention.slot_values, attention.slot_biases) for attention, *reads in lanes]
-        return [y for (y,) in kernel.run(pack(lengths), inputs, n_outputs=1)]
+        return [y for (y,) in kernel.run([pack(lengths)] * len(lanes), inputs, n_outputs=1)]
     return [lane.attention.unroll_in_torch(lane.projected, lane.cache, lane.n_filled, lengths) for lane in lanes]
 
 

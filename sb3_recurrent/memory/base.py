@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -24,6 +25,15 @@ class Memory(nn.Module, ABC):
     """
 
     output_size: int
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        """An inherited shortcut knows nothing of a user's change to what it is a shortcut for, so the default replaces it."""
+        super().__init_subclass__(**kwargs)
+        own = vars(cls).keys()
+        if cls.__module__.startswith(f"{__package__}.") or not own & {"step", "cell", "unroll"}:
+            return
+        for name in {"unroll", "unroll_many", "inference_step"} - own:
+            setattr(cls, name, vars(Memory)[name])
 
     @abstractmethod
     def initial_state(self, batch_size: int) -> State:

@@ -12,9 +12,10 @@ from torch.nn import functional
 from sb3_recurrent.checks import choice, count, fraction
 from sb3_recurrent.kernels import Kernel, load_kernel
 from sb3_recurrent.memory.base import Lengths, Memory, State
-from sb3_recurrent.sequences import pack
+from sb3_recurrent.sequences import Packing, pack
 
 INITS = ("long", "torch")
+_WORK_WORTH_HALVING = 5_000_000
 
 
 class StackedMemory(Memory):
@@ -52,7 +53,8 @@ class StackedMemory(Memory):
     def unroll(self, x: Tensor, state: State, lengths: Lengths) -> tuple[Tensor, State]:
         lengths = np.asarray(lengths, dtype=np.int64)
         if kernel := self._kernel_for(x):
-            (y,), (layer_states,) = _unroll_compiled(kernel, [self], [x], [state], lengths)
+            self._check_shapes(x, state, lengths)
+            (y,), (layer_states,) = _unroll_compiled(kernel, [self], [x], [state], [pack(lengths)])
             return y, _stack_layers(layer_states)
         return self._unroll_in_torch(x, state, lengths)
 
@@ -61,9 +63,26 @@ class StackedMemory(Memory):
         cls, memories: Sequence[Memory], inputs: Sequence[Tensor], states: Sequence[State], lengths: np.ndarray
     ) -> list[Tensor]:
         stacks = cast(Sequence[StackedMemory], memories)
-        if kernel := stacks[0]._kernel_for(inputs[0]):
-            return _unroll_compiled(kernel, stacks, inputs, states, lengths)[0]
-        return [stack._outputs_in_torch(x, state, lengths) for stack, x, state in zip(stacks, inputs, states, strict=True)]
+        runs = list(zip(stacks, inputs, states, strict=True))
+        if not (kernel := stacks[0]._kernel_for(inputs[0])):
+            return [stack._outputs_in_torch(x, state, lengths) for stack, x, state in runs]
+        for stack, x, state in runs:
+            stack._check_shapes(x, state, lengths)
+        if len(runs) == 1 and len(lengths) > 1 and stacks[0]._work(inputs[0]) > _WORK_WORTH_HALVING:
+            return [stacks[0]._outputs_in_halves(kernel, inputs[0], states[0], lengths)]
+        return _unroll_compiled(kernel, stacks, inputs, states, [pack(lengths)] * len(runs))[0]
+
+    def _outputs_in_halves(self, kernel: Kernel, x: Tensor, state: State, lengths: np.ndarray) -> Tensor:
+        """A lone memory gets a second core by running half of its sequences there."""
+        ends = lengths.cumsum()[:-1]
+        n_first = int(np.abs(ends - len(x) / 2).argmin()) + 1
+        states = list(zip(*(part.tensor_split([n_first], dim=1) for part in state), strict=True))
+        packings = [pack(half) for half in np.split(lengths, [n_first])]
+        return torch.cat(_unroll_compiled(kernel, [self, self], x.tensor_split([int(ends[n_first - 1])]), states, packings)[0])
+
+    def _work(self, x: Tensor) -> int:
+        """Multiplications for each gate of the first layer."""
+        return len(x) * self.hidden_size * (x.shape[1] + self.hidden_size)
 
     def _kernel_for(self, x: Tensor) -> Kernel | None:
         return load_kernel(self.kernel_name) if x.is_cpu and x.dtype == torch.float32 else None
@@ -95,12 +114,13 @@ def check_width(x: Tensor | np.ndarray, input_size: int) -> None:
 
 
 def _unroll_compiled(
-    kernel: Kernel, stacks: Sequence[StackedMemory], inputs: Sequence[Tensor], states: Sequence[State], lengths: np.ndarray
+    kernel: Kernel,
+    stacks: Sequence[StackedMemory],
+    inputs: Sequence[Tensor],
+    states: Sequence[State],
+    packings: Sequence[Packing],
 ) -> tuple[list[Tensor], list[list[State]]]:
     """Each memory's outputs, and its final state layer by layer. One call runs a layer of all the memories."""
-    for stack, x, state in zip(stacks, inputs, states, strict=True):
-        stack._check_shapes(x, state, lengths)
-    packing = pack(lengths)
     outputs = list(inputs)
     finals: list[list[State]] = [[] for _ in stacks]
     for layer in range(stacks[0].n_layers):
@@ -108,7 +128,7 @@ def _unroll_compiled(
             (stack._layer_input(x, layer), *_layer_of(state, layer), *stack.layer_weights(layer))
             for stack, x, state in zip(stacks, outputs, states, strict=True)
         ]
-        for lane, (y, *final) in enumerate(kernel.run(packing, lanes, n_outputs=1 + stacks[0].n_parts)):
+        for lane, (y, *final) in enumerate(kernel.run(packings, lanes, n_outputs=1 + stacks[0].n_parts)):
             outputs[lane] = y
             finals[lane].append(tuple(final))
     return outputs, finals

@@ -6,7 +6,7 @@ its parts side by side in the space's own order.
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -19,6 +19,8 @@ from sb3_recurrent.sequences import offsets
 
 # The bounds themselves are infinitely far away before the tanh.
 _LARGEST_SQUASHED = 0.999
+
+Array = TypeVar("Array", Tensor, np.ndarray)
 
 
 class _Part(nn.Module, ABC):
@@ -41,6 +43,9 @@ class _Part(nn.Module, ABC):
     def encode(self, values: Tensor) -> Tensor:
         """The inverse of `decode`."""
 
+    def to_array(self, actions: Tensor) -> np.ndarray:
+        return self.decode(actions).cpu().numpy().astype(self.space.dtype).reshape(-1, *self.shape)
+
 
 class _Categories(_Part):
     start: Tensor
@@ -48,6 +53,7 @@ class _Categories(_Part):
     def __init__(self, space: spaces.Discrete | spaces.MultiDiscrete) -> None:
         choices = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec).tolist()
         super().__init__(space, choices, sum(choices))
+        self.has_offset = bool(np.any(space.start))
         self.register_buffer("start", torch.tensor(np.ravel(space.start).tolist()), persistent=False)
 
     def distribution(self, outputs: Tensor, log_std: Any, mask: Tensor | None) -> ActionDistribution:
@@ -57,7 +63,7 @@ class _Categories(_Part):
         return Joint(list(map(Categorical, outputs.split(self.choices, dim=1), masks)), [1] * self.width)
 
     def decode(self, actions: Tensor) -> Tensor:
-        return actions.long() + self.start
+        return actions.long() + self.start if self.has_offset else actions.long()
 
     def encode(self, values: Tensor) -> Tensor:
         return values - self.start
@@ -170,7 +176,7 @@ class ActionAdapter(nn.Module):
         )
         return Joint([part.distribution(*share) for part, share in zip(parts, shares, strict=True)], self.widths)
 
-    def shaped(self, actions: Tensor) -> Tensor:
+    def shaped(self, actions: Array) -> Array:
         """The network's actions in the space's shape, as SB3's policies and callbacks have them."""
         return actions if self.is_mixed else actions.reshape(-1, *self.parts[""].shape)
 
@@ -184,12 +190,10 @@ class ActionAdapter(nn.Module):
 
     def to_env(self, actions: Tensor) -> np.ndarray:
         """What a `VecEnv` takes: entry `e` is environment `e`'s action, in the space's own form."""
-        values = {
-            key: part.cpu().numpy().astype(self.parts[key].space.dtype, copy=False)
-            for key, part in self.decode(actions).items()
-        }
         if not self.is_mixed:
-            return values[""]
+            return self.parts[""].to_array(actions)
+        columns = zip(self.parts.items(), actions.split(self.widths, dim=1), strict=True)
+        values = {key: part.to_array(column) for (key, part), column in columns}
         env_actions = np.empty(len(actions), dtype=object)
         for env in range(len(actions)):
             # A Discrete's value is a scalar, but a Box of shape () holds an array.

@@ -1,7 +1,7 @@
 """`PolicyNetwork.act` in compiled code, for policies that are made of stock parts. It draws the same random numbers."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -10,18 +10,18 @@ from torch import Tensor
 
 from sb3_recurrent.batches import RNNStates
 from sb3_recurrent.kernels import load_compiled
-from sb3_recurrent.policies.compiled_heads import CompiledHeads
+from sb3_recurrent.policies.compiled_heads import Addresses, CompiledHeads
 from sb3_recurrent.policies.distributions import Noise, positive_uniform
 from sb3_recurrent.policies.network import Decision, PolicyNetwork
 
 Act = Callable[[Any, RNNStates, Tensor | None, Noise], Decision]
-_Sampler = Callable[[np.ndarray, np.ndarray, Any], tuple[np.ndarray, np.ndarray]]
+_Sampler = Callable[[np.ndarray, np.ndarray, Any], tuple[np.ndarray, np.ndarray] | None]
 
 
 def fastest_act(policy: PolicyNetwork) -> Act:
     """A function that does what `policy.act` does, for one rollout and without gradients."""
     heads = policy._compile_heads()
-    return policy.act if heads is None or type(policy).act is not PolicyNetwork.act else _CompiledAct(policy, heads)
+    return policy.act if heads is None or policy._overrides("act") else _CompiledAct(policy, heads)
 
 
 class _CompiledAct:
@@ -29,16 +29,17 @@ class _CompiledAct:
         self.policy, self.heads = policy, heads
         self.steps = [memory.inference_step() for memory in policy.memories]
         self.sampler = _sampler_for(policy)
+        self.weights = Addresses([weight for memory in policy.memories for weight in memory.parameters()])
 
     def __call__(self, obs: Any, states: RNNStates, masks: Tensor | None, noise: Noise) -> Decision:
         policy, heads = self.policy, self.heads
-        if not heads.is_current():
+        if not (heads.weights.are_unmoved() and self.weights.are_unmoved()):
             return policy.act(obs, states, masks, noise)
         recalled, critic_input, states = policy._step_memories(self.steps, obs, states)
         *_, latent, outputs = heads.actor.forward(np.ascontiguousarray(recalled.numpy()))
         values = torch.from_numpy(heads.critic.forward(np.ascontiguousarray(critic_input.numpy()))[-1])
-        if self.sampler and masks is None:
-            actions, log_probs = map(torch.from_numpy, self.sampler(outputs, latent, noise))
+        if sample := masks is None and self.sampler(outputs, latent, noise):
+            actions, log_probs = map(torch.from_numpy, sample)
         else:
             distribution = policy._distribution(torch.from_numpy(outputs), torch.from_numpy(latent), masks)
             actions = distribution.sample(noise)
@@ -46,22 +47,30 @@ class _CompiledAct:
         return Decision(actions, policy._in_reward_units(values), log_probs, states)
 
 
-def _sampler_for(policy: PolicyNetwork) -> _Sampler | None:
-    sampling = load_compiled("sampling")
-    if isinstance(policy.action_space, spaces.Discrete):
-        return lambda logits, _, noise: sampling.categorical(
-            logits, positive_uniform(torch.empty(logits.shape), noise).numpy()
+def _sampler_for(policy: PolicyNetwork) -> _Sampler:
+    """A function from the actor's outputs and last hidden layer to actions and their log-probabilities, or `None`."""
+    sampling, sde = load_compiled("sampling"), cast(Any, policy.action_dist)
+
+    def log_std_of_shape(*shape: int) -> np.ndarray | None:
+        """Read at each step, as callbacks anneal it. torch would broadcast another shape, where the kernel would overrun."""
+        log_std = policy.log_std
+        return np.ascontiguousarray(log_std.numpy(), np.float32) if log_std.shape == shape else None
+
+    def categorical(logits: np.ndarray, _: np.ndarray, noise: Noise) -> Any:
+        return sampling.categorical(logits, positive_uniform(torch.empty(logits.shape, dtype=torch.float32), noise).numpy())
+
+    def gaussian(mean: np.ndarray, _: np.ndarray, noise: Noise) -> Any:
+        if (log_std := log_std_of_shape(mean.shape[1])) is None:
+            return None
+        return sampling.gaussian(
+            mean, log_std, torch.randn(mean.shape, generator=noise.generator, dtype=torch.float32).numpy()
         )
-    if not isinstance(policy.action_space, spaces.Box):
-        return None
-    log_std = policy.log_std.detach().numpy()
-    if not policy.use_sde:
-        return lambda mean, _, noise: sampling.gaussian(
-            mean, log_std, torch.randn(mean.shape, generator=noise.generator).numpy()
-        )
-    sde: Any = policy.action_dist
-    if sde.full_std and not sde.use_expln and sde.bijector is None:
-        return lambda mean, latent, noise: sampling.state_dependent(
-            mean, latent, log_std, noise.exploration.numpy(), sde.epsilon
-        )
-    return None
+
+    def state_dependent(mean: np.ndarray, latent: np.ndarray, noise: Noise) -> Any:
+        if sde.use_expln or sde.bijector or (log_std := log_std_of_shape(latent.shape[1], mean.shape[1])) is None:
+            return None
+        return sampling.state_dependent(mean, latent, log_std, noise.exploration.numpy(), sde.epsilon)
+
+    if isinstance(policy.action_space, spaces.Box):
+        return state_dependent if policy.use_sde else gaussian
+    return categorical if isinstance(policy.action_space, spaces.Discrete) else lambda *_: None

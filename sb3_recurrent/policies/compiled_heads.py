@@ -60,20 +60,25 @@ class Head(NamedTuple):
         return gradients
 
 
+class Addresses:
+    """Where some weights lie. Views of them go stale if their storage is replaced, as by `load_from_vector`."""
+
+    def __init__(self, tensors: list[Tensor]) -> None:
+        self.tensors, self._addresses = tensors, list(map(Tensor.data_ptr, tensors))
+
+    def are_unmoved(self) -> bool:
+        return list(map(Tensor.data_ptr, self.tensors)) == self._addresses
+
+
 class CompiledHeads:
     def __init__(self, actor: Head, critic: Head) -> None:
         self.actor, self.critic = actor, critic
-        self._parameters = actor.parameters + critic.parameters
-        self._addresses = list(map(Tensor.data_ptr, self._parameters))
-        self._n_weights = sum(parameter.numel() for parameter in self._parameters)
-
-    def is_current(self) -> bool:
-        """False once somebody has replaced a weight's storage, as `load_from_vector` does."""
-        return list(map(Tensor.data_ptr, self._parameters)) == self._addresses
+        self.weights = Addresses(actor.parameters + critic.parameters)
+        self._n_weights = sum(weight.numel() for weight in self.weights.tensors)
 
     def __call__(self, actor_input: Tensor, critic_input: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The actor's outputs, the critic's, and the input of the actor's last layer, through which no gradient flows."""
-        return _HeadsFunction.apply(self, actor_input, critic_input, *self._parameters)
+        return _HeadsFunction.apply(self, actor_input, critic_input, *self.weights.tensors)
 
     def run_both(self, n_rows: int, *jobs: Any) -> list[Any]:
         if n_rows * self._n_weights < _PRODUCTS_WORTH_TWO_THREADS:

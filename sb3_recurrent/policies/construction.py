@@ -37,6 +37,13 @@ class PolicyModules(ActorCriticPolicy):
 
     _default_extractor: ClassVar[type[BaseFeaturesExtractor]] = FlattenExtractor
     _default_memory: ClassVar[str] = "lstm"
+    _outermost_kwargs: dict[str, Any] | None
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        """A subclass may fix some arguments itself, so `load` must repeat what it was given and not what it passed on."""
+        policy = super().__new__(cls)
+        vars(policy)["_outermost_kwargs"] = kwargs if len(args) <= 3 else None
+        return policy
 
     def __init__(
         self,
@@ -67,6 +74,7 @@ class PolicyModules(ActorCriticPolicy):
         self.observation_adapter, self.action_adapter = observations, actions
         self.value_scale = ValueScale() if normalize_value else None
         self.requires_masks = requires_masks
+        self.lstm_kwargs = kwargs.get("lstm_kwargs") or {}
         if self.use_sde:
             self.reset_noise()  # SB3's first draw is part of a graph, which would keep the policy from being copied.
 
@@ -93,14 +101,16 @@ class PolicyModules(ActorCriticPolicy):
         self.mlp_extractor = MlpExtractor(self.lstm_output_dim, self.net_arch, self.activation_fn, self.device)
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
-        return self._given_kwargs | {
+        # With these, a parent class can load the policy too.
+        implied = {"features_extractor_class": self.features_extractor_class, "memory": self._default_memory}
+        flags = {"normalize_value": self.value_scale is not None, "requires_masks": self.requires_masks}
+        return {
+            **{name: value for name, value in implied.items() if name not in self._given_kwargs},
+            **(self._given_kwargs if self._outermost_kwargs is None else self._outermost_kwargs),
+            **{name: True for name, is_set in flags.items() if is_set},
             "observation_space": self.observation_space,
             "action_space": self.action_space,
             "lr_schedule": self._dummy_schedule,
-            "features_extractor_class": self.features_extractor_class,
-            "memory": self._given_kwargs.get("memory", self._default_memory),
-            "normalize_value": self.value_scale is not None,
-            "requires_masks": self.requires_masks,
         }
 
     @property

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from gymnasium import spaces
 from stable_baselines3.common import distributions as sb3_distributions
-from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.torch_layers import MlpExtractor
 from torch import Tensor, nn
 
@@ -77,10 +76,7 @@ class PolicyNetwork(PolicyModules):
 
     def step_critic(self, obs: Any, state: State) -> Tensor:
         """The values `[E, 1]` of one step, from the critic's state."""
-        features = self._features(obs)[1]
-        if self.critic is not None:
-            return self._values(self.critic(features))
-        return self._values(self.memories[-1].step(features, state)[0])
+        return self._step_critic(self.memories[-1].step, obs, state)
 
     def evaluate_sequences(self, batch: SequenceBatch) -> Evaluation:
         """Replay a batch with the current weights. This is the one method that PPO and A2C train through."""
@@ -153,9 +149,16 @@ class PolicyNetwork(PolicyModules):
         critic_input, vf = steps[1](critic_features, states.vf)
         return recalled, critic_input, RNNStates(pi, vf)
 
+    def _step_critic(self, step: Step, obs: Any, state: State) -> Tensor:
+        features = self._features(obs)[1]
+        if self.critic is not None:
+            return self._values(self.critic(features))
+        recalled, _ = step(features, state)
+        return self._values(self._critic_input(features, recalled))
+
     def _read_heads(self, recalled: Tensor, critic_input: Tensor, masks: Tensor | None) -> tuple[ActionDistribution, Tensor]:
         heads = self._training_heads
-        if heads is None or not heads.is_current():
+        if heads is None or not heads.weights.are_unmoved():
             return self.action_distribution(recalled, masks), self._values(critic_input)
         outputs, values, latent = heads(recalled, critic_input)
         return self._distribution(outputs, latent, masks), self._in_reward_units(values)
@@ -163,7 +166,7 @@ class PolicyNetwork(PolicyModules):
     def _compile_heads(self) -> CompiledHeads | None:
         """The heads as they are now, if compiled code would do exactly what they do."""
         mlp = self.mlp_extractor
-        is_overridden = type(self).action_distribution is not PolicyNetwork.action_distribution or self._has_own_distribution()
+        is_overridden = self._overrides("action_distribution") or self._has_own_distribution()
         if is_overridden or type(mlp) is not MlpExtractor or getattr(self.action_dist, "learn_features", False):
             return None
         actor, critic = Head.of(mlp.policy_net, self.action_net), Head.of(mlp.value_net, self.value_net)
@@ -200,8 +203,11 @@ class PolicyNetwork(PolicyModules):
     def _in_reward_units(self, values: Tensor) -> Tensor:
         return values if self.value_scale is None else self.value_scale(values)
 
+    def _overrides(self, method: str) -> bool:
+        return method in vars(self) or getattr(type(self), method) is not getattr(PolicyNetwork, method)
+
     def _has_own_distribution(self) -> bool:
-        is_overridden = type(self)._get_action_dist_from_latent is not ActorCriticPolicy._get_action_dist_from_latent
+        is_overridden = self._overrides("_get_action_dist_from_latent")
         return is_overridden or type(self.action_dist) not in _STOCK_DISTRIBUTIONS
 
 

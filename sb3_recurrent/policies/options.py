@@ -59,7 +59,7 @@ class MemoryOptions:
                 n_copies * n_bytes, torch.device("cpu"), "The memory's weights", "Lower its hidden size or layers."
             )
         memory = self.kind(input_size, **self.kwargs)
-        _check_interface(memory)
+        _check_interface(memory, input_size)
         return memory
 
 
@@ -106,7 +106,8 @@ def _critic_mode(given: dict[str, Any]) -> str:
     raise ValueError(f"{spellings} disagree. Give only `critic_memory`, as one of {', '.join(map(repr, CRITIC_MODES))}.")
 
 
-def _check_interface(memory: Memory) -> None:
+@torch.no_grad()
+def _check_interface(memory: Memory, input_size: int) -> None:
     name = type(memory).__name__
     if not hasattr(memory, "output_size"):
         raise TypeError(f"{name} must set `self.output_size` to the width of what `step` returns.")
@@ -117,3 +118,13 @@ def _check_interface(memory: Memory) -> None:
             raise TypeError(
                 f"{name}.initial_state(B) must return a tuple of tensors with the batch on axis 1, such as [1, B, size]."
             )
+    before, was_training = [part.clone() for part in state], memory.training
+    y, after = memory.eval().step(torch.ones(batch_size, input_size, device=state[0].device), state)
+    memory.train(was_training)
+    if y.shape != (batch_size, memory.output_size) or y.dtype != torch.get_default_dtype():
+        raise TypeError(f"{name}.step must return floats of shape [E, output_size], got {y.dtype} of {list(y.shape)} for E=3.")
+    given, returned = ([(part.dtype, list(part.shape)) for part in parts] for parts in (state, after))
+    if not isinstance(after, tuple) or given != returned:
+        raise TypeError(f"{name}.step must return a tuple like that of `initial_state`, which is {given}; got {returned}.")
+    if not all(map(torch.equal, before, state)):
+        raise TypeError(f"{name}.step changes the state that it is given, which training needs again. Return new tensors.")

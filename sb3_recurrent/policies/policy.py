@@ -100,8 +100,7 @@ class RecurrentActorCriticPolicy(PolicyNetwork):
 
     def predict_values(self, obs: Any, lstm_states: State, episode_starts: Tensor) -> Tensor:
         """The values `[N, 1]`, from the critic's state."""
-        lengths, state, _ = self._cut_runs(self.memories[-1], lstm_states, episode_starts)
-        return self.replay_critic(SequenceBatch({"observations": obs}, RNNStates(state, state), lengths)).unsqueeze(1)
+        return self._step_critic(partial(self._recall, self.memories[-1], episode_starts=episode_starts), obs, lstm_states)
 
     def evaluate_actions(
         self, obs: Any, actions: Tensor, lstm_states: RNNStates, episode_starts: Tensor
@@ -120,6 +119,20 @@ class RecurrentActorCriticPolicy(PolicyNetwork):
         return self.action_adapter.shaped(
             self._choose(self.action_distribution(recalled, None), len(recalled), deterministic)
         ), state
+
+    def _process_sequence(
+        self, features: Tensor, lstm_states: State, episode_starts: Tensor, lstm: nn.LSTM
+    ) -> tuple[Tensor, State]:
+        memory = self.actor_memory if lstm is self.lstm_actor else self.memories[-1]
+        return self._recall(memory, features, lstm_states, episode_starts)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("lstm_actor", "lstm_critic"):
+            raise TypeError(
+                f"`{name}` cannot be replaced. To copy weights use `policy.{name}.load_state_dict(other.state_dict())`; for "
+                "another recurrence, pass a `Memory` subclass as `policy_kwargs=dict(memory=...)`."
+            )
+        super().__setattr__(name, value)
 
     def save(self, path: File) -> None:
         """Save the policy alone. If saving fails, a file that was at `path` is untouched."""

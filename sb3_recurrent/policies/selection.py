@@ -57,9 +57,10 @@ def refuse_ignored_changes(policy: RecurrentActorCriticPolicy) -> None:
             policy
         ):
             raise TypeError(f"{name} overrides `{method}`, which training does not call. Override {instead}.")
-    for attribute in {"lstm_actor", "lstm_critic"} & dict(policy.named_children()).keys():
+    if any(getattr(memory, "rnn", memory)._forward_pre_hooks for memory in policy.memories):
         raise TypeError(
-            f"{name} replaces `{attribute}`, which training does not read. Override {_OVERRIDE_INSTEAD['_process_sequence']}."
+            "The memory has a forward pre-hook, as from `prune` or the old `weight_norm`, which training would not run. "
+            "Use `torch.nn.utils.parametrize` instead."
         )
     if policy._options.critic_only_keys and type(policy).extract_features is not RecurrentActorCriticPolicy.extract_features:
         raise TypeError(

@@ -79,13 +79,12 @@ class RecurrentRolloutBuffer(RolloutBuffer):
         lstm_states: RNNStates,
         **extras: np.ndarray,
     ) -> None:
-        """Store one step of each environment. `lstm_states` is what went into the step, after any reset."""
+        """Store one step of each environment. `lstm_states` is what the step before it left."""
         step = self.pos
         if isinstance(obs, dict):
-            for key, stored in self.observations.items():
-                stored[step] = obs[key]
+            self.observations = {key: _with_step(stored, step, obs[key]) for key, stored in self.observations.items()}
         else:
-            self.observations[step] = obs
+            self.observations = _with_step(self.observations, step, obs)
         self.actions[step] = action.reshape(self.n_envs, -1)
         self.rewards[step], self.episode_starts[step] = reward, episode_start
         self.values[step], self.log_probs[step] = value.cpu().numpy().ravel(), log_prob.cpu().numpy()
@@ -96,10 +95,12 @@ class RecurrentRolloutBuffer(RolloutBuffer):
             self.extras[name][step] = values
         self.pos += 1
         self.full = self.pos == self.buffer_size
+        if self.full:
+            self._states.apply_resets(self._resets())
 
     def compute_returns_and_advantage(self, last_values: Tensor, dones: np.ndarray) -> None:
         super().compute_returns_and_advantage(last_values, dones)
-        self._tensors = {}
+        self._forget_tensors()
 
     def get(
         self,
@@ -121,7 +122,7 @@ class RecurrentRolloutBuffer(RolloutBuffer):
             raise ValueError(
                 f"The buffer holds {self.pos} of {self.buffer_size} steps. Collect a whole rollout before training."
             )
-        resets = (self.episode_starts != 0) & self.reset_memory
+        resets = self._resets()
         rng = rng or np.random.default_rng(np.random.randint(2**31))
         batches = shuffle(cut(resets, sequence_length), batch_size or resets.size, rng)
         if refresh is None:
@@ -129,6 +130,13 @@ class RecurrentRolloutBuffer(RolloutBuffer):
         return map(
             self._batch, batches, self._states.refreshed_states(batches, resets, lambda *run: refresh(self._batch(*run)))
         )
+
+    def _forget_tensors(self) -> None:
+        """The fields may have been edited since they were last served."""
+        self._tensors = {}
+
+    def _resets(self) -> np.ndarray:
+        return self.episode_starts != 0 if self.reset_memory else np.zeros(self.episode_starts.shape, bool)
 
     def _empty_observations(self, space: Any) -> np.ndarray:
         shape = (self.buffer_size, self.n_envs)
@@ -157,6 +165,13 @@ class RecurrentRolloutBuffer(RolloutBuffer):
     def _flat_tensor(self, array: np.ndarray) -> Tensor:
         """`[T * E, ...]` on the device: one transfer for each rollout, and on the CPU no copy at all."""
         return torch.as_tensor(array, device=self.device).flatten(0, 1)
+
+
+def _with_step(stored: np.ndarray, step: int, values: np.ndarray) -> np.ndarray:
+    if values.dtype.kind == "f" and stored.dtype.kind != "f":  # VecNormalize makes fractions of a space of whole numbers.
+        stored = stored.astype(np.float32)
+    stored[step] = values.reshape(stored.shape[1:])
+    return stored
 
 
 def _take_rows(field: Tensor, rows: Tensor) -> Tensor:

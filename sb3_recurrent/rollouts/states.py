@@ -1,13 +1,15 @@
 """The memory states of a rollout. Minibatch cuts move every epoch, so any step may have to start a sequence."""
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
 
 from sb3_recurrent.batches import RNNStates
 from sb3_recurrent.memory import Memory, State
-from sb3_recurrent.memory.base import select_states
+from sb3_recurrent.memory.base import reset_where, select_states
 from sb3_recurrent.sequences import Sequences, offsets, step_numbers
 
 
@@ -15,16 +17,23 @@ class StateStore:
     """One record for each step and memory; the memory decides what a record is."""
 
     def __init__(self, memories: Sequence[Memory], n_steps: int, n_envs: int, device: torch.device) -> None:
-        self.memories = memories
+        self.memories, self.n_envs = memories, n_envs
         self.records = [
             tuple(
                 part.new_zeros((len(part), n_steps * n_envs, *part.shape[2:]), device=device) for part in _one_record(memory)
             )
             for memory in memories
         ]
-        # Views of each step's place, since making them anew would cost more than the copy.
-        self.slots = [list(zip(*(part.split(n_envs, dim=1) for part in records), strict=True)) for records in self.records]
         self.first: list[State] = []
+
+    @cached_property
+    def slots(self) -> list[list[State]]:
+        """Views of each step's place, since making them anew would cost more than the copy."""
+        return [list(zip(*(part.split(self.n_envs, dim=1) for part in records), strict=True)) for records in self.records]
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Pickle would turn each view into a copy of all the records.
+        return {name: value for name, value in vars(self).items() if name != "slots"}
 
     @staticmethod
     def bytes_per_step(memories: Sequence[Memory]) -> int:
@@ -36,6 +45,16 @@ class StateStore:
         for memory, slots, state in zip(self.memories, self.slots, states, strict=False):
             for slot, part in zip(slots[step], memory.record(state), strict=True):
                 slot.copy_(part)
+
+    @torch.no_grad()
+    def apply_resets(self, resets: np.ndarray) -> None:
+        """Make the state at each reset `[T, E]` the initial one, whichever was added."""
+        is_reset = torch.as_tensor(resets, device=self.records[0][0].device)
+        for index, memory in enumerate(self.memories):
+            initial = tuple(part.to(is_reset.device) for part in memory.initial_state(1))
+            self.first[index] = reset_where(is_reset[0], initial, self.first[index])
+            for stored, fresh in zip(self.records[index], memory.record(initial), strict=True):
+                stored[:, is_reset.flatten()] = fresh
 
     def starting_states(self, sequences: Sequences) -> RNNStates:
         states = [

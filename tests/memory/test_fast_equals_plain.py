@@ -158,3 +158,10 @@ def test_same_bits_on_one_and_two_threads(kind, set_threads):
         results.append([*outputs, *gradients(outputs, [*inputs, *memories[0].parameters(), *memories[1].parameters()])])
         assert torch.get_num_threads() == n_threads
     assert_same(*results, tolerance=0)
+
+
+@shapes
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_lone_memory_in_two_halves(kind, hidden_size, n_layers, lengths, monkeypatch):
+    monkeypatch.setattr("sb3_recurrent.memory.stacked._WORK_WORTH_HALVING", 0)
+    assert_equals_plain([build(kind, hidden_size, n_layers)], lengths, by_unroll_many(lengths))

@@ -47,6 +47,7 @@ def test_methods_equal_sb3_contribs_with_resets_anywhere(options, action_space, 
             policy.evaluate_actions(obs, actions, states, starts),
             policy._predict(obs, states.pi, starts, deterministic=True),
             policy.lstm_actor(obs[:, None])[0],
+            policy._process_sequence(obs, states.pi, starts, policy.lstm_actor),
         ]
 
     torch.testing.assert_close(results(ours), results(peer), atol=1e-5, rtol=1e-5)
