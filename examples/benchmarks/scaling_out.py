@@ -11,6 +11,9 @@ import math
 import os
 import statistics
 import time
+import timeit
+from collections.abc import Callable
+from typing import Any
 from unittest.mock import patch
 
 import torch
@@ -33,7 +36,7 @@ def seconds_per_rollout(model: RecurrentPPO, n_rollouts: int, team_size: int, ta
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--workload", choices=WORKLOADS, default="popgym")
-    parser.add_argument("--repeats", type=int, default=7)
+    parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--rollouts", type=int, default=2, help="in each timed call")
     args = parser.parse_args()
     if (n_ranks := distributed.world_size()) == 1:
@@ -46,11 +49,14 @@ def main() -> None:
 
     seconds_per_rollout(model, 1, n_ranks)  # Compiles and connects.
     ways = {"one rank": (1, distributed.is_main()), "independent": (1, True), "data-parallel": (n_ranks, True)}
-    rounds = [
-        {name: seconds_per_rollout(model, args.rollouts, *way) for name, way in ways.items()} for _ in range(args.repeats)
-    ]
+    rounds = []
+    for _ in range(args.repeats):
+        rounds.append({name: seconds_per_rollout(model, args.rollouts, *way) for name, way in ways.items()})
+        if distributed.is_main():
+            print(", ".join(f"{name} {seconds:.3f} s" for name, seconds in rounds[-1].items()), flush=True)
     if distributed.is_main():
         report(model, rounds)
+    report_costs(model)
 
 
 def report(model: RecurrentPPO, rounds: list[dict[str, float]]) -> None:
@@ -62,9 +68,22 @@ def report(model: RecurrentPPO, rounds: list[dict[str, float]]) -> None:
             f"{name:14} {seconds:.3f} s per rollout, {n_ranks * model.n_envs * model.n_steps / seconds:7,.0f} steps/s, "
             f"{statistics.median(gains):.2f}x (from {min(gains):.2f} to {max(gains):.2f})"
         )
+
+
+def report_costs(model: RecurrentPPO) -> None:
+    """What the exchanges cost when no rank has to wait for another."""
     n_minibatches = math.ceil(model.n_envs * model.n_steps / model.batch_size) if model.batch_size else 1
-    n_bytes = sum(weight.nbytes for weight in model.policy.parameters())
-    print(f"Each rollout averages {model.n_epochs * n_minibatches} gradients of {n_bytes:,} bytes.")
+    gradient, moments = torch.zeros(sum(weight.numel() for weight in model.policy.parameters())), torch.zeros(2)
+    costs: dict[str, Callable[[], Any]] = {
+        f"Averaging a gradient of {gradient.nbytes:,} bytes": lambda: torch.distributed.all_reduce(gradient),
+        "Averaging two numbers": lambda: torch.distributed.all_reduce(moments),
+        "Starting and ending `learn`": lambda: model.learn(0, reset_num_timesteps=False),
+    }
+    lines = [
+        f"{name}: {1e3 * statistics.median(timeit.repeat(call, number=1, repeat=21)):.2f} ms" for name, call in costs.items()
+    ]
+    if distributed.is_main():
+        print(f"A rollout takes {model.n_epochs * n_minibatches} gradient steps.", *lines, sep="\n")
 
 
 if __name__ == "__main__":

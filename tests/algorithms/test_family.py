@@ -1,0 +1,127 @@
+"""What A2C and TRPO get from the shared base."""
+
+import copy
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+from gymnasium import spaces
+from stable_baselines3.common.env_util import make_vec_env
+
+from sb3_recurrent import Agent, RecurrentA2C, RecurrentPPO, RecurrentTRPO, export_onnx
+from sb3_recurrent.envs import CueRecall
+from sb3_recurrent.memory import MEMORY_KINDS
+from tests.deploy.helpers import IMAGE, Noise
+from tests.real_tasks import AnyActionRecall, Everything, MaskedRecall, Recall, many, play, reloaded, score, sharpen
+
+SEED = 0
+BOX = spaces.Box(-1, 1, (1,))
+QUICK = {
+    RecurrentA2C: {"n_steps": 4, "learning_rate": 5e-3},
+    RecurrentTRPO: {"n_steps": 16, "n_critic_updates": 2, "cg_max_steps": 5, "target_kl": 0.05, "learning_rate": 1e-2},
+}
+
+
+@pytest.fixture(params=QUICK)
+def algorithm(request):
+    return request.param
+
+
+def tiny(algorithm, env, policy_kwargs=None, policy=None, **kwargs):
+    policy = policy or ("MultiInputLstmPolicy" if isinstance(env.observation_space, spaces.Dict) else "MlpLstmPolicy")
+    policy_kwargs = {"lstm_hidden_size": 16, "net_arch": []} | (policy_kwargs or {})
+    return algorithm(policy, env, policy_kwargs=policy_kwargs, seed=SEED, **QUICK[algorithm] | kwargs)
+
+
+def weights(module):
+    return torch.nn.utils.parameters_to_vector(module.parameters()).detach()
+
+
+def test_cue_recall_is_learnt_at_the_defaults(algorithm):
+    env, n_steps = make_vec_env(lambda: CueRecall(delay=3), 8), 8 if algorithm is RecurrentA2C else 64
+    model = algorithm("MlpLstmPolicy", env, n_steps=n_steps, policy_kwargs={"lstm_hidden_size": 32}, seed=SEED)
+    for _ in range(10):
+        if (accuracy := score(model.learn(3584, reset_num_timesteps=False), CueRecall(delay=3))) > 0.95:
+            break
+    assert accuracy > 0.95  # Without memory the best is 0.5.
+
+
+@pytest.mark.parametrize("memory", MEMORY_KINDS)
+def test_every_memory_learns(algorithm, memory):
+    memory_kwargs = {"window": 4} if memory == "transformer" else {}
+    model = tiny(algorithm, many(Recall), {"memory": memory, "memory_kwargs": memory_kwargs}).learn(2000)
+    assert score(reloaded(model, allow_code=False), Recall()) > 0.95
+
+
+@pytest.mark.parametrize(
+    ("make_env", "options"),
+    [
+        pytest.param(MaskedRecall, {}, id="masks"),
+        pytest.param(lambda: AnyActionRecall(spaces.Tuple([BOX, spaces.Discrete(2)])), {}, id="mixed"),
+        pytest.param(lambda: AnyActionRecall(spaces.MultiBinary(2)), {"normalize_value": True}, id="bits"),
+        pytest.param(lambda: AnyActionRecall(BOX), {"action_std": 0.5}, id="fixed deviation"),
+        pytest.param(lambda: AnyActionRecall(BOX), {"use_sde": True, "sde_sample_freq": 1}, id="gSDE"),
+        pytest.param(
+            lambda: AnyActionRecall(BOX),
+            {"use_sde": True, "sde_sample_freq": 1, "policy_kwargs": {"squash_output": True, "log_std_init": -1}},
+            id="squashed",
+        ),
+    ],
+)
+def test_every_kind_of_action_is_learnt(algorithm, make_env, options):
+    assert score(tiny(algorithm, many(make_env), **options).learn(3000), make_env()) > 0.8
+
+
+@pytest.mark.parametrize(
+    ("make_env", "options"),
+    [
+        pytest.param(Everything, {"policy_kwargs": {"critic_only_keys": ["secret"]}}, id="nested"),
+        pytest.param(lambda: Noise(IMAGE), {"policy": "CnnLstmPolicy"}, id="images"),
+        pytest.param(Noise, {"policy_kwargs": {"critic_memory": "detached", "reset_memory": False}}, id="detached"),
+        pytest.param(Noise, {"policy_kwargs": {"critic_memory": "none"}, "sequence_length": 2}, id="no critic memory"),
+    ],
+)
+def test_policy_options_train_actor_and_critic(algorithm, make_env, options):
+    model = tiny(algorithm, many(make_env, 2), **options)
+    modules = model.policy.actor_memory, model.policy.value_net
+    before = [weights(module) for module in modules]
+    model.learn(32)
+    assert not any(map(torch.equal, map(weights, modules), before))
+
+
+@pytest.mark.parametrize("allow_code", [True, False])
+def test_a_loaded_model_goes_on_exactly(algorithm, allow_code):
+    model = tiny(algorithm, many(lambda: Recall(length=3), 2), normalize_value=True).learn(32)
+    twin = reloaded(model, copy.deepcopy(model.get_env()), force_reset=False, allow_code=allow_code)
+    for each in model, twin:
+        each.learn(64, reset_num_timesteps=False)
+    assert torch.equal(weights(twin.policy), weights(model.policy))
+
+
+def test_another_algorithms_file_is_refused(algorithm, tmp_path):
+    tiny(algorithm, Recall()).save(tmp_path / "model")
+    with pytest.raises(ValueError, match=algorithm.__name__):
+        RecurrentPPO.load(tmp_path / "model")
+
+
+def test_cloning_hands_over_through_the_critics_warm_up(algorithm):
+    model = tiny(algorithm, many(Recall, 2))
+    model.pretrain(play(Recall(), lambda env: env.answer(), 32), n_epochs=30, learning_rate=3e-2, critic_warmup=1)
+    cloned = weights(model.policy.actor_memory)
+    assert torch.equal(weights(model.learn(1).policy.actor_memory), cloned)
+    assert not torch.equal(weights(model.learn(1).policy.actor_memory), cloned)
+    assert score(model, Recall()) > 0.95
+
+
+def test_agent_and_onnx_act_like_predict(algorithm, tmp_path):
+    model = sharpen(tiny(algorithm, Noise(action_space=spaces.Box(-1e3, 1e3, (2,)))).learn(16))
+    export_onnx(model, tmp_path / "agent.onnx")
+    session, agent = onnxruntime.InferenceSession(tmp_path / "agent.onnx"), Agent(model)
+    state, (h, c) = None, np.zeros((2, 1, 1, 16), np.float32)
+    starts = np.zeros(1, bool)
+    for obs in np.random.default_rng(0).normal(size=(5, 1, 3)).astype(np.float32):
+        expected, state = model.predict(obs, state, deterministic=True)
+        action, h, c = session.run(None, {"obs": obs, "state_0": h, "state_1": c, "episode_start": starts})
+        np.testing.assert_allclose(action, expected, atol=1e-4)
+        np.testing.assert_array_equal(agent.act(obs), expected)
