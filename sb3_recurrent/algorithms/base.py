@@ -1,5 +1,6 @@
 """What the recurrent on-policy algorithms share."""
 
+import math
 import warnings
 from typing import Any, ClassVar, TypeVar, cast
 
@@ -13,11 +14,11 @@ from stable_baselines3.common.vec_env import unwrap_vec_normalize
 from sb3_recurrent.algorithms.arguments import check_arguments
 from sb3_recurrent.algorithms.callback_checks import check_callbacks
 from sb3_recurrent.algorithms.cloning import CloningAlgorithm
+from sb3_recurrent.algorithms.collection import NO_RESET_WHILE_LEARNING
 from sb3_recurrent.algorithms.environments import check_step, drain_replies, make_env, statistics_protected, wrap_env
 from sb3_recurrent.algorithms.optimizing import prepare_optimizer
 from sb3_recurrent.algorithms.persistence import refuse_other_count
 from sb3_recurrent.algorithms.team import teamwork
-from sb3_recurrent.algorithms.updating import UpdatingAlgorithm
 from sb3_recurrent.checks import count
 from sb3_recurrent.connection import connection
 from sb3_recurrent.envs.nested import is_nested
@@ -31,7 +32,7 @@ from sb3_recurrent.rollouts import RecurrentRolloutBuffer
 SelfAlgorithm = TypeVar("SelfAlgorithm", bound="RecurrentOnPolicyAlgorithm")
 
 
-class RecurrentOnPolicyAlgorithm(UpdatingAlgorithm, CloningAlgorithm):
+class RecurrentOnPolicyAlgorithm(CloningAlgorithm):
     """Collection, live memory, schedules, optimizing and checkpoints. A subclass supplies `update`.
 
     It takes the arguments of SB3's `OnPolicyAlgorithm`, and:
@@ -109,6 +110,7 @@ class RecurrentOnPolicyAlgorithm(UpdatingAlgorithm, CloningAlgorithm):
         buffer, policy = self.rollout_buffer, self.policy
         if not np.isfinite(buffer.returns).all():
             raise self._non_finite_error(loss=0.0)
+        buffer._forget_tensors()
         self._update_learning_rate(policy.optimizer)
         if policy.value_scale is not None:
             mean, variance = self._team.mean_variance(buffer.returns)
@@ -120,6 +122,8 @@ class RecurrentOnPolicyAlgorithm(UpdatingAlgorithm, CloningAlgorithm):
                 self._warm_up_critic()
             else:
                 self.update()
+            if self.use_sde:
+                policy.reset_noise(self.n_envs)  # For `predict`, at the deviation just learnt.
         self._team.copy_buffers(policy)
         self.logger.record("train/explained_variance", explained_variance(buffer.values.ravel(), buffer.returns.ravel()))
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
@@ -151,7 +155,10 @@ class RecurrentOnPolicyAlgorithm(UpdatingAlgorithm, CloningAlgorithm):
         check_for_correct_spaces(env, flat_space(self.observation_space), self.action_space)
         if not force_reset:
             refuse_other_count(env.num_envs, self.n_envs)
-        self.rollout_buffer = self._new_buffer(env.num_envs)
+        elif self._ahead is not None:
+            raise ValueError(NO_RESET_WHILE_LEARNING)
+        if env.num_envs != self.n_envs:
+            self.rollout_buffer = self._new_buffer(env.num_envs)
         self.env, self.n_envs, self._vec_normalize_env = env, env.num_envs, unwrap_vec_normalize(env)
         if force_reset:
             self._last_obs, self._last_lstm_states = None, self.policy.initial_states(self.n_envs)
@@ -173,6 +180,8 @@ class RecurrentOnPolicyAlgorithm(UpdatingAlgorithm, CloningAlgorithm):
         )
         self.policy = cast(RecurrentActorCriticPolicy, policy).to(self.device)
         refuse_ignored_changes(self.policy)
+        if self.use_sde:
+            self.policy.reset_noise()  # On the policy's device.
         if self.action_std is not None and (self.use_sde or not hasattr(policy, "log_std")):
             raise ValueError("`action_std` is the deviation of continuous actions without gSDE. Leave it out for this model.")
         if callable(self.action_std) and self.action_std(0.0) <= 0:
@@ -183,6 +192,10 @@ class RecurrentOnPolicyAlgorithm(UpdatingAlgorithm, CloningAlgorithm):
         self.rollout_buffer = self._new_buffer(self.n_envs)
         self._last_lstm_states = self.policy.initial_states(self.n_envs)
         self._apply_action_std()
+
+    def _setup_lr_schedule(self) -> None:
+        super()._setup_lr_schedule()
+        self._learning_rate_in_use = self.learning_rate
 
     def _check_arguments(self) -> None:
         check_arguments(self)
@@ -216,7 +229,8 @@ class RecurrentOnPolicyAlgorithm(UpdatingAlgorithm, CloningAlgorithm):
     ) -> tuple[int, BaseCallback]:
         if self.env is None:
             raise ValueError("The model has no environment to learn in. Pass one to `load(path, env)` or `set_env(env)`.")
-        total_timesteps = count("total_timesteps", total_timesteps, low=0)
+        if total_timesteps != math.inf:
+            total_timesteps = count("total_timesteps", total_timesteps, low=0)
         self._follow_changed_arguments()
         has_masks = bool(self.policy.action_adapter.choices) and offers_masks(self.env)
         check_callbacks(callback, self.env, has_masks)
@@ -243,8 +257,16 @@ class RecurrentOnPolicyAlgorithm(UpdatingAlgorithm, CloningAlgorithm):
         return total_timesteps, callback
 
     def _follow_changed_arguments(self) -> None:
-        """Users assign to `model.gamma` or `model.n_steps` between calls of `learn`."""
+        """Users assign to `model.learning_rate`, `model.n_steps` or `model.policy` between calls of `learn`."""
         self._check_arguments()
+        if hasattr(self.policy, "_orig_mod"):
+            warnings.warn("`torch.compile` covers `forward`, which training does not call. It is left out.", stacklevel=6)
+            self.policy = cast(RecurrentActorCriticPolicy, self.policy._orig_mod)
+        refuse_ignored_changes(self.policy)
+        if self.learning_rate != self._learning_rate_in_use:
+            self._setup_lr_schedule()
+        if self.critic_learning_rate is not None and len(self.policy.optimizer.param_groups) == 1:
+            prepare_optimizer(self.policy.optimizer, self.policy.critic_parameters())
         if self.rollout_buffer.buffer_size != self.n_steps:
             self.rollout_buffer = self._new_buffer(self.n_envs)
         self.rollout_buffer.gamma, self.rollout_buffer.gae_lambda = self.gamma, self.gae_lambda

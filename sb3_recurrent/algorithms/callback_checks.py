@@ -21,7 +21,7 @@ def check_callbacks(callback: Any, env: VecEnv, uses_masks: bool) -> None:
             warnings.warn(
                 "The evaluation callback uses the training environment, so each evaluation moves it behind the learner's back "
                 "and corrupts the episode in progress. Give the callback an environment of its own.",
-                stacklevel=4,
+                stacklevel=6,
             )
 
 

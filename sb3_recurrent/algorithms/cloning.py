@@ -1,19 +1,18 @@
 """Behaviour cloning, and the hand-over from it to reinforcement learning."""
 
 import math
-from abc import abstractmethod
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from sb3_recurrent.algorithms.demonstration_batches import demonstration_batches
 from sb3_recurrent.algorithms.demonstrations import Demonstration, normalize, read_episodes
-from sb3_recurrent.algorithms.optimizing import prepare_optimizer
-from sb3_recurrent.algorithms.persistence import SavableAlgorithm
+from sb3_recurrent.algorithms.optimizing import frozen, prepare_optimizer
+from sb3_recurrent.algorithms.updating import UpdatingAlgorithm
 from sb3_recurrent.batches import SequenceBatch
 from sb3_recurrent.checks import count, fraction, number, positive
 
@@ -28,7 +27,7 @@ class CloningLosses(NamedTuple):
     """Empty if no episode was held out."""
 
 
-class CloningAlgorithm(SavableAlgorithm):
+class CloningAlgorithm(UpdatingAlgorithm):
     _critic_warmup = 0
     """How many more rollouts train the critic alone."""
 
@@ -116,7 +115,7 @@ class CloningAlgorithm(SavableAlgorithm):
     def _warm_up_critic(self) -> None:
         """Stands in for `update`. An untrained critic's advantages are noise, and its errors would wreck shared layers."""
         losses = []
-        with _frozen(set(self.policy.parameters()) - set(self.policy.critic_parameters())):
+        with frozen(set(self.policy.parameters()) - set(self.policy.critic_parameters())):
             for _ in range(_WARMUP_EPOCHS):
                 for batch in self._minibatches(_WARMUP_BATCH_SIZE):
                     loss = self._value_loss(self.policy.replay_critic(batch), batch.returns)
@@ -125,33 +124,7 @@ class CloningAlgorithm(SavableAlgorithm):
         self._critic_warmup -= 1
         self.logger.record("train/value_loss", np.mean(losses))
 
-    # `RecurrentOnPolicyAlgorithm` supplies these.
-
-    @abstractmethod
-    def _training_mode(self) -> AbstractContextManager[None]: ...
-
-    @abstractmethod
-    def _minibatches(self, batch_size: int | None) -> Iterator[SequenceBatch]: ...
-
-    @abstractmethod
-    def _value_loss(self, values: Tensor, returns: Tensor) -> Tensor: ...
-
-    @abstractmethod
-    def _optimize(self, loss: Tensor) -> bool: ...
-
 
 @torch.no_grad()
 def _raise_to(floor: Tensor, parameter: Tensor) -> None:
     parameter.clamp_(min=floor)
-
-
-@contextmanager
-def _frozen(parameters: Iterable[nn.Parameter]) -> Iterator[None]:
-    trainable = [parameter for parameter in parameters if parameter.requires_grad]
-    for parameter in trainable:
-        parameter.requires_grad_(False)
-    try:
-        yield
-    finally:
-        for parameter in trainable:
-            parameter.requires_grad_(True)

@@ -11,12 +11,17 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_recurrent.algorithms.environments import EnvironmentFault, check_step, statistics_protected
 from sb3_recurrent.algorithms.team import Alone
-from sb3_recurrent.batches import RNNStates
+from sb3_recurrent.batches import RNNStates, map_parts
 from sb3_recurrent.memory.base import select_states
 from sb3_recurrent.policies import RecurrentActorCriticPolicy
 from sb3_recurrent.policies.compiled_act import fastest_act
 from sb3_recurrent.policies.masks import check_masks, read_masks
 from sb3_recurrent.rollouts import RecurrentRolloutBuffer
+
+NO_RESET_WHILE_LEARNING = (
+    "`set_env` cannot reset the environment during `learn`. Stop `learn` with the callback, call `set_env`, and go on with "
+    "`learn(..., reset_num_timesteps=False)`."
+)
 
 
 class Position(NamedTuple):
@@ -45,6 +50,8 @@ class CollectingAlgorithm(OnPolicyAlgorithm):
         self.policy.set_training_mode(False)
         rollout_buffer.reset()
         callback.on_rollout_start()
+        if self._last_obs is None:
+            raise ValueError(NO_RESET_WHILE_LEARNING)
         try:
             with statistics_protected(env):
                 if not self._team.collect(self, lambda: self._collect_steps(env, callback, rollout_buffer, n_rollout_steps)):
@@ -70,6 +77,7 @@ class CollectingAlgorithm(OnPolicyAlgorithm):
             if n_steps == 0 or (self.sde_sample_freq > 0 and n_steps % self.sde_sample_freq == 0):
                 noise = policy.draw_noise(env.num_envs, generator)
             obs, starts, states = self._position
+            obs, starts = map_parts(np.copy, obs), starts.copy()  # A VecEnv may write its next step into the same arrays.
             obs_tensor = obs_as_tensor(obs, device)
             episode_starts = torch.from_numpy(starts.astype(np.float32)).to(device)
             action_masks = check_masks(action_adapter, read_masks(env), env.num_envs) if policy.requires_masks else None
@@ -77,7 +85,7 @@ class CollectingAlgorithm(OnPolicyAlgorithm):
                 states = policy.reset_states(states, starts, initial_states)
                 masks = None if action_masks is None else torch.as_tensor(action_masks, device=device)
                 sampled, values, log_probs, lstm_states = act(obs_tensor, states, masks, noise)
-                actions, clipped_actions = action_adapter.shaped(sampled).cpu().numpy(), action_adapter.to_env(sampled)
+                actions, clipped_actions = action_adapter.shaped(sampled.cpu().numpy()), action_adapter.to_env(sampled)
             self._check_outputs(log_probs)
 
             self._ahead = Position(None, starts, states)
@@ -105,7 +113,7 @@ class CollectingAlgorithm(OnPolicyAlgorithm):
         cut_short = [
             env
             for env in np.flatnonzero(dones)
-            if infos[env].get("TimeLimit.truncated") and "terminal_observation" in infos[env]
+            if infos[env].get("TimeLimit.truncated") and infos[env].get("terminal_observation") is not None
         ]
         if not cut_short:
             return rewards

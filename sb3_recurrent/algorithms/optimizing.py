@@ -1,5 +1,7 @@
 """Clipping gradients and stepping the optimizer."""
 
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 
 import numpy as np
@@ -99,3 +101,15 @@ def _shares(table: np.ndarray) -> list[np.ndarray]:
         return [table]
     middle = np.abs(sizes - sizes[-1] / 2).argmin() + 1
     return [table[:middle], table[middle:]]
+
+
+@contextmanager
+def frozen(parameters: Iterable[nn.Parameter]) -> Iterator[None]:
+    trainable = [parameter for parameter in parameters if parameter.requires_grad]
+    for parameter in trainable:
+        parameter.requires_grad_(False)
+    try:
+        yield
+    finally:
+        for parameter in trainable:
+            parameter.requires_grad_(True)

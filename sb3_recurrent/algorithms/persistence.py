@@ -119,7 +119,7 @@ class SavableAlgorithm(CollectingAlgorithm):
 
     def get_parameters(self) -> dict[str, dict]:
         parameters = super().get_parameters()
-        parameters["policy.optimizer"] = with_names(self.policy.optimizer, self.policy)
+        parameters["policy.optimizer"] = with_names(self.policy.optimizer, getattr(self.policy, "_orig_mod", self.policy))
         return parameters
 
     def set_parameters(self, load_path_or_dict: Any, exact_match: bool = True, device: torch.device | str = "auto") -> None:
@@ -145,7 +145,7 @@ class SavableAlgorithm(CollectingAlgorithm):
         """Put the `action_std` argument, if there is one, into the policy."""
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_last_lstm_states", *_OF_THIS_PROCESS]
+        return [*super()._excluded_save_params(), "_last_lstm_states", "_learning_rate_in_use", *_OF_THIS_PROCESS]
 
     def _set_up_loaded(self, keep_env_seed: bool) -> None:
         """A run that goes on must not have its environment seeded again, which would replay episodes at the next reset."""

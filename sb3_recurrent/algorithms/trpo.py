@@ -13,7 +13,7 @@ from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedul
 from torch import Tensor, nn
 
 from sb3_recurrent.algorithms.base import RecurrentOnPolicyAlgorithm
-from sb3_recurrent.algorithms.cloning import _frozen
+from sb3_recurrent.algorithms.optimizing import frozen
 from sb3_recurrent.batches import SequenceBatch
 from sb3_recurrent.checks import positive
 from sb3_recurrent.policies import RecurrentActorCriticPolicy
@@ -119,7 +119,7 @@ class RecurrentTRPO(RecurrentOnPolicyAlgorithm):
         for module in self.policy.children():
             module.train(module is not self.policy.pi_features_extractor and critic.issuperset(module.parameters()))
         self._update_actor(actor)
-        with _frozen(actor):
+        with frozen(actor):
             self._update_critic()
         self._n_updates += 1
 

@@ -123,6 +123,10 @@ class PolicyModules(ActorCriticPolicy):
         """Whether an episode's start clears the memory."""
         return self._options.reset
 
+    @property
+    def critic_only_keys(self) -> tuple[str, ...]:
+        return self._options.critic_only_keys
+
     def critic_parameters(self) -> list[nn.Parameter]:
         """The parameters that no action depends on."""
         extractor = None if self.share_features_extractor else self.vf_features_extractor

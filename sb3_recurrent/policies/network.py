@@ -184,12 +184,12 @@ class PolicyNetwork(PolicyModules):
         return (features, features) if self.share_features_extractor else features
 
     def _actor_features(self, obs: Any) -> Tensor:
-        if self._options.critic_only_keys:
+        if self.critic_only_keys:
             return self.pi_features_extractor(self.observation_adapter.encode(self._actor_view(obs)))
         return self._features(obs)[0]
 
     def _actor_view(self, obs: Any) -> Any:
-        hidden = self._options.critic_only_keys
+        hidden = self.critic_only_keys
         return {key: part for key, part in obs.items() if key not in hidden} if hidden else obs
 
     def _critic_input(self, features: Tensor, recalled: Tensor) -> Tensor:

@@ -54,7 +54,7 @@ class RecurrentActorCriticPolicy(PolicyNetwork):
         """The action for one observation or a batch of them, and the state to pass to the next call."""
         if self.training:
             self.set_training_mode(False)
-        batch, is_batch = self.observation_adapter.to_batch(observation, optional_keys=self._options.critic_only_keys)
+        batch, is_batch = self.observation_adapter.to_batch(observation, optional_keys=self.critic_only_keys)
         n_envs = len(next(iter(batch.values())) if isinstance(batch, dict) else batch)
         starts = check_episode_start(episode_start, n_envs)
         memory_state = initial = self.initial_states(n_envs).pi

@@ -62,7 +62,7 @@ def refuse_ignored_changes(policy: RecurrentActorCriticPolicy) -> None:
             "The memory has a forward pre-hook, as from `prune` or the old `weight_norm`, which training would not run. "
             "Use `torch.nn.utils.parametrize` instead."
         )
-    if policy._options.critic_only_keys and type(policy).extract_features is not RecurrentActorCriticPolicy.extract_features:
+    if policy.critic_only_keys and type(policy).extract_features is not RecurrentActorCriticPolicy.extract_features:
         raise TypeError(
             f"{name} overrides `extract_features`, which could leak `critic_only_keys`. Use a `features_extractor_class`."
         )
