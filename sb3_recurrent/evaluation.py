@@ -29,6 +29,7 @@ def evaluate_policy(
 ) -> tuple[float, float] | tuple[list[float], list[int]]:
     """SB3's `evaluate_policy`, with the same arguments and results. It also passes the environment's action masks."""
     env = _vectorized(env)
+    _require_masks_if_trained_with_them(model, env)
     return evaluation.evaluate_policy(
         _with_masks(model, env),
         env,
@@ -51,11 +52,7 @@ class EvalCallback(callbacks.EvalCallback):
         super().__init__(_vectorized(eval_env), *args, **kwargs)
 
     def _init_callback(self) -> None:
-        if getattr(self.model.policy, "requires_masks", False) and not offers_masks(self.eval_env):
-            raise ValueError(
-                "The training environment has `action_masks()`, but the evaluation environment has not. "
-                "Make both the same way, with `ActionMasker` if you use it."
-            )
+        _require_masks_if_trained_with_them(self.model, self.eval_env)
         super()._init_callback()
 
     def _on_step(self) -> bool:
@@ -89,8 +86,22 @@ class _MaskedModel:
         setattr(self._model, name, value)
 
 
+def _policy(model: Any) -> Any:
+    return getattr(model, "policy", model)
+
+
+def _require_masks_if_trained_with_them(model: Any, env: VecEnv) -> None:
+    if getattr(_policy(model), "requires_masks", False) and not offers_masks(env):
+        raise ValueError(
+            "The training environment has `action_masks()`, but the evaluation environment has not. "
+            "Make both the same way, with `ActionMasker` if you use it."
+        )
+
+
 def _with_masks(model: Any, env: VecEnv) -> Any:
-    takes_masks = "action_masks" in inspect.signature(model.predict).parameters
+    arguments = inspect.signature(model.predict).parameters
+    passes_keywords_on = any(argument.kind is argument.VAR_KEYWORD for argument in arguments.values())
+    takes_masks = "action_masks" in arguments or (passes_keywords_on and hasattr(_policy(model), "requires_masks"))
     has_choices = not all(isinstance(part, spaces.Box) for part in leaves(env.action_space).values())
     return _MaskedModel(model, env) if takes_masks and has_choices and offers_masks(env) else model
 

@@ -86,3 +86,19 @@ def test_an_evaluation_environment_without_masks_is_refused_at_once():
 def test_a_gymnasium_vector_environment_shows_what_to_pass():
     with pytest.raises(TypeError, match="make_vec_env"):
         EvalCallback(gym.make_vec("CartPole-v1", 2))
+
+
+def test_a_masked_model_is_not_evaluated_without_masks():
+    model = tiny_model(ActionMasker(Recall(), lambda env: np.ones(2))).learn(1)
+    with pytest.raises(ValueError, match="the evaluation environment has not"):
+        evaluate_policy(model, Recall())
+
+
+def test_a_subclass_that_passes_keywords_on_is_given_masks():
+    class Subclass(RecurrentPPO):
+        def predict(self, *args, **kwargs):
+            return super().predict(*args, **kwargs)
+
+    env = Monitor(ActionMasker(Recall(), lambda env: np.arange(2) == env.answer()))
+    model = Subclass("MlpLstmPolicy", env, policy_kwargs={"lstm_hidden_size": 4}, seed=0)
+    assert evaluate_policy(model, env, 20, deterministic=False) == (1, 0)

@@ -11,7 +11,7 @@ from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_recurrent.envs.nested import flatten, leaves
+from sb3_recurrent.envs.nested import flatten, leaves, unknown_paths
 from sb3_recurrent.policies import RecurrentActorCriticPolicy
 from sb3_recurrent.policies.actions import ActionAdapter
 from sb3_recurrent.policies.masks import check_masks
@@ -56,7 +56,13 @@ def normalize(episodes: list[Demonstration], normalizer: VecNormalize) -> None:
     if not normalizer.norm_obs:
         return
     statistics = normalizer.obs_rms if isinstance(normalizer.obs_rms, dict) else {"": normalizer.obs_rms}
-    for key in statistics.keys() & episodes[0].observations.keys():
+    keys = statistics.keys() & episodes[0].observations.keys()
+    if any(statistics[key].mean.shape != episodes[0].observations[key].shape[1:] for key in keys):
+        raise ValueError(
+            "A wrapper around `VecNormalize` changes the observations' shape, so its statistics do not fit the episodes. "
+            "Make it the outermost wrapper, as in `VecNormalize(VecFrameStack(env, 4))`."
+        )
+    for key in keys:
         moments, limit = statistics[key], normalizer.clip_obs
         if normalizer.training:
             for episode in episodes:
@@ -122,9 +128,17 @@ def _valid_actions(label: str, values: np.ndarray, space: Any) -> np.ndarray:
 
 
 def _read_masks(given: Any, actions: np.ndarray, adapter: ActionAdapter) -> np.ndarray:
-    if isinstance(given, Mapping):
-        given = [dict(zip(given, step, strict=True)) for step in zip(*given.values(), strict=False)]
-    masks = check_masks(adapter, _one_for_each("`action_masks`", given, len(actions)), len(actions), row_name="step")
+    n_steps = len(actions)
+    if _is_by_part(given, adapter.space):
+        if unknown := unknown_paths(adapter.space, given):
+            raise ValueError(f"`action_masks` has the parts {unknown}, but the action space has {list(adapter.parts)}.")
+        parts = {
+            key: _one_for_each(_label("action_masks", key), part, n_steps)
+            for key, part in flatten(adapter.space, given).items()
+            if part is not None
+        }
+        given = [{key: part[step] for key, part in parts.items()} for step in range(n_steps)]
+    masks = check_masks(adapter, _one_for_each("`action_masks`", given, n_steps), n_steps, row_name="step")
     if not (is_legal := adapter.is_legal(actions, masks)).all():
         raise ValueError(
             f"The action at step {is_legal.argmin()} is one that its mask forbids. Record each mask before the step is taken."
@@ -149,12 +163,16 @@ def _arrays(name: str, given: Any, space: spaces.Space, parts: Mapping[str, spac
     return {key: _array(_label(name, key), by_path[key], part) for key, part in parts.items()}
 
 
-def _by_path(given: Any, space: spaces.Space) -> dict[str, Any]:
+def _is_by_part(given: Any, space: spaces.Space) -> bool:
     """A Dict or Tuple may be recorded part by part, as a dict or tuple of arrays, or step by step."""
+    top_level = {path.partition("/")[0] for path in leaves(space)}
+    return isinstance(given, Mapping) or (isinstance(given, tuple) and top_level == set(map(str, range(len(given)))))
+
+
+def _by_path(given: Any, space: spaces.Space) -> dict[str, Any]:
     if not isinstance(space, spaces.Dict | spaces.Tuple):
         return {"": given}
-    top_level = {path.partition("/")[0] for path in leaves(space)}
-    if isinstance(given, Mapping) or (isinstance(given, tuple) and top_level == set(map(str, range(len(given))))):
+    if _is_by_part(given, space):
         return flatten(space, given)
     steps = [flatten(space, step) for step in given]
     return {key: [step[key] for step in steps] for key in steps[0] if all(key in step for step in steps)}

@@ -1,6 +1,6 @@
 """Tuple and nested Dict spaces as flat Dicts, whose keys are paths such as `"0"` or `"robot/joints"`."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import gymnasium as gym
@@ -10,9 +10,9 @@ _Path = tuple[str | int, ...]
 
 
 def is_nested(space: spaces.Space) -> bool:
-    """Whether the space has more structure than SB3 can take, which is one level of Dict."""
+    """Whether the space has more structure than SB3 can take, which is one level of Dict with text for keys."""
     if isinstance(space, spaces.Dict):
-        return any(isinstance(part, spaces.Dict | spaces.Tuple) for part in space.values())
+        return any(isinstance(part, spaces.Dict | spaces.Tuple) or not isinstance(key, str) for key, part in space.items())
     return isinstance(space, spaces.Tuple)
 
 
@@ -32,14 +32,11 @@ def flatten(space: spaces.Space, value: Any) -> dict[str, Any]:
     """
     parts = {}
     for path, _ in _walk(space):
-        part = value
         try:
-            for step in path:
-                part = part[step]
+            parts[_key(path)] = _follow(space, value, path)
         except (KeyError, IndexError, TypeError):
-            if (part := _by_key(value).get(_key(path))) is None:
-                continue
-        parts[_key(path)] = part
+            if (part := _find(value, _key(path))) is not None:
+                parts[_key(path)] = part
     return parts
 
 
@@ -66,12 +63,33 @@ def _walk(space: spaces.Space, path: _Path = ()) -> Iterator[tuple[_Path, spaces
         yield path, space
 
 
+def _follow(space: Any, value: Any, path: _Path) -> Any:
+    for step in path:
+        if isinstance(space, spaces.Tuple) and not isinstance(value, Mapping) and len(value) > len(space):
+            raise ValueError(f"Got {len(value)} entries for {space}, which has {len(space)} parts. Give one for each part.")
+        space, value = space[step], value[step]
+    return value
+
+
+def _find(value: Any, key: str) -> Any:
+    """The part of a value under a path, going by its own dicts and tuples; or `None`."""
+    for step, child in _children(value):
+        if key == str(step):
+            return child
+        if key.startswith(f"{step}/") and (part := _find(child, key.removeprefix(f"{step}/"))) is not None:
+            return part
+    return None
+
+
+def _children(value: Any) -> Iterable[tuple[Any, Any]]:
+    return value.items() if isinstance(value, Mapping) else enumerate(value) if isinstance(value, tuple) else ()
+
+
 def _by_key(value: Any, path: _Path = ()) -> dict[str, Any]:
     """The parts of a value, going by its own dicts and tuples."""
     if not isinstance(value, Mapping | tuple):
         return {_key(path): value}
-    children = value.items() if isinstance(value, Mapping) else enumerate(value)
-    return {key: part for step, child in children for key, part in _by_key(child, (*path, step)).items()}
+    return {key: part for step, child in _children(value) for key, part in _by_key(child, (*path, step)).items()}
 
 
 def _key(path: _Path) -> str:

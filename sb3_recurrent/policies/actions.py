@@ -5,7 +5,8 @@ its parts side by side in the space's own order.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
 from typing import Any, TypeVar
 
 import numpy as np
@@ -217,21 +218,29 @@ class ActionAdapter(nn.Module):
         It may come in pieces: an array for each column of a MultiDiscrete, or a mixed space's own form, in which a part
         that is left out or `None` is unrestricted.
         """
-        is_by_part = isinstance(mask, dict) or (isinstance(mask, tuple) and not all(map(np.isscalar, mask)))
+        if isinstance(mask, list) and any(piece is None for piece in mask):
+            mask = tuple(mask)
+        is_by_part = isinstance(mask, Mapping) or (isinstance(mask, tuple) and not all(map(np.isscalar, mask)))
         if not (self.is_mixed and is_by_part):
-            return _joined(mask)
+            return _joined(mask, self.choices)
         if unknown := unknown_paths(self.space, mask):
             raise ValueError(f"The action mask has the parts {unknown}, but the action space has {list(self.parts)}.")
         given, pieces = flatten(self.space, mask), []
         for key, part in self.parts.items():
             n_options = sum(part.choices)
-            piece = np.ones(n_options, bool) if given.get(key) is None else _joined(given[key])
+            piece = np.ones(n_options, bool) if given.get(key) is None else _joined(given[key], part.choices)
             if len(piece) != n_options:
                 raise ValueError(f"The action mask's part {key!r} has {len(piece)} entries; {part.space} needs {n_options}.")
             pieces.append(piece)
         return np.concatenate(pieces)
 
 
-def _joined(mask: Any) -> np.ndarray:
-    is_in_pieces = isinstance(mask, tuple | list) and len(mask) > 0 and np.ndim(mask[0]) > 0
-    return np.concatenate([np.ravel(piece) for piece in mask]) if is_in_pieces else np.ravel(mask)
+def _joined(mask: Any, choices: list[int]) -> np.ndarray:
+    if not (isinstance(mask, tuple | list) and len(mask) > 0 and np.ndim(mask[0]) > 0):
+        return np.ravel(mask)
+    pieces = [np.ravel(piece) for piece in mask]
+    sizes = [len(piece) for piece in pieces]
+    # The total alone would let pieces in the wrong order mask the wrong options. A single column may come as a board's rows.
+    if len(choices) > 1 and not set(accumulate(sizes)) <= {0, *accumulate(choices)}:
+        raise ValueError(f"The action mask's pieces have {sizes} entries, but the action's columns have {choices} options.")
+    return np.concatenate(pieces)

@@ -45,6 +45,17 @@ class _Part(nn.Module):
         return ~finite
 
 
+class _Scalar(_Part):
+    """A Box of shape (), which SB3's extractors cannot flatten. They are shown one of shape (1,)."""
+
+    def __init__(self, space: spaces.Box) -> None:
+        super().__init__(space)
+        self.network_space = spaces.flatten_space(space)
+
+    def encode(self, values: Tensor) -> Tensor:
+        return values.float().reshape(-1, 1)
+
+
 class _Image(_Part):
     def __init__(self, space: spaces.Space, memory_format: torch.memory_format) -> None:
         super().__init__(space)
@@ -164,4 +175,6 @@ def _part_for(space: spaces.Space, normalize_images: bool, memory_format: torch.
         raise TypeError(
             f"Observations of {space} are not supported. Use Box, Discrete, MultiDiscrete, MultiBinary, Dict or Tuple."
         )
+    if isinstance(space, spaces.Box) and not space.shape:
+        return _Scalar(space)
     return _Image(space, memory_format) if normalize_images and is_image_space(space) else _Part(space)

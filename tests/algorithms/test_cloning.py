@@ -8,7 +8,7 @@ import torch
 from gymnasium import spaces
 from gymnasium.vector.utils import concatenate, create_empty_array
 from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.vec_env import VecNormalize
+from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
 from sb3_recurrent import RecurrentPPO, WindowExtractor, evaluate_policy
 from sb3_recurrent.algorithms.demonstration_batches import demonstration_batches
@@ -126,6 +126,25 @@ def test_every_form_of_an_episode_reads_alike():
     np.testing.assert_equal(unmasked, first._replace(masks=np.ones((2, 4))))
 
 
+@pytest.mark.parametrize("n_steps", [2, 3])
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_masks_are_read_part_by_part_as_actions_are(n_steps, is_nested):
+    space, actions = spaces.Tuple([spaces.Discrete(2), spaces.Discrete(2), BOX]), (np.zeros(n_steps),) * 3
+    masks = np.tile([1, 0], (n_steps, 1)), np.ones((n_steps, 2)), None
+    if is_nested:
+        space, actions, masks = spaces.Dict(x=space), {"x": actions}, {"x": masks}
+    (episode,) = read_episodes([(np.zeros((n_steps, 1)), actions, masks)], tiny_model(AnyActionRecall(space)).policy)
+    assert episode.masks.tolist() == [[1, 0, 1, 1]] * n_steps
+
+
+def test_surplus_parts_are_not_dropped():
+    model = tiny_model(AnyActionRecall(spaces.Tuple([spaces.Discrete(2)] * 2)))
+    with pytest.raises(ValueError, match="Episode 0: Got 3 entries for Tuple"):
+        model.pretrain([(np.zeros((5, 1)), np.zeros((5, 3)))])
+    with pytest.raises(ValueError, match=r"Episode 0: `action_masks` has the parts \['z'\]"):
+        model.pretrain([(np.zeros((5, 1)), np.zeros((5, 2)), {"z": np.ones((5, 2))})])
+
+
 class PictureRecall(Recall):
     observation_space = spaces.Box(0, 255, (36, 40, 3), np.uint8)
 
@@ -163,6 +182,13 @@ def test_raw_observations_are_normalised_and_stay_so_in_learning(is_dict):
     assert (env.obs_rms["x"] if is_dict else env.obs_rms).mean == pytest.approx(1000, abs=5)
     assert evaluate_policy(model.learn(256), env, 40)[0] == 1
     np.testing.assert_equal(vars(episodes[0]), vars(untouched[0]))
+
+
+def test_stacked_frames_do_not_corrupt_the_statistics_of_single_ones():
+    normalizer = VecNormalize(many(Recall))
+    with pytest.raises(ValueError, match="Make it the outermost wrapper"):
+        tiny_model(VecFrameStack(normalizer, 3)).pretrain([(np.ones((2, 3)), [0, 1])])
+    assert normalizer.obs_rms.mean.tolist() == [0]
 
 
 def test_frozen_statistics_stay_frozen():

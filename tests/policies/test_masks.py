@@ -1,3 +1,5 @@
+from contextlib import closing
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -5,7 +7,7 @@ from gymnasium import spaces
 from sb3_contrib.common.maskable.callbacks import MaskableEvalCallback
 from sb3_contrib.common.wrappers import ActionMasker
 from stable_baselines3.common.callbacks import CallbackList, EvalCallback
-from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecNormalize
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecMonitor, VecNormalize
 
 from sb3_recurrent.memory import MEMORY_KINDS
 from tests.real_tasks import AnyActionRecall, MaskedRecall, Recall, many, reloaded, replay_error, score, sharpen, tiny_model
@@ -22,6 +24,8 @@ CASES = {
     "dict, flat": (MIXED, np.array([1, 0, 1, 0, 1, 1, 0]), {(0, 1, 0), (2, 1, 0)}),
     "dict, by key": (MIXED, {"c": [0, 1, 1, 0]}, {(0, 1, 0), (1, 1, 0), (2, 1, 0)}),
     "tuple, by part": (spaces.Tuple([BOX, spaces.Discrete(3)]), (None, [0, 1, 1]), {(1,), (2,)}),
+    "tuple, as a list": (spaces.Tuple([BOX, spaces.Discrete(3)]), [None, [0, 1, 1]], {(1,), (2,)}),
+    "a board by rows": (spaces.Discrete(4), [[0, 1], [1, 0]], {(1,), (2,)}),
 }
 
 
@@ -98,6 +102,79 @@ def test_action_masker_is_found_in_another_process_and_under_wrappers():
         env.close()
 
 
+def only_one_is_legal():
+    return ActionMasker(Recall(), lambda env: np.array([0, 1]))
+
+
+@pytest.mark.parametrize("vectorize", [DummyVecEnv, lambda makers: SubprocVecEnv(makers, "fork")])
+def test_masks_in_only_some_environments_are_refused(vectorize):
+    with closing(vectorize([only_one_is_legal, Recall])) as env, pytest.raises(ValueError, match="environment 1 has not"):
+        tiny_model(env).learn(1)
+
+
+def test_a_mask_in_place_of_the_method_is_explained():
+    env = Recall()
+    env.action_masks = np.ones(2)
+    with pytest.raises(TypeError, match="must be a method"):
+        tiny_model(env).learn(1)
+
+
+class Native(VecEnv):
+    """Vectorised by hand, with stubs for what training does not need."""
+
+    def __init__(self):
+        super().__init__(2, Recall.observation_space, spaces.Discrete(2))
+
+    def reset(self):
+        return np.zeros((2, 1), np.float32)
+
+    def step_wait(self):
+        return self.reset(), np.zeros(2, np.float32), np.zeros(2, bool), [{}, {}]
+
+    def get_attr(self, attr_name, indices=None):
+        return [None, None]
+
+    step_async = close = set_attr = env_method = env_is_wrapped = lambda *_: None
+
+
+class WithBatchMasks:
+    def action_masks(self):
+        return np.array([[0, 1], [0, 1]])
+
+
+class NativeWithMethod(WithBatchMasks, Native):
+    pass
+
+
+class NativeWithEnvMethod(Native):
+    def env_method(self, method_name):
+        return [[0, 1], [0, 1]]
+
+
+class MaskingWrapper(WithBatchMasks, VecMonitor):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("make_env", "played"),
+    [
+        (Native, {0, 1}),
+        (NativeWithMethod, {1}),
+        (NativeWithEnvMethod, {1}),
+        (lambda: VecNormalize(MaskingWrapper(DummyVecEnv([Recall] * 2))), {1}),
+    ],
+)
+def test_the_masks_of_a_vectorised_environment_or_its_wrapper_are_found(make_env, played):
+    assert set(tiny_model(make_env()).learn(1).rollout_buffer.actions.ravel()) == played
+
+
+@pytest.mark.parametrize("mask", [{"x/a": (False, True, False)}, {"x": {"a": (False, True, False)}}])
+def test_a_nested_part_is_masked_by_its_path_too(mask):
+    model = tiny_model(AnyActionRecall(spaces.Dict(x=MIXED)))
+    actions, _ = model.predict(np.zeros((30, 1)), action_masks=[mask] * 30)
+    assert {action["x"]["a"] for action in actions} == {1}
+
+
 @pytest.mark.parametrize("deterministic", [False, True])
 def test_predict_gives_each_environment_its_own_mask(deterministic):
     model = tiny_model(MaskedRecall())
@@ -131,6 +208,7 @@ def test_no_legal_action_names_the_environment():
         (spaces.Discrete(2), None, "has 1 entries"),
         (spaces.MultiBinary(2), [1, 1], "two for each bit"),
         (spaces.MultiDiscrete([2, 2]), [1, 1, 0, 0], "no legal action for discrete part 1"),
+        (spaces.MultiDiscrete([3, 2]), ([0, 1], [1, 0, 1]), r"pieces have \[2, 3\] entries, but .* \[3, 2\] options"),
         (MIXED, {"z": [1, 1, 1]}, r"has the parts \['z'\]"),
         (spaces.Dict(x=MIXED), {"x": {"z": [1, 1, 1]}}, r"has the parts \['x/z'\]"),
         (MIXED, {"a": [1, 1, 1, 1], "c": [1, 1, 1]}, "part 'a' has 4 entries"),

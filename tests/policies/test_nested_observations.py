@@ -26,6 +26,20 @@ class TupleRecall(Recall):
         return sign, self.np_random.integers(256, size=(36, 40, 3), dtype=np.uint8)
 
 
+class ScalarRecall(Recall):
+    observation_space = spaces.Box(-1, 1, ())
+
+    def observe(self, sign):
+        return np.array(sign, np.float32)
+
+
+class NumberedRecall(Recall):
+    observation_space = spaces.Dict({1: spaces.Box(-1, 1, ()), 2: spaces.Discrete(2)})
+
+    def observe(self, sign):
+        return {1: np.array(sign, np.float32), 2: 0}
+
+
 @pytest.mark.parametrize("memory", MEMORY_KINDS)
 def test_a_deeply_nested_cue_is_learnt(memory):
     model = tiny_model(many(NestedRecall), memory, learning_rate=5e-3, ent_coef=0.02).learn(2500)
@@ -57,6 +71,20 @@ def test_predict_takes_the_nested_form_and_the_flat_one(make_env):
     np.testing.assert_array_equal(model.predict(nested)[1], model.predict(flat)[1])
     with pytest.raises(ValueError, match=r"lacks \['robot/1/sign'\]"):
         model.predict({"noise": nested["noise"], "robot": (nested["robot"][0], {})})
+
+
+@pytest.mark.parametrize("make_env", [ScalarRecall, NumberedRecall])
+def test_scalar_boxes_and_numbers_for_keys_are_read(make_env):
+    model = sharpen(tiny_model(make_env()))
+    assert replay_error(model) < 1e-5
+    model = reloaded(model, DummyVecEnv([make_env] * 2)).learn(1)
+    up, down = (model.predict(make_env().observe(sign))[1][0] for sign in (1, -1))
+    assert not np.allclose(up, down)
+
+
+def test_a_list_of_tuples_is_not_taken_for_one_tuple():
+    with pytest.raises(ValueError, match=r"Got 4 entries for Tuple.*, which has 3 parts"):
+        tiny_model(gym.make("Blackjack-v1")).predict([(1, 1, 0)] * 4)
 
 
 def test_the_model_keeps_the_nested_space():
