@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from sb3_recurrent.checks import count
 from sb3_recurrent.memory.base import State
-from sb3_recurrent.memory.long_init import favour_input, slow_forget_biases
+from sb3_recurrent.memory.long_init import add_latches, favour_input, n_latches, slow_forget_biases
 from sb3_recurrent.memory.stacked import StackedMemory
 
 
@@ -65,3 +65,6 @@ class _Layer(nn.Module):
         after_norm[1] = forget
         # This keeps slow cells about as large as fast ones, which they would otherwise drown in the normalisation.
         after_norm[0] = -0.5 * forget
+        add_latches(self.input.weight, self.gate_norm.bias, n_gates=4, keep_gate=1, write_gate=0)
+        # The normalisation shrinks a trigger's large weights, which then would not open the latch.
+        self.gate_norm.weight.unflatten(0, (4, -1))[:2, : n_latches(self.recurrent.in_features)] = 2

@@ -20,6 +20,11 @@ def slow_forget_biases(hidden_size: int) -> Tensor:
     return torch.empty(math.ceil(_SLOW_SHARE * hidden_size)).uniform_(*map(math.log, _TIME_CONSTANTS))
 
 
+def n_latches(hidden_size: int) -> int:
+    """Rounded down, so that the smallest layers keep a slow unit that does not depend on a trigger staying off."""
+    return int(_LATCH_SHARE * hidden_size)
+
+
 @torch.no_grad()
 def favour_input(weight_ih: Tensor, weight_hh: Tensor, n_slow: int) -> None:
     """Make the slow units listen to the input rather than to each other. Both weights are `[gates * hidden, ...]`."""
@@ -33,8 +38,7 @@ def add_latches(weight_ih: Tensor, bias: Tensor, n_gates: int, keep_gate: int, w
     """Make the first slow units latches. A cell with no `write_gate` writes whatever share it does not keep."""
     weights, biases = weight_ih.unflatten(0, (n_gates, -1)), bias.unflatten(0, (n_gates, -1))
     _, hidden_size, input_size = weights.shape
-    # Rounded down, so that the smallest layers keep a slow unit that does not depend on a trigger staying off.
-    latches = torch.arange(int(_LATCH_SHARE * hidden_size))
+    latches = torch.arange(n_latches(hidden_size))
     triggers = torch.randperm(input_size)[latches % input_size]
     holding_logit = math.log(max(_TIME_CONSTANTS))
     for gate, sign in (keep_gate, 1), (write_gate, -1):

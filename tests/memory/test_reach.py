@@ -26,6 +26,21 @@ def test_a_gradient_reaches_200_steps_back_with_the_long_initialisation_alone(ki
         assert share_of_gradient_200_steps_back(fresh(kind, seed, init="torch"), input_scale) < 1e-7
 
 
+@pytest.mark.parametrize("trigger", range(N_INPUTS))
+@pytest.mark.parametrize("kind", ["lstm", "gru", "ln_lstm", "linear"])
+def test_whichever_input_marks_a_step_an_untrained_unit_holds_that_step_through_noise(kind, trigger):
+    torch.manual_seed(0)
+    memory, n_sequences, length = MEMORY_KINDS[kind](N_INPUTS, 128), 40, 300
+    x = torch.zeros(n_sequences, length, N_INPUTS)
+    x[:, :, trigger - 1] = torch.rand(n_sequences, length) - 0.5
+    x[:, 0, trigger] = 1
+    with torch.no_grad():
+        _, state = memory.unroll(x.flatten(0, 1), memory.initial_state(n_sequences), [length] * n_sequences)
+    correlations = torch.corrcoef(torch.cat([x[None, :, 0, trigger - 1], state[-1][0].T]))[0, 1:]
+    # A unit that added up all 300 steps would reach about 1 / sqrt(300).
+    assert correlations.nan_to_num().abs().max() > 0.9
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_init_changes_values_and_not_the_architecture(kind):
     slow, usual = fresh(kind, init="long", n_layers=2), fresh(kind, init="torch", n_layers=2)
