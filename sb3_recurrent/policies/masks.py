@@ -52,14 +52,19 @@ def _forwards_masks(env: VecEnv) -> bool:
 def _which_have_masks(env: VecEnv) -> list[bool]:
     """One by one, where that can be asked: `has_attr` answers only for all together."""
     if isinstance(env, SubprocVecEnv):
-        for remote in env.remotes:
-            remote.send(("has_attr", EXPECTED_METHOD_NAME))
-        return [bool(remote.recv()) for remote in env.remotes]
+        return [_worker_has_masks(remote) for remote in env.remotes]
     singles = env.envs if isinstance(env, DummyVecEnv) else []
     has_masks = [single.has_wrapper_attr(EXPECTED_METHOD_NAME) for single in singles]
     if any(has_masks) and not callable(env.get_attr(EXPECTED_METHOD_NAME, has_masks.index(True))[0]):
         raise TypeError("The environment's `action_masks` must be a method that returns the mask, not the mask itself.")
     return has_masks
+
+
+def _worker_has_masks(remote: Any) -> bool:
+    remote.send(("has_attr", EXPECTED_METHOD_NAME))
+    while not isinstance(reply := remote.recv(), bool):  # After an interrupt, the step's late reply comes first.
+        pass
+    return reply
 
 
 def check_masks(adapter: ActionAdapter, masks: Any, n_envs: int, row_name: str = "environment") -> np.ndarray:

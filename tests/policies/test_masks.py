@@ -112,6 +112,19 @@ def test_masks_in_only_some_environments_are_refused(vectorize):
         tiny_model(env).learn(1)
 
 
+@pytest.mark.parametrize("make_env", [Recall, MaskedRecall])
+def test_late_replies_are_not_taken_for_an_answer_about_masks(make_env):
+    env = SubprocVecEnv([make_env] * 2, "fork")
+    try:
+        model = tiny_model(env)
+        env.reset()
+        env.step_async(np.zeros(2, int))
+        assert model.learn(1).policy.requires_masks == (make_env is MaskedRecall)
+    finally:
+        for process in env.processes:
+            process.terminate()
+
+
 def test_a_mask_in_place_of_the_method_is_explained():
     env = Recall()
     env.action_masks = np.ones(2)
