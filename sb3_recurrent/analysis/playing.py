@@ -70,7 +70,7 @@ def playing(model: Any, env: gym.Env | VecEnv | str, deterministic: bool, n_copi
                 stacklevel=4,
             )
         if getattr(model, "env", None) is not None and model.env.unwrapped is env.unwrapped:
-            model._last_obs = None  # Its episodes are about to be lost, so the next `learn` must reset it.
+            model.set_env(model.env)  # Its episodes are about to be lost, so the next `learn` must reset it.
         stack.enter_context(evaluation_mode(policy))
         stack.enter_context(torch.no_grad())
         yield Player(model, env, deterministic)

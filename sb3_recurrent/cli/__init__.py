@@ -29,19 +29,21 @@ _USER_ERRORS = (ValueError, TypeError, OSError, ImportError, AssertionError, Mem
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command. Returns 0, or 1 after an error, or 130 if interrupted; a wrong command line exits with 2."""
     args = _parser().parse_args(argv)
+    arguments = [argument for argument in args.arguments if argument != "--traceback"]  # It may come last, too.
+    shows_traceback = args.traceback or arguments != args.arguments
     if "" not in sys.path and os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())  # As under `python -m`, so that a user's own environments and wrappers are found.
     try:
         with warnings.catch_warnings():
-            if not args.traceback:
+            if not shows_traceback:
                 warnings.showwarning = _show_warning
-            importlib.import_module(f"{__name__}.{args.command}").main(args.arguments)
+            importlib.import_module(f"{__name__}.{args.command}").main(arguments)
     except KeyboardInterrupt:
         return 130
-    except _USER_ERRORS as error:
-        if args.traceback:
+    except Exception as error:
+        if shows_traceback:
             raise
-        print(f"{PROGRAM} {args.command}: error: {_one_line(error) or repr(error)}", file=sys.stderr)
+        print(f"{PROGRAM} {args.command}: error: {_describe(error)}", file=sys.stderr)
         return 1
     return 0
 
@@ -59,6 +61,12 @@ def _parser() -> Parser:
     parser.add_argument("command", choices=_COMMANDS, metavar="COMMAND", help=argparse.SUPPRESS)
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help=argparse.SUPPRESS).required = False
     return parser
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, _USER_ERRORS) and str(error):
+        return _one_line(error)
+    return f"{type(error).__name__}: {_one_line(error)} (--traceback shows where)"
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:

@@ -2,6 +2,7 @@
 
 import argparse
 import inspect
+from pathlib import Path
 from typing import Any, NoReturn
 
 from sb3_recurrent import checks
@@ -38,7 +39,7 @@ class KeyValues(argparse.Action):
                 raise argparse.ArgumentError(self, f"expected KEY:VALUE, such as n_steps:64, but got {pair!r}")
             try:
                 pairs[key] = eval(text, dict(vars(rl_zoo3.utils)))
-            except (NameError, SyntaxError, AttributeError):
+            except Exception:
                 pairs[key] = {"true": True, "false": False}.get(text, text)
             if self.dest == "hyperparams" and inspect.isfunction(pairs[key]):
                 pairs[key] = text  # The run's YAML files could not hold a lambda. The entry evaluates it.
@@ -73,6 +74,9 @@ def add_run_arguments(parser: Parser) -> None:
     add("--load-best", action="store_true", help="the model with the best evaluation")
     add("--load-checkpoint", type=whole_number, metavar="STEPS", help="the checkpoint after this many steps")
     add("--load-last-checkpoint", action="store_true", help="the latest checkpoint")
+    add = parser.add_argument_group("which statistics (default: the model's own)").add_mutually_exclusive_group().add_argument
+    add("--vec-normalize", type=Path, metavar="FILE", help="a file that `VecNormalize.save` wrote")
+    add("--no-normalize", action="store_true", help="none")
 
 
 def add_playing_arguments(parser: Parser) -> None:

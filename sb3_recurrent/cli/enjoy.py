@@ -3,6 +3,7 @@
 import argparse
 import os
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
@@ -14,6 +15,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_recurrent.cli.arguments import Parser, add_playing_arguments, add_run_arguments, command_parser, positive_number
 from sb3_recurrent.cli.gif import GifRecorder
 from sb3_recurrent.cli.runs import Run
+from sb3_recurrent.deploy.models import had_normalized_observations
 from sb3_recurrent.extras import require
 from sb3_recurrent.policies.masks import read_masks
 
@@ -45,8 +47,12 @@ def main(argv: Sequence[str]) -> None:
     run, render_mode = Run(args), _render_mode(args)
     with closing(run.make_env(args.n_envs, render_mode, args.reward_log or None)) as env:
         model = run.load_model(env)
+        if run.statistics is None and had_normalized_observations(model):
+            warnings.warn(
+                "The model was trained under `VecNormalize`. Name its statistics with --vec-normalize.", stacklevel=1
+            )
         recorder = GifRecorder(env, args.gif_width) if args.gif else None
-        episodes = _play(model, args, run.is_deterministic, recorder.capture if recorder else lambda: None)
+        episodes = _play(model, run, args, recorder.capture if recorder else lambda: None)
     if args.verbose > 0:
         _summarize(episodes, args.n_timesteps)
     if recorder:
@@ -65,23 +71,28 @@ def _render_mode(args: argparse.Namespace) -> str | None:
     return "human"  # In which an environment draws itself at every step.
 
 
-def _play(model: Any, args: argparse.Namespace, deterministic: bool, capture: Callable[[], None]) -> list[dict[str, Any]]:
+def _play(model: Any, run: Run, args: argparse.Namespace, capture: Callable[[], None]) -> list[dict[str, Any]]:
     """The return `r`, length `l` and `is_success` of each episode that ended."""
     env: VecEnv = model.get_env()
-    has_masks = getattr(model.policy, "requires_masks", False)
-    obs, state, starts, totals, episodes = env.reset(), None, np.ones(env.num_envs, dtype=bool), np.zeros(env.num_envs), []
+    has_masks, deterministic, is_atari = getattr(model.policy, "requires_masks", False), run.is_deterministic, run.is_atari
+    obs, state, starts, episodes = env.reset(), None, np.ones(env.num_envs, dtype=bool), []
+    totals, lengths = np.zeros(env.num_envs), np.zeros(env.num_envs, dtype=int)
     with suppress(KeyboardInterrupt):
         for _ in (require("tqdm", "zoo").trange if args.progress else range)(args.n_timesteps):
             capture()
             masks = {"action_masks": read_masks(env)} if has_masks else {}
             actions, state = model.predict(obs, state, starts, deterministic, **masks)
             obs, rewards, starts, infos = env.step(actions)
-            totals += rewards
-            # `Monitor` knows the true score, and that a lost Atari life does not end the episode.
-            for index in (index for index, info in enumerate(infos) if "episode" in info):
-                episode = infos[index]["episode"] | {"is_success": infos[index].get("is_success")}
+            totals, lengths = totals + rewards, lengths + 1
+            for index in np.flatnonzero(starts):
+                # `Monitor` knows the true score and a lost Atari life from a lost game, but not where a wrapper cuts in.
+                if "episode" not in (info := infos[index]) and is_atari:
+                    continue
+                episode = info.get("episode", {"r": totals[index], "l": lengths[index]}) | {
+                    "is_success": info.get("is_success")
+                }
                 episodes.append(episode | {"r": totals[index]} if args.norm_reward else episode)
-                totals[index] = 0
+                totals[index] = lengths[index] = 0
                 if args.verbose > 0:
                     print(f"Episode {len(episodes)}: return {episodes[-1]['r']:.2f}, length {episode['l']}")
     return episodes

@@ -5,7 +5,7 @@ import inspect
 import re
 import runpy
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -40,6 +40,14 @@ class Entry:
     def update(self, values: dict[str, Any], place: str) -> None:
         self.values |= values
         self.places |= dict.fromkeys(values, place)
+
+    def mapped(self, convert: Callable[[str, Any], Any]) -> dict[str, Any]:
+        """`convert(key, value)` for each key."""
+        converted = {}
+        for key, value in self.values.items():
+            with self.blaming(key):
+                converted[key] = convert(key, value)
+        return converted
 
     @contextmanager
     def blaming(self, key: str | None = None) -> Iterator[None]:

@@ -4,21 +4,23 @@ import math
 import shutil
 import warnings
 from collections import OrderedDict
+from functools import partial
 from pathlib import Path
 from pprint import pprint
 from typing import Any
 
 import gymnasium as gym
-from rl_zoo3.callbacks import SaveVecNormalizeCallback
+from huggingface_sb3 import EnvironmentName
 from rl_zoo3.exp_manager import ExperimentManager
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList, CheckpointCallback, EvalCallback
-from stable_baselines3.common.vec_env import VecEnv, VecNormalize
+from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_recurrent.analysis.curves import RANKS_FILE
 from sb3_recurrent.cli.entries import find_entry
 from sb3_recurrent.cli.registration import ALGORITHMS
-from sb3_recurrent.cli.statistics import BEST_STATISTICS, find_statistics
+from sb3_recurrent.cli.runs import Settings
+from sb3_recurrent.cli.statistics import BEST_STATISTICS, find_statistics, load_statistics
 from sb3_recurrent.cli.values import evaluated, tidied
 from sb3_recurrent.distributed import is_main, share, world_size
 from sb3_recurrent.envs.nested import FlattenNestedObservation, is_nested
@@ -26,8 +28,9 @@ from sb3_recurrent.envs.nested import FlattenNestedObservation, is_nested
 
 class Experiment(ExperimentManager):
     def setup_experiment(self) -> tuple[BaseAlgorithm, dict[str, Any]] | None:
-        self._statistics = find_statistics(Path(self.trained_agent), self.env_name) if self.continue_training else None
+        self._statistics = self._statistics_of(Path(self.trained_agent)) if self.continue_training else None
         self._read_entry()
+        self._values = self._entry.mapped(evaluated)
         if is_main():
             self._claim_folder()
         self.seed, self.save_path = share((self.seed, self.save_path))
@@ -40,6 +43,10 @@ class Experiment(ExperimentManager):
             if result is None and is_main():  # After an error or before a search. It would pass for the latest run.
                 shutil.rmtree(self.save_path)
         return result
+
+    def _statistics_of(self, model_path: Path) -> Path | None:
+        trained_on = Settings.of(model_path.parent).flags.get("env", self.env_name.gym_id)  # It may have been another task.
+        return find_statistics(model_path, EnvironmentName(trained_on))
 
     def _read_entry(self) -> None:
         env_id = self.env_name.gym_id
@@ -58,9 +65,7 @@ class Experiment(ExperimentManager):
         if self.env_kwargs:
             entry.update({"env_kwargs": self.env_kwargs}, "--env-kwargs")
         entry.check_keys(self.algo)
-        for key, value in entry.values.items():
-            with entry.blaming(key):
-                entry.values[key] = tidied(key, value, env_id)
+        entry.values = entry.mapped(partial(tidied, env_id=env_id))
         if self._statistics and not entry.values.get("normalize"):
             entry.update({"normalize": True}, "--trained-agent")  # Or the new run would not save the statistics that it uses.
         elif self.continue_training and entry.values.get("normalize") and not self._statistics:
@@ -81,14 +86,10 @@ class Experiment(ExperimentManager):
 
     def read_hyperparameters(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """The values to use, and the values to save."""
-        entry, usable = self._entry, {}
-        for key, value in entry.values.items():
-            with entry.blaming(key):
-                usable[key] = evaluated(key, value)
         if self.verbose > 0:
-            pprint(entry.values)
-        self.eval_env_kwargs = self._eval_env_kwargs_args or usable.get("env_kwargs", {})
-        return usable, OrderedDict(sorted(entry.values.items()))
+            pprint(self._entry.values)
+        self.eval_env_kwargs = self._eval_env_kwargs_args or self._values.get("env_kwargs", {})
+        return self._values, OrderedDict(sorted(self._entry.values.items()))
 
     def _preprocess_hyperparams(self, hyperparams: dict[str, Any]) -> Any:
         # The zoo parses some schedules, and refuses `None` and functions there. Our algorithms read them all themselves.
@@ -116,15 +117,14 @@ class Experiment(ExperimentManager):
             if isinstance(callback, CheckpointCallback):
                 callback.save_vecnormalize = True
             elif isinstance(callback, EvalCallback):
-                callback.callback_on_new_best = CallbackList(
-                    [SaveVecNormalizeCallback(1, self.params_path), _SaveStatistics(Path(self.save_path, BEST_STATISTICS))]
-                )
+                paths = Path(self.params_path, "vecnormalize.pkl"), Path(self.save_path, BEST_STATISTICS)
+                callback.callback_on_new_best = CallbackList(list(map(_SaveStatistics, paths)))
 
     def _maybe_normalize(self, env: VecEnv, eval_env: bool) -> VecEnv:
         if self._statistics is None:
             return super()._maybe_normalize(env, eval_env)
         print(f"Loading the statistics {self._statistics}")
-        normalizer = VecNormalize.load(str(self._statistics), env)
+        normalizer = load_statistics(self._statistics, env)
         if eval_env:
             normalizer.training = normalizer.norm_reward = False
         return normalizer

@@ -14,18 +14,15 @@ def main(argv: Sequence[str]) -> None:
     parser = command_parser("export", "[RUN]", __doc__, examples)
     parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="the file to write (default: beside the model)")
     parser.add_argument("--channels-first", action="store_true", help="take images as [n_envs, channels, height, width]")
-    add = parser.add_mutually_exclusive_group().add_argument
-    add("--vec-normalize", type=Path, metavar="FILE", help="build these statistics in, instead of the run's")
-    add("--no-normalize", action="store_true", help="build no statistics in")
     add_run_arguments(parser)
     args = parser.parse_args(argv)
 
     onnx, run = require("onnx", "onnx"), Run(args)
-    path, statistics = args.output or run.model_path.with_suffix(".onnx"), args.vec_normalize or run.statistics
+    path = args.output or run.model_path.with_suffix(".onnx")
     if path.resolve() == run.model_path.resolve():
         raise ValueError(f"--output would overwrite the model itself, {path}.")
-    export_onnx(run.load_model(), path, False if args.no_normalize else statistics, channels_last=not args.channels_first)
-    print(f"Wrote {path}" + (f", with the statistics of {statistics}" if statistics and not args.no_normalize else ""))
+    export_onnx(run.load_model(), path, run.statistics, channels_last=not args.channels_first)
+    print(f"Wrote {path}" + (f", with the statistics of {run.statistics}" if run.statistics else ""))
     graph = onnx.load(path).graph
     for direction, ports in ("input", graph.input), ("output", graph.output):
         for port in ports:

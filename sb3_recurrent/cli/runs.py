@@ -5,16 +5,16 @@ import importlib
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import gymnasium as gym
 import torch
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
-from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecFrameStack, VecNormalize
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecFrameStack
 
 from sb3_recurrent.checks import choice, suggestion
 from sb3_recurrent.cli.registration import DEFAULT_ALGORITHM, register
-from sb3_recurrent.cli.statistics import find_statistics
+from sb3_recurrent.cli.statistics import find_statistics, load_statistics
 from sb3_recurrent.envs import FlattenNestedObservation
 from sb3_recurrent.extras import require
 
@@ -55,16 +55,23 @@ class Run:
 
         self._args = args
         given = _latest_run(args) if args.run is None else Path(args.run)
+        if Path(f"{given}.zip").is_file():  # As in SB3. A run also has a folder of that name.
+            given = Path(f"{given}.zip")
         if not given.exists():
             raise FileNotFoundError(f"There is no run or model at {given}.")
         self.settings = Settings.of(given if given.is_dir() else given.parent)
         self._model_class = rl_zoo3.ALGOS[choice("--algo", args.algo or self._flag("algo", DEFAULT_ALGORITHM), rl_zoo3.ALGOS)]
         self.env_id = args.env or self._flag("env", None if args.run else _DEFAULT_ENV)
         trained_on = EnvironmentName(self._flag("env", self.env_id or _DEFAULT_ENV))
-        self.model_path = _model_in(given, trained_on, args) if given.is_dir() else given
-        self.statistics = find_statistics(self.model_path, trained_on)
+        self.model_path = _chosen_model(given, trained_on, args)
+        self.statistics: Path | Literal[False] | None = (
+            False if args.no_normalize else args.vec_normalize or find_statistics(self.model_path, trained_on)
+        )
         if self.settings.hyperparams.get("normalize") and self.statistics is None:
-            raise FileNotFoundError(f"{self.model_path} was trained with `normalize`, but its `vecnormalize.pkl` is missing.")
+            raise FileNotFoundError(
+                f"{self.model_path} was trained with `normalize`, but its `vecnormalize.pkl` is missing. "
+                "Name one with --vec-normalize."
+            )
         import_environments([*self._flag("gym_packages", []), *args.gym_packages])
 
     def _flag(self, name: str, default: Any) -> Any:
@@ -101,16 +108,22 @@ class Run:
             | ({"render_mode": render_mode} if render_mode else {}),
             vec_env_cls=DummyVecEnv,
         )
-        if self.statistics is not None:
-            env = VecNormalize.load(str(self.statistics), env)
+        if self.statistics:
+            env = load_statistics(self.statistics, env)
             env.training, env.norm_reward = False, getattr(self._args, "norm_reward", False)
         return VecFrameStack(env, hyperparams["frame_stack"]) if hyperparams.get("frame_stack") else env
 
     @property
-    def is_deterministic(self) -> bool:
-        from rl_zoo3.exp_manager import ExperimentManager as Zoo
+    def is_atari(self) -> bool:
+        from rl_zoo3.exp_manager import ExperimentManager
 
-        usually_sampled = Zoo.is_atari(self.env_id) or Zoo.is_minigrid(self.env_id)
+        return ExperimentManager.is_atari(self.env_id)
+
+    @property
+    def is_deterministic(self) -> bool:
+        from rl_zoo3.exp_manager import ExperimentManager
+
+        usually_sampled = self.is_atari or ExperimentManager.is_minigrid(self.env_id)
         return not self._args.stochastic and (self._args.deterministic or not usually_sampled)
 
 
@@ -134,6 +147,14 @@ def _latest_run(args: argparse.Namespace) -> Path:
     if not (number := args.exp_id or rl_zoo3.get_latest_run_id(str(runs), env_name)):
         raise FileNotFoundError(f"{runs} has no run of {env_name}. Check --env, --algo and --folder, or give the run's path.")
     return runs / f"{env_name}_{number}"
+
+
+def _chosen_model(given: Path, env_name: str, args: argparse.Namespace) -> Path:
+    if given.is_dir():
+        return _model_in(given, env_name, args)
+    if args.load_best or args.load_last_checkpoint or args.load_checkpoint is not None:
+        raise ValueError(f"The --load flags choose among the models in a run's folder, but {given} is one model.")
+    return given
 
 
 def _model_in(folder: Path, env_name: str, args: argparse.Namespace) -> Path:

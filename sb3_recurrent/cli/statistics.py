@@ -6,6 +6,10 @@ The zoo keeps one file, which the final model's statistics overwrite. We add one
 import re
 from pathlib import Path
 
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize
+
+from sb3_recurrent.deploy.normalization import read_normalizer
+
 BEST_STATISTICS = "best_model_vecnormalize.pkl"
 
 
@@ -16,3 +20,10 @@ def find_statistics(model_path: Path, env_name: str) -> Path | None:
     elif checkpoint := re.fullmatch(r"(.+)_(\d+_steps)\.zip", model_path.name):  # As `CheckpointCallback` names them.
         candidates.insert(0, model_path.with_name(f"{checkpoint[1]}_vecnormalize_{checkpoint[2]}.pkl"))
     return next(filter(Path.is_file, candidates), None)
+
+
+def load_statistics(path: Path, env: VecEnv) -> VecNormalize:
+    """`VecNormalize.load`, with an error that names a damaged file."""
+    normalizer = read_normalizer(path)
+    normalizer.set_venv(env)
+    return normalizer

@@ -28,7 +28,7 @@ def tidied(key: str, value: Any, env_id: str) -> Any:
     """The value as a clean file would have it, which is how the run's `config.yml` keeps it."""
     if key == "env_kwargs":
         creator = gym.spec(env_id).entry_point
-        return _arguments_of(load_env_creator(creator) if isinstance(creator, str) else creator, value, key)
+        return _arguments_of([load_env_creator(creator) if isinstance(creator, str) else creator, gym.make], value, key)
     if key in _COMPONENT_LISTS and value is not None:
         return [_component(item, key) for item in value] if isinstance(value, list) else _component(value, key)
     if key in _ZOO_COUNTS:
@@ -47,12 +47,20 @@ def evaluated(key: str, value: Any) -> Any:
     if key in _DICTS and not isinstance(value, dict | None):
         raise TypeError(f"`{key}` must be indented lines of `key: value`, or a quoted `dict(...)`; got {value!r}.")
     if isinstance(value, dict) and key != "env_kwargs":
-        return {name: _class(name, item) for name, item in value.items()}
-    if key in _SCHEDULES and isinstance(value, str) and not value.startswith("lin_"):
+        return _options(value)
+    is_sacs_own = key == "ent_coef" and str(value).startswith("auto")
+    if key in _SCHEDULES and isinstance(value, str) and not value.startswith("lin_") and not is_sacs_own:
         if not re.match(r"\s*(lambda\b|[\w.]+\()", value):
             raise ValueError(f"`{key}` must be a number such as 0.001, `lin_0.001`, or a schedule in Python; got {value!r}.")
         return _python(key, value)
     return _class(key, value) if key == "rollout_buffer_class" else value
+
+
+def _options(value: Any, key: str = "") -> Any:
+    """Indented keys at any depth, as Python would have them."""
+    if isinstance(value, dict):
+        return {name: _options(item, str(name)) for name, item in value.items()}
+    return tuple(value) if key.endswith("_keywords") and isinstance(value, list) else _class(key, value)
 
 
 def _unquoted(value: Any, key: str = "") -> Any:
@@ -81,15 +89,16 @@ def _component(item: Any, key: str) -> Any:
             f"`{key}` has {', '.join(map(str, item))} side by side. Indent the arguments further than their class."
         )
     ((name, arguments),) = item.items()
-    return {name: _arguments_of(_imported(key, name) if isinstance(name, str) else name, arguments, key)}
+    return {name: _arguments_of([_imported(key, name) if isinstance(name, str) else name], arguments, key)}
 
 
-def _arguments_of(function: Any, arguments: Any, key: str) -> dict[str, Any]:
+def _arguments_of(functions: list[Any], arguments: Any, key: str) -> dict[str, Any]:
     """A user's class may want the text "0101", so quotes are dropped only where its signature shows a number or a flag."""
     if not isinstance(arguments, dict | None):
         raise TypeError(f"`{key}` needs indented lines of `name: value`; got {arguments!r}.")
     numeric = {
         name
+        for function in functions
         for name, parameter in inspect.signature(function).parameters.items()
         if isinstance(parameter.default, int | float) or re.search(r"\b(int|float|bool)\b", str(parameter.annotation))
     }

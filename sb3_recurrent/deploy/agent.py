@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from sb3_recurrent.algorithms.base import RecurrentOnPolicyAlgorithm
-from sb3_recurrent.deploy.models import critic_only_keys, policy_of
+from sb3_recurrent.deploy.models import policy_of
 from sb3_recurrent.deploy.normalization import Normalization, Statistics
 from sb3_recurrent.memory.base import reset_where
 
@@ -36,7 +36,8 @@ class Agent:
         """
         if self._normalization.moments:
             obs = self._normalized(obs)
-        action, self._state = self._policy.predict(obs, self._state, episode_start, deterministic, action_masks=action_masks)
+        starts = True if self._state is None else episode_start  # Or `predict` would suspect a dropped state.
+        action, self._state = self._policy.predict(obs, self._state, starts, deterministic, action_masks=action_masks)
         return action
 
     def reset(self, envs: Any = None) -> None:
@@ -55,7 +56,7 @@ class Agent:
 
     def _normalized(self, obs: Any) -> Any:
         adapter = self._policy.observation_adapter
-        batch, is_batch = adapter.to_batch(obs, optional_keys=critic_only_keys(self._policy))
+        batch, is_batch = adapter.to_batch(obs, optional_keys=self._policy.critic_only_keys)
         parts = {
             key: self._normalization.apply(key, values) for key, values in (batch if adapter.is_dict else {"": batch}).items()
         }

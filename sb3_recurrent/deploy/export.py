@@ -16,7 +16,7 @@ from stable_baselines3.common.preprocessing import is_image_space
 from torch import Tensor, nn
 
 from sb3_recurrent.algorithms.base import RecurrentOnPolicyAlgorithm
-from sb3_recurrent.deploy.models import critic_only_keys, evaluation_mode, had_normalized_observations, policy_of
+from sb3_recurrent.deploy.models import evaluation_mode, policy_of
 from sb3_recurrent.deploy.normalization import Normalization, Statistics
 from sb3_recurrent.extras import require
 from sb3_recurrent.files import write_file
@@ -65,9 +65,8 @@ class _ActorStep(nn.Module):
         self.policy, self.normalization = policy_of(model), normalization
         self.initial = self.policy.initial_states(1).pi
         parts = self.policy.observation_adapter.parts
-        self.spaces = {key: part.space for key, part in parts.items() if key not in critic_only_keys(self.policy)}
+        self.spaces = {key: part.space for key, part in parts.items() if key not in self.policy.critic_only_keys}
         self.transposed = {key for key, space in self.spaces.items() if channels_last and is_image_space(space)}
-        self.takes_scaled = had_normalized_observations(model) and not normalization.moments
         self.action_dtypes = [_torch_dtype(part.space) for part in self.policy.action_adapter.parts.values()]
 
     def forward(self, obs: list[Tensor], state: State, episode_start: Tensor, masks: list[Tensor]) -> tuple[Tensor, ...]:
@@ -89,7 +88,7 @@ class _ActorStep(nn.Module):
         obs = []
         for key, space in self.spaces.items():
             shape, dtype = space.shape or (), _torch_dtype(space)
-            if self.takes_scaled and isinstance(space, spaces.Box) and not is_image_space(space):
+            if self.normalization.is_left_to_caller and isinstance(space, spaces.Box) and not is_image_space(space):
                 dtype = torch.float32  # What `VecNormalize` gives, whatever its space says.
             obs.append(batch_of(*((*shape[1:], shape[0]) if key in self.transposed else shape), dtype=dtype))
         state = tuple(part.clone() for part in self.policy.initial_states(_EXAMPLE_BATCH).pi)

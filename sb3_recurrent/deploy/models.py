@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
+
 from sb3_recurrent.policies import RecurrentActorCriticPolicy
 
 
@@ -18,15 +20,13 @@ def policy_of(model: Any) -> RecurrentActorCriticPolicy:
     return policy
 
 
-def critic_only_keys(policy: RecurrentActorCriticPolicy) -> tuple[str, ...]:
-    return policy._options.critic_only_keys
-
-
 def had_normalized_observations(model: Any) -> bool:
     """Whether the model was trained under `VecNormalize`. A loaded one cannot tell whether that scaled only the rewards."""
-    if (normalizer := getattr(model, "_vec_normalize_env", None)) is not None:
+    if not isinstance(model, OnPolicyAlgorithm):
+        return False
+    if (normalizer := model.get_vec_normalize_env()) is not None:
         return normalizer.norm_obs
-    return getattr(model, "_last_original_obs", None) is not None
+    return model._last_original_obs is not None  # The only sign of it that SB3 saves.
 
 
 @contextmanager

@@ -21,13 +21,14 @@ class Normalization:
     def __init__(self, model: Any, statistics: Statistics) -> None:
         self.moments: dict[str, tuple[np.ndarray, np.ndarray]] = {}
         """The mean and deviation of each part of the observation that is scaled, by its key in the observation adapter."""
-        if statistics is None and had_normalized_observations(model):
+        self.is_left_to_caller = (statistics is None or statistics is False) and had_normalized_observations(model)
+        if self.is_left_to_caller and statistics is None:
             warnings.warn(
                 "The model was trained under `VecNormalize`, but its statistics were not given. Pass `vec_normalize=` the "
                 "wrapper or its saved file; or `vec_normalize=False` if the observations need no more scaling.",
                 stacklevel=3,
             )
-        if statistics is None or statistics is False or not (normalizer := _find(statistics)).norm_obs:
+        if statistics is None or statistics is False or not (normalizer := read_normalizer(statistics)).norm_obs:
             return
         self.limit = normalizer.clip_obs
         running = normalizer.obs_rms if isinstance(normalizer.obs_rms, dict) else {"": normalizer.obs_rms}
@@ -53,11 +54,12 @@ class Normalization:
         return ((values - values.new_tensor(mean)) / values.new_tensor(std)).float().clamp(-self.limit, self.limit)
 
 
-def _find(statistics: Any) -> VecNormalize:
+def read_normalizer(statistics: Any) -> VecNormalize:
     found = None
     if isinstance(statistics, VecEnv):
         found = unwrap_vec_normalize(statistics)
     elif isinstance(statistics, str | os.PathLike):
+        statistics = os.fspath(statistics)
         with open(statistics, "rb") as file:  # `VecNormalize.load` would need an environment.
             try:
                 found = pickle.load(file)

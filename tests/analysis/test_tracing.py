@@ -57,7 +57,8 @@ def test_tracing_leaves_statistics_and_generators_alone_and_reports_raw_rewards(
     assert torch.equal(torch.get_rng_state(), generator)
     assert steps.probabilities is None and steps.rewards.mean() == pytest.approx(5, abs=0.5)
     np.testing.assert_array_equal(trace(model, env, n_episodes=20, deterministic=False).actions, steps.actions)
-    assert model._last_obs is None
+    model.learn(1, reset_num_timesteps=False)
+    assert model.rollout_buffer.episode_starts[0].all(), "training went on in episodes that the trace had ended"
 
 
 def test_mistakes_are_named():

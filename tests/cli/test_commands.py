@@ -77,6 +77,31 @@ def test_enjoy_scores_a_run_of_sb3_contribs_as_that_does(command, monkeypatch):
     assert "VecFrameStack" in command(f"export {run}", exit_code=1)
 
 
+def test_enjoy_counts_episodes_that_a_wrapper_cuts_off(command):
+    with open("tiny.yml", "a") as file:
+        file.write("  env_wrapper: {gymnasium.wrappers.TimeLimit: {max_episode_steps: 3}}\n")
+    command(f"{TRAIN} --env CartPole-v1")
+    # The pole cannot fall in three steps, and each pays 1.
+    assert "2 episodes\nMean reward: 3.00 +/- 0.00\nMean episode length: 3.00" in command("enjoy --no-render -n 7")
+
+
+def test_statistics_away_from_their_model_are_missed_and_can_be_named(command, capsys):
+    command(f"{TRAIN} --env PendulumHiddenVelocity-v0 --hyperparams normalize:True --env-kwargs max_episode_steps:9")
+    run = Path("logs/ppo_lstm/PendulumHiddenVelocity-v0_1")
+    model, play = run / "PendulumHiddenVelocity-v0", "--no-render -n 9"
+    expected = command(f"enjoy {model} {play}").splitlines()[-2]
+    assert expected.startswith("Mean reward")
+
+    (model / "vecnormalize.pkl").rename("moved.pkl")
+    assert "Name one with --vec-normalize" in command(f"enjoy {run} {play}", exit_code=1)
+    assert expected in command(f"enjoy {run} {play} --vec-normalize moved.pkl")
+    assert "got 'tiny.yml'" in command(f"enjoy {run} {play} --vec-normalize tiny.yml", exit_code=1)
+
+    model.with_suffix(".zip").rename("alone.zip")
+    assert main(f"enjoy alone.zip --env PendulumHiddenVelocity-v0 {play}".split()) == 0
+    assert "warning: The model was trained under `VecNormalize`" in capsys.readouterr().err
+
+
 def test_enjoy_has_every_flag_of_the_zoos(command):
     theirs = set(re.findall(r'"(--?[a-zA-Z][\w-]*)"', Path(rl_zoo3.__file__).with_name("enjoy.py").read_text()))
     assert "--load-best" in theirs and theirs <= set(re.findall(r"[\w-]+", command("enjoy --help")))
@@ -146,7 +171,10 @@ def test_plot_averages_seeds_but_never_different_settings(command):
         ("export tiny.yml", 1, "zip"),
         ("export . --load-best", 1, "has no best_model.zip"),
         ("probe absent", 1, "There is no run or model at absent"),
+        ("export tiny.yml --load-best", 1, "tiny.yml is one model"),
         ("plot", 1, "Found no run"),
+        ("train --hyperparams n_steps:1/0", 1, "--hyperparams: `n_steps` must be a number"),
+        ("train --device gpu", 1, "error: RuntimeError: Expected one of cpu, cuda"),
     ],
 )
 def test_errors_are_one_line(command, line, exit_code, message):
@@ -154,8 +182,9 @@ def test_errors_are_one_line(command, line, exit_code, message):
 
 
 def test_traceback_lets_the_error_through(tmp_path):
-    with pytest.raises(FileNotFoundError):
-        main(["--traceback", "plot", str(tmp_path)])
+    for argv in ["--traceback", "plot", str(tmp_path)], ["plot", str(tmp_path), "--traceback"]:
+        with pytest.raises(FileNotFoundError):
+            main(argv)
 
 
 @pytest.mark.parametrize("name", ["train", "enjoy", "export", "probe"])

@@ -92,7 +92,8 @@ def test_a_file_saved_or_spelt_otherwise_gives_the_same_run(command):
 )
 def test_a_mistake_gets_its_cause_and_place_and_leaves_no_run(command, old, new, message):
     Path("bad.yml").write_text(CLEAN.replace(old, new), encoding="utf-8")
-    assert message in command(f"{TRAIN} bad.yml", exit_code=1)
+    error = command(f"{TRAIN} bad.yml", exit_code=1)
+    assert message in error and error.count("bad.yml") == 1
     assert not list(Path().glob("logs/*/*"))
 
 
@@ -134,6 +135,21 @@ PendulumHiddenVelocity-v0:
 def test_text_that_looks_like_a_number_stays_text_where_text_is_due():
     assert tidied("env_kwargs", {"sequence": "0110"}, "ActionSequence-v0") == {"sequence": "0110"}
     assert tidied("policy_kwargs", {"critic_only_keys": ["1"]}, "") == {"critic_only_keys": ["1"]}
+
+
+def test_a_quoted_time_limit_is_a_number():
+    assert tidied("env_kwargs", {"max_episode_steps": "5"}, "CueRecall-v0") == {"max_episode_steps": 5}
+
+
+def test_indented_keys_become_what_python_would_have():
+    assert evaluated("monitor_kwargs", {"info_keywords": ["is_success"]}) == {"info_keywords": ("is_success",)}
+    options = evaluated("policy_kwargs", {"features_extractor_kwargs": {"activation_fn": "nn.ELU"}})
+    assert options == {"features_extractor_kwargs": {"activation_fn": torch.nn.ELU}}
+
+
+@pytest.mark.parametrize("value", ["auto", "auto_0.1"])
+def test_the_entropy_of_the_zoos_sac_entries_is_left_to_sac(value):
+    assert evaluated("ent_coef", value) == value
 
 
 @pytest.mark.parametrize("name", ["settings.py", "settings"])

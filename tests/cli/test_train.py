@@ -4,6 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import optuna
 import pytest
@@ -38,8 +39,8 @@ def test_nested_observations_need_no_wrapper(command):
 
 
 @pytest.mark.parametrize("env", ["CartPoleNoVel-v1", "MountainCar-v0"], ids=["tuned", "default"])
-def test_the_zoos_entries_train_alike_by_our_command_and_by_the_zoos(command, env, monkeypatch):
-    flags = f"--algo ppo_lstm --env {env} --seed 0 -n 1 --hyperparams n_epochs:1"
+def test_the_zoos_entries_train_alike_by_our_command_and_by_the_zoos(command, env, monkeypatch, capsys):
+    flags = f"--algo ppo_lstm --env {env} --seed 0 -n 1 --eval-freq -1 --hyperparams n_epochs:1 n_steps:32"
     assert str(Path("rl_zoo3", "hyperparams")) in command(f"train {flags}")
     monkeypatch.setitem(rl_zoo3.ALGOS, "ppo_lstm", None)
     monkeypatch.delitem(sys.modules, "sb3_recurrent.zoo", raising=False)
@@ -47,6 +48,11 @@ def test_the_zoos_entries_train_alike_by_our_command_and_by_the_zoos(command, en
     importlib.import_module("rl_zoo3.train").train()
     ours, theirs = (RecurrentPPO.load(f"logs/ppo_lstm/{env}_{number}/{env}.zip") for number in (1, 2))
     torch.testing.assert_close(ours.policy.state_dict(), theirs.policy.state_dict())
+
+    play = f"--algo ppo_lstm --env {env} -f logs --no-render -n 200 --gym-packages sb3_recurrent.zoo"
+    monkeypatch.setattr(sys, "argv", ["enjoy", *play.split()])
+    importlib.import_module("rl_zoo3.enjoy").enjoy()
+    assert capsys.readouterr().out.splitlines()[-2:] == command(f"enjoy {play}").splitlines()[-2:]
 
 
 def test_training_goes_on_from_a_checkpoint_with_that_checkpoints_statistics(command):
@@ -59,6 +65,13 @@ def test_training_goes_on_from_a_checkpoint_with_that_checkpoints_statistics(com
     assert observations_counted(second / "CueRecall-v0/vecnormalize.pkl") == (2 + 32) + (2 + 32)
     before, after = RecurrentPPO.load(first / "rl_model_32_steps.zip"), RecurrentPPO.load(second / "CueRecall-v0.zip")
     torch.testing.assert_close(after.policy.state_dict(), before.policy.state_dict())
+
+
+def test_going_on_in_another_task_keeps_the_models_statistics(command):
+    command(f"{TRAIN} --env CartPole-v1 --hyperparams normalize:True")
+    gym.register("ShortCartPole-v0", gym.spec("CartPole-v1").entry_point, max_episode_steps=5)
+    command(f"{TRAIN} --env ShortCartPole-v0 -i logs/ppo_lstm/CartPole-v1_1/CartPole-v1.zip")
+    assert observations_counted("logs/ppo_lstm/ShortCartPole-v0_1/ShortCartPole-v0/vecnormalize.pkl") == 2 * (2 + 64)
 
 
 def test_evaluation_and_play_use_the_entrys_environment_arguments(command):

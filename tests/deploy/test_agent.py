@@ -52,6 +52,15 @@ def test_only_reset_clears_a_memory_that_spans_episodes():
     np.testing.assert_allclose(agent.act(obs[0]), first[0], atol=1e-5)
 
 
+@pytest.mark.filterwarnings("error")
+def test_episodes_of_one_step_are_not_taken_for_a_dropped_state():
+    agent = Agent(lively_model(Noise(action_space=CONTINUOUS)))
+    first = agent.act(np.ones(3))
+    for _ in range(10):
+        agent.reset()
+        np.testing.assert_array_equal(agent.act(np.ones(3)), first)
+
+
 def test_stochastic_actions_keep_to_the_masks():
     agent = Agent(lively_model(MaskedNoise()))
     actions = {int(agent.act(np.zeros(3), deterministic=False, action_masks=[True, False, True])) for _ in range(50)}

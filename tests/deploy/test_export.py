@@ -1,3 +1,4 @@
+import io
 import json
 
 import numpy as np
@@ -8,7 +9,7 @@ import torch
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_recurrent import Memory, export_onnx
+from sb3_recurrent import Memory, RecurrentPPO, export_onnx
 from sb3_recurrent.envs.nested import flatten
 from sb3_recurrent.memory import MEMORY_KINDS
 from tests.deploy.helpers import IMAGE, VECTOR, MaskedNoise, Noise, lively_model, vec_env
@@ -22,6 +23,8 @@ def open_session(path):
 
 def assert_plays_like_predict(path, model, env, feed=lambda obs: {"obs": obs}, n_steps=16):
     """Each side carries its own state through several episodes. Returns the actions."""
+    assert list(path.parent.iterdir()) == [path]
+    onnx.checker.check_model(path)
     session, policy = open_session(path), model.policy
     ports = [port for port in session.get_inputs() if port.name.startswith("state_")]
     initial = json.loads(session.get_modelmeta().custom_metadata_map["initial_state"])
@@ -55,19 +58,37 @@ def path(tmp_path):
     return tmp_path / "agent.onnx"
 
 
+class Odd(Memory):
+    """Its state starts away from zero, and has a part of truth values."""
+
+    def __init__(self, input_size):
+        super().__init__()
+        self.output_size = 3
+
+    def initial_state(self, batch_size):
+        return torch.arange(3.0).repeat(1, batch_size, 1), torch.ones(1, batch_size, 1, dtype=torch.bool)
+
+    def step(self, x, state):
+        total = 0.5 * state[0] + 0.1 * x[:, :3] * state[1]
+        return total[0], (total, ~state[1])
+
+
+# An export takes seconds, so each memory also takes one kind of observation: its space, policy and `channels_last`.
+OBSERVATIONS = {"gru": (IMAGE, "CnnLstmPolicy", True), "linear": (IMAGE, "MlpLstmPolicy", False)}
+SIZES = {"lstm": {"n_layers": 2}, "transformer": {"window": 3, "n_heads": 2}}
+
+
 @pytest.mark.parametrize("memory", MEMORY_KINDS)
-def test_every_memory_at_any_batch_size(memory, path):
-    sizes = {"hidden_size": 8, "n_layers": 2 if memory == "lstm" else 1} | (
-        {"window": 3, "n_heads": 2} if memory == "transformer" else {}
-    )
-    action_space = spaces.Box(np.float32([-0.2, -9]), np.float32([0.1, 9]))
-    model = lively_model(Noise(action_space=action_space), memory=memory, memory_kwargs=sizes)
-    export_onnx(model, path)
-    assert list(path.parent.iterdir()) == [path]
-    onnx.checker.check_model(path)
+def test_every_memory_at_any_batch_size_and_images_in_either_layout(memory, path):
+    observation_space, policy, channels_last = OBSERVATIONS.get(memory, (VECTOR, "MlpLstmPolicy", True))
+    kwargs = {"observation_space": observation_space, "action_space": spaces.Box(np.float32([0.05, -9]), np.float32([0.1, 9]))}
+    model = lively_model(Noise(**kwargs), policy, memory=memory, memory_kwargs={"hidden_size": 8} | SIZES.get(memory, {}))
+    export_onnx(model, path, channels_last=channels_last)
     for n_envs in 1, 5:
-        actions = assert_plays_like_predict(path, model, vec_env(n_envs, action_space=action_space))
-    assert np.isin(actions[:, 0], np.float32([-0.2, 0.1])).any(), "no action was clipped"
+        actions = assert_plays_like_predict(
+            path, model, vec_env(n_envs, **kwargs), lambda obs: {"obs": obs if channels_last else obs.transpose(0, 3, 1, 2)}
+        )
+    assert np.isin(actions[:, 0], np.float32([0.05, 0.1])).any(), "no action was clipped"
 
 
 def test_nested_observations_mixed_actions_masks_and_offsets(path):
@@ -105,43 +126,24 @@ def test_nested_observations_mixed_actions_masks_and_offsets(path):
     assert b"value_net" not in contents and b"critic" not in contents and b"site-packages" not in contents
 
 
-@pytest.mark.parametrize(("channels_last", "policy"), [(True, "CnnLstmPolicy"), (False, "MlpLstmPolicy")])
-def test_images_in_either_layout(channels_last, policy, path):
-    model = lively_model(Noise(IMAGE), policy)
-    export_onnx(model, path, channels_last=channels_last)
-    env = vec_env(2, observation_space=IMAGE)
-    assert_plays_like_predict(path, model, env, lambda obs: {"obs": obs if channels_last else obs.transpose(0, 3, 1, 2)})
-
-
-def test_squashed_gsde_with_normalised_dict_keys(path):
+def test_squashed_gsde_with_normalised_dict_keys_and_a_users_memory(path):
     far_away = spaces.Box(1e9, 1e9 + 1, (2,), np.float64)  # In float32 these would all be one number.
     space = spaces.Dict({"far": far_away, "near": VECTOR, "plain": VECTOR})
     env = vec_env(observation_space=space, action_space=spaces.Box(10, 14, (2,)))
     env = VecNormalize(env, norm_obs_keys=["far", "near"], clip_obs=1.2)
-    model = lively_model(env, "MultiInputLstmPolicy", use_sde=True, squash_output=True).learn(1)
+    model = lively_model(env, "MultiInputLstmPolicy", use_sde=True, squash_output=True, memory=Odd, memory_kwargs={}).learn(1)
     env.training, env.obs_rms["far"].mean, env.obs_rms["far"].var = False, np.full(2, 1e9 + 0.5), np.full(2, 0.1)
     export_onnx(model, path, env)
     actions = assert_plays_like_predict(path, model, env, lambda _: env.get_original_obs())
     assert ((actions > 10) & (actions < 14)).all()
 
 
-class Odd(Memory):
-    """Its state starts away from zero, and has a part of truth values."""
-
-    def __init__(self, input_size):
-        super().__init__()
-        self.output_size = input_size
-
-    def initial_state(self, batch_size):
-        return torch.arange(3.0).repeat(1, batch_size, 1), torch.ones(1, batch_size, 1, dtype=torch.bool)
-
-    def step(self, x, state):
-        total = 0.5 * state[0] + 0.1 * x * state[1]
-        return total[0], (total, ~state[1])
-
-
-@pytest.mark.parametrize("reset_memory", [True, False])
-def test_a_users_memory_with_and_without_resets(reset_memory, path):
-    model = lively_model(Noise(), memory=Odd, memory_kwargs={}, reset_memory=reset_memory)
-    export_onnx(model, path)
-    assert_plays_like_predict(path, model, vec_env(2))
+def test_a_users_memory_without_resets_and_statistics_of_rewards_alone(path):
+    env = VecNormalize(vec_env(2, observation_space=spaces.Box(-5, 20, (3,), np.float64)), norm_obs=False)
+    saved = io.BytesIO()
+    lively_model(env, memory=Odd, memory_kwargs={}, reset_memory=False).learn(1).save(saved)
+    saved.seek(0)
+    model = RecurrentPPO.load(saved)  # It no longer knows that its observations were left alone.
+    export_onnx(model, path, env)
+    assert open_session(path).get_inputs()[0].type == "tensor(double)"
+    assert_plays_like_predict(path, model, env)
