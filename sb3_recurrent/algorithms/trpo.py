@@ -11,6 +11,7 @@ from sb3_contrib.common.utils import conjugate_gradient_solver
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from sb3_recurrent.algorithms.base import RecurrentOnPolicyAlgorithm
 from sb3_recurrent.algorithms.optimizing import frozen
@@ -21,14 +22,17 @@ from sb3_recurrent.policies.distributions import ActionDistribution
 from sb3_recurrent.rollouts import RecurrentRolloutBuffer
 
 SelfTRPO = TypeVar("SelfTRPO", bound="RecurrentTRPO")
+_SMALLEST_GRADIENT = 1e-2
 
 
 def fisher_product(
     policy: RecurrentActorCriticPolicy, parameters: Sequence[nn.Parameter], batch: SequenceBatch
 ) -> Callable[[Tensor], Tensor]:
     """`v -> F v`. The Fisher matrix `F` is the Hessian of `mean(KL(old || new))` where the new policy is the old one."""
-    kl = _snapshot(policy, batch).kl_divergence(policy.replay_actor(batch, twice_differentiable=True)).mean()
-    kl_gradient = _flat_gradient(kl, parameters, create_graph=True)
+    with torch.backends.cudnn.flags(enabled=False), sdpa_kernel(SDPBackend.MATH):  # An extractor may hold fused kernels too.
+        kl = _snapshot(policy, batch).kl_divergence(policy.replay_actor(batch, twice_differentiable=True)).mean()
+        kl_gradient = _flat_gradient(kl, parameters, create_graph=True)
+    _require_derivative(kl_gradient)
     return lambda vector: _flat_gradient(kl_gradient @ vector, parameters, retain_graph=True)
 
 
@@ -154,7 +158,10 @@ class RecurrentTRPO(RecurrentOnPolicyAlgorithm):
         def damped_product(vector: Tensor) -> Tensor:
             return self._team.mean(product(vector)) + self.cg_damping * vector
 
-        with self._torch_seeded(self._team.share(int(self._rng.integers(2**63)))):  # The solver starts from noise.
+        # The solver starts from noise, which the ranks must share, and which would drown a tiny gradient.
+        if gradient.norm() < _SMALLEST_GRADIENT:
+            gradient = _SMALLEST_GRADIENT * nn.functional.normalize(gradient, dim=0)
+        with self._torch_seeded(self._team.share(int(self._rng.integers(2**63)))):
             direction = conjugate_gradient_solver(damped_product, gradient, max_iter=self.cg_max_steps)
         return direction * (2 * self.target_kl / (direction @ damped_product(direction))).sqrt()
 
@@ -198,6 +205,11 @@ class RecurrentTRPO(RecurrentOnPolicyAlgorithm):
                 "With `critic_memory='shared'` the critic's loss would move the actor out of its trust region. "
                 "Use `critic_memory='detached'`, which shares the memory without training it."
             )
+        if _overrides(self.policy, "evaluate_sequences") and not _overrides(self.policy, "replay_actor", "replay_critic"):
+            raise TypeError(
+                f"{type(self.policy).__name__} overrides `evaluate_sequences`, which TRPO does not call. "
+                "Override its halves too: `replay_actor`, `replay_critic` or both."
+            )
 
     def learn(
         self: SelfTRPO,
@@ -210,6 +222,25 @@ class RecurrentTRPO(RecurrentOnPolicyAlgorithm):
     ) -> SelfTRPO:
         """Train for `total_timesteps` steps, rounded up to whole rollouts."""
         return super().learn(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)
+
+
+def _overrides(policy: RecurrentActorCriticPolicy, *methods: str) -> bool:
+    return any(getattr(type(policy), name) is not getattr(RecurrentActorCriticPolicy, name) for name in methods)
+
+
+def _require_derivative(gradient: Tensor) -> None:
+    """`autograd.grad` passes over a `once_differentiable` function in silence, and the products would be wrong."""
+    waiting, seen = [gradient.grad_fn], set()
+    while waiting:
+        if (node := waiting.pop()) is None or node in seen:
+            continue
+        if node.name() in ("torch::autograd::Error", "torch::autograd::NotImplemented"):
+            raise ValueError(
+                "TRPO needs second derivatives, and an operation in the actor has none. "
+                "Write any custom extractor, and a custom memory's `step`, in plain torch operations."
+            )
+        seen.add(node)
+        waiting += [parent for parent, _ in node.next_functions]
 
 
 @torch.no_grad()

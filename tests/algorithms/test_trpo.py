@@ -9,8 +9,9 @@ from gymnasium import spaces
 from sb3_contrib import TRPO
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import distributions, nn
+from torch.autograd.function import once_differentiable
 
-from sb3_recurrent import RecurrentTRPO
+from sb3_recurrent import RecurrentActorCriticPolicy, RecurrentTRPO, WindowExtractor
 from sb3_recurrent.algorithms.trpo import fisher_product
 from sb3_recurrent.memory import MEMORY_KINDS
 from tests.deploy.helpers import MaskedNoise, Noise, vec_env
@@ -23,6 +24,31 @@ class NoisyExtractor(BaseFeaturesExtractor):
 
     def forward(self, obs):
         return self.layers(obs)
+
+
+class AttentionExtractor(BaseFeaturesExtractor):
+    def __init__(self, space):
+        super().__init__(space, 4)
+        self.layer = nn.TransformerEncoderLayer(4, 2, 4, batch_first=True)
+
+    def forward(self, obs):
+        return self.layer(obs).mean(1)
+
+
+class Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return 2 * x
+
+    @staticmethod
+    @once_differentiable
+    def backward(context, gradient):
+        return 2 * gradient
+
+
+class FusedExtractor(NoisyExtractor):
+    def forward(self, obs):
+        return Doubled.apply(self.layers(obs))
 
 
 def trpo(env=None, policy_kwargs=None, **kwargs):
@@ -84,6 +110,15 @@ def explicit_fisher(policy, batch):
     return sum(terms) / len(terms)
 
 
+def assert_exact_products(model):
+    batch = collected(model)
+    assert len(set(batch.lengths)) > 1
+    fisher, product = explicit_fisher(model.policy, batch), fisher_product(model.policy, actor_of(model.policy), batch)
+    for vector in torch.randn(3, len(fisher), generator=torch.Generator().manual_seed(0)):
+        expected = fisher @ vector
+        assert (product(vector) - expected).norm() < 1e-4 * expected.norm()
+
+
 def measured_kl(old, new, batch):
     pairs = zip(step_by_step(old, batch), step_by_step(new, batch), strict=True)
     return np.mean([distributions.kl_divergence(*pair).sum().item() for pair in pairs])
@@ -107,15 +142,38 @@ def test_the_arguments_are_sb3_contribs():
 def test_the_fisher_product_is_that_of_the_explicit_matrix(memory, task):
     memory_kwargs = {"n_layers": 2} | ({"window": 3, "n_heads": 2} if memory == "transformer" else {})
     model = trpo(vec_env(2, **task), {"memory": memory, "memory_kwargs": memory_kwargs})
-    batch = collected(model)
-    assert len(set(batch.lengths)) > 1
-    fisher, product = explicit_fisher(model.policy, batch), fisher_product(model.policy, actor_of(model.policy), batch)
-    for vector in torch.randn(3, len(fisher), generator=torch.Generator().manual_seed(0)):
-        expected = fisher @ vector
-        assert (product(vector) - expected).norm() < 1e-4 * expected.norm()
+    assert_exact_products(model)
 
 
-def test_the_step_follows_the_natural_gradient():
+@pytest.mark.parametrize(
+    ("extractor", "options"), [(AttentionExtractor, {}), (WindowExtractor, {"encoder": "lstm", "features_dim": 4})]
+)
+def test_torchs_fused_layers_may_be_in_the_extractor(extractor, options):
+    env = vec_env(2, observation_space=spaces.Box(-1, 1, (3, 4)))
+    assert_exact_products(trpo(env, {"features_extractor_class": extractor, "features_extractor_kwargs": options}))
+
+
+def test_an_actor_without_second_derivatives_is_refused():
+    with pytest.raises(ValueError, match="second derivatives"):
+        trpo(None, {"features_extractor_class": FusedExtractor}).learn(1)
+
+
+def test_an_override_that_only_ppo_would_call_is_refused():
+    class ForPpo(RecurrentActorCriticPolicy):
+        def evaluate_sequences(self, batch):
+            return super().evaluate_sequences(batch)
+
+    class ForBoth(ForPpo):
+        def replay_critic(self, batch):
+            return super().replay_critic(batch)
+
+    with pytest.raises(TypeError, match="`replay_actor`"):
+        RecurrentTRPO(ForPpo, vec_env(2))
+    RecurrentTRPO(ForBoth, vec_env(2))
+
+
+@pytest.mark.parametrize("reward_scale", [1, 1e-6])
+def test_the_step_follows_the_natural_gradient(reward_scale):
     model = trpo(target_kl=1e-4, cg_max_steps=50, normalize_advantage=False, line_search_max_iter=1)
     batch, actor = collected(model), actor_of(model.policy)
     steps = zip(step_by_step(model.policy, batch), batch.actions[:, 0], batch.advantages, strict=True)
@@ -126,6 +184,7 @@ def test_the_step_follows_the_natural_gradient():
     direction = torch.linalg.solve(damped, policy_gradient)
     expected = direction * (2e-4 / (direction @ damped @ direction)).sqrt()
     start = flat(actor).detach()
+    model.rollout_buffer.advantages *= reward_scale
     model.train()
     assert (flat(actor) - start - expected).norm() < 1e-2 * expected.norm()
 
