@@ -3,6 +3,7 @@
 import atexit
 import io
 import os
+import warnings
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
@@ -23,7 +24,7 @@ class Connection:
     def __init__(self) -> None:
         self._group: Any = None
         self._store: Any = None
-        self._n_collectives = 0
+        self._n_groups = self._n_collectives = 0
         self._saves: Counter[str] = Counter()
         """How often each file was saved since the last collective."""
 
@@ -68,7 +69,7 @@ class Connection:
         """Call `write` on rank 0 only, and keep nobody waiting. A file in memory is each rank's own."""
         if self.rank == 0 or isinstance(path, io.BytesIO):
             write()
-        if self._group is not None and isinstance(path, str | os.PathLike):
+        if self.size > 1 and isinstance(path, str | os.PathLike) and self._has_store():
             self._saves[_file_name(path)] += 1
             if self.rank == 0:
                 self._store.set(self._receipt(path), "")
@@ -76,8 +77,14 @@ class Connection:
     def wait_until_written(self, path: Any) -> None:
         """A script may load what it has just saved. A rank that skipped that save lets rank 0 finish it."""
         if self.rank and isinstance(path, str | os.PathLike) and self._saves[_file_name(path)]:
-            with suppress(dist.DistError):  # Rank 0 may never have been asked to save.
+            try:
                 self._store.wait([self._receipt(path)], _LONGEST_SAVE)
+            except dist.DistError:
+                warnings.warn(
+                    f"Only rank 0 saves, and rank {self.rank} has waited in vain for it to write {path}. "
+                    "Give every rank the same path, for instance with `distributed.share(path)`.",
+                    stacklevel=3,
+                )
 
     def close(self) -> None:
         """Any rank that waits for this one then fails at once. The next collective opens a new group."""
@@ -103,13 +110,23 @@ class Connection:
     def _open(self) -> None:
         backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
         if self._store is None:
-            # The store outlives a run that `torchrun --max-restarts` starts again.
-            attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
-            self._store = dist.PrefixStore(f"sb3_recurrent/{attempt}", next(dist.rendezvous("env://"))[0])
+            self._open_store()
         if not dist.is_initialized():
             dist.init_process_group(backend, store=self._store, rank=self.rank, world_size=self.size)
             atexit.register(self._shut_down)
         self._group = dist.new_group(backend=backend)
+        self._n_groups += 1
+
+    def _open_store(self) -> None:
+        # The store outlives a run that `torchrun --max-restarts` starts again.
+        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
+        self._store = dist.PrefixStore(f"sb3_recurrent/{attempt}", next(dist.rendezvous("env://"))[0])
+
+    def _has_store(self) -> bool:
+        """A store that `torchrun` keeps, as it does by default, can be opened without waiting for the other ranks."""
+        if self._store is None and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+            self._open_store()
+        return self._store is not None
 
     def _shut_down(self) -> None:
         self.close()
@@ -118,7 +135,7 @@ class Connection:
 
     def _receipt(self, path: str | os.PathLike) -> str:
         name = _file_name(path)
-        return f"saved/{self._group.group_name}/{self._n_collectives}/{self._saves[name]}/{name}"
+        return f"saved/{self._n_groups}/{self._n_collectives}/{self._saves[name]}/{name}"
 
 
 def _file_name(path: str | os.PathLike) -> str:

@@ -10,8 +10,11 @@ import os
 import random
 import sys
 import time
+import warnings
 from contextlib import redirect_stdout
+from datetime import timedelta
 from pathlib import Path
+from unittest.mock import patch
 
 import gymnasium as gym
 import numpy as np
@@ -204,12 +207,44 @@ def files(folder):
     return {"printed": printed.getvalue(), "bars": bars, "in memory": len(in_memory.getvalue())}
 
 
-def save_then_load(folder):
-    model, write = build().learn(64), persistence.write_checkpoint
+def slowly_saved_and_loaded(model, path):
+    write = persistence.write_checkpoint
     persistence.write_checkpoint = lambda *args: (time.sleep(0.5), write(*args))
-    model.save(folder / "checkpoint")
+    model.save(path)
     persistence.write_checkpoint = write
-    return summary(RecurrentPPO.load(folder / "checkpoint.zip", make_vec_env(Diary, N_ENVS)))
+    return summary(RecurrentPPO.load(f"{path}.zip", make_vec_env(Diary, N_ENVS)))
+
+
+def save_then_load(folder):
+    return slowly_saved_and_loaded(build().learn(64), folder / "checkpoint")
+
+
+def save_before_connecting(folder):
+    return slowly_saved_and_loaded(build(seed=rank()), folder / "untrained") | {
+        "connected": torch.distributed.is_initialized()
+    }
+
+
+def save_to_own_path(folder):
+    model, path = build(), folder / f"own_{rank()}"
+    model.save(path)
+    with (
+        patch("sb3_recurrent.connection._LONGEST_SAVE", timedelta(seconds=0.1)),
+        warnings.catch_warnings(record=True) as caught,
+    ):
+        warnings.simplefilter("always")
+        error_of(lambda: RecurrentPPO.load(path))
+    return " ".join(str(warning.message) for warning in caught)
+
+
+def drift(folder):
+    seen = {}
+    for learning_rates in (1e-2, 1e-2), (1e-2, 2e-2):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            model = build(learning_rate=learning_rates[rank()]).learn(96)
+        seen[learning_rates] = summary(model, n_warnings=sum("drifted apart" in str(warning.message) for warning in caught))
+    return seen
 
 
 def mismatch(folder):
@@ -270,7 +305,9 @@ def three_without_an_agent(folder):
 
 if __name__ == "__main__":
     if "RANK" in os.environ:
-        learning = [one_step, unseeded, new_env, collectives, normalized, uneven, kl_stop, callback_stop, cloned]
-        play(Path(sys.argv[1]), [*learning, files, save_then_load, mismatch, helpers])
+        learning = [one_step, unseeded, new_env, collectives, normalized, uneven, kl_stop, callback_stop, cloned, drift]
+        play(
+            Path(sys.argv[1]), [save_before_connecting, *learning, files, save_then_load, save_to_own_path, mismatch, helpers]
+        )
     else:
         three_without_an_agent(Path(sys.argv[1]))

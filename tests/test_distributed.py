@@ -190,6 +190,23 @@ def test_a_script_can_load_what_it_has_just_saved(two):
     assert_one_model(two("save_then_load"), 64)
 
 
+def test_it_can_do_so_before_any_learning(two):
+    ranks = two("save_before_connecting")
+    assert_one_model(ranks, 0)
+    assert not any(seen["connected"] for seen in ranks)
+
+
+def test_a_rank_says_why_a_path_of_its_own_was_never_written(two):
+    assert ["Only rank 0 saves" in said for said in two("save_to_own_path")] == [False, True]
+
+
+@pytest.mark.parametrize(("learning_rates", "n_warnings"), [((1e-2, 1e-2), 0), ((1e-2, 2e-2), 3)])
+def test_weights_that_drift_apart_are_reported_and_reunited_after_each_update(two, learning_rates, n_warnings):
+    ranks = [seen[learning_rates] for seen in two("drift")]
+    assert_one_model(ranks, 96)
+    assert [seen["n_warnings"] for seen in ranks] == [n_warnings] * 2
+
+
 def test_ranks_that_differ_all_say_how(two):
     for in_steps, in_total in two("mismatch"):
         assert in_steps.startswith("ValueError: The ranks differ in `n_steps`: 8 on rank 0, 9 on rank 1.")

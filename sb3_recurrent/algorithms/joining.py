@@ -1,6 +1,8 @@
 """The start of a data-parallel `learn`: what the ranks must have in common, and what they must not."""
 
 import io
+import warnings
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -56,6 +58,23 @@ def copy_main_model(model: Any) -> None:
         parameters, counters = torch.load(io.BytesIO(contents), map_location="cpu", weights_only=False)
         model.set_parameters(parameters, device=model.device)
         vars(model).update(counters)
+
+
+def fingerprint(model: Any) -> int:
+    """The weights' bits, added as whole numbers so that the order of adding does not matter."""
+    weights = torch.cat([weight.detach().flatten() for weight in model.policy.parameters()])
+    return int(weights.float().view(torch.int32).sum(dtype=torch.int32))
+
+
+def undo_drift(model: Any, fingerprints: Iterable[float]) -> None:
+    """Equal gradients keep the weights equal only while every rank does the same with them."""
+    if len(set(fingerprints)) > 1:
+        warnings.warn(
+            "The ranks' weights have drifted apart, so all take rank 0's. Give every rank the same arguments, such as "
+            "`learning_rate`, and have callbacks change the model alike on each. Different processors can cause this too.",
+            stacklevel=1,
+        )
+        copy_main_model(model)
 
 
 def separate_randomness(model: Any, resets_env: bool) -> None:

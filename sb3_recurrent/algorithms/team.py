@@ -118,10 +118,14 @@ class Team(Alone):
         start = model.num_timesteps
         stops = not collect_steps()
         own_steps = (model.num_timesteps - start) / self.size
-        totals = connection.add_up(torch.from_numpy(np.concatenate([[float(stops), own_steps], *statistics.gains()]))).numpy()
-        model.num_timesteps = start + round(totals[1])
-        statistics.replace_gains(totals[2:])
-        return not totals[0]
+        fingerprints = np.zeros(self.size)
+        fingerprints[connection.rank] = joining.fingerprint(model)
+        report = torch.from_numpy(np.concatenate([[float(stops), own_steps], fingerprints, *statistics.gains()]))
+        (n_stops, n_steps), fingerprints, gains = np.split(connection.add_up(report).numpy(), [2, 2 + self.size])
+        model.num_timesteps = start + round(n_steps)
+        statistics.replace_gains(gains)
+        joining.undo_drift(model, fingerprints)
+        return not n_stops
 
     def _moments(self, values: Tensor) -> tuple[Tensor, Tensor]:
         values = values.double()
@@ -139,7 +143,8 @@ def teamwork(model: Any) -> Iterator[None]:
     try:
         connection.gather(None)  # Connects first, so that an error from here on reaches the others.
         yield
-        connection.gather(None)  # What rank 0's callbacks have written is there when `learn` returns.
+        # This meeting also means that what rank 0's callbacks have written is there when `learn` returns.
+        joining.undo_drift(model, connection.gather(joining.fingerprint(model)))
     except BaseException:
         connection.close()  # The script may catch the error and live on, and the others must not wait for it.
         raise
