@@ -38,9 +38,12 @@ def main() -> None:
     parser.add_argument("--workload", choices=WORKLOADS, default="popgym")
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--rollouts", type=int, default=2, help="in each timed call")
+    parser.add_argument("--pin", action="store_true", help="keep each rank on a core of its own (Linux)")
     args = parser.parse_args()
     if (n_ranks := distributed.world_size()) == 1:
         parser.error("start this with `torchrun --nproc-per-node 2`")
+    if args.pin:  # Before connecting, so that gloo's threads inherit it.
+        os.sched_setaffinity(0, {sorted(os.sched_getaffinity(0))[int(os.environ["LOCAL_RANK"])]})
     torch.set_num_threads(1)
     workload = WORKLOADS[args.workload]
     model = RecurrentPPO(

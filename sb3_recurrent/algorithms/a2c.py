@@ -84,8 +84,8 @@ class RecurrentA2C(RecurrentOnPolicyAlgorithm):
 
     def update(self) -> None:
         (batch,) = self._minibatches(batch_size=None)
-        values, log_prob, entropy = self.policy.evaluate_sequences(batch)
         advantages = self._normalized(batch.advantages) if self.normalize_advantage else batch.advantages
+        values, log_prob, entropy = self.policy.evaluate_sequences(batch)
 
         policy_loss = -(advantages * log_prob).mean()
         value_loss = self._value_loss(values, batch.returns)
