@@ -50,7 +50,9 @@ def test_cue_recall_is_learnt_at_the_defaults(algorithm):
 @pytest.mark.parametrize("memory", MEMORY_KINDS)
 def test_every_memory_learns(algorithm, memory):
     memory_kwargs = {"window": 4} if memory == "transformer" else {}
-    model = tiny(algorithm, many(Recall), {"memory": memory, "memory_kwargs": memory_kwargs}).learn(2000)
+    # RMSprop's first steps are ten times its rate, and can settle a transformer on one action before it has learnt to attend.
+    options = {"learning_rate": 2e-3} if (algorithm, memory) == (RecurrentA2C, "transformer") else {}
+    model = tiny(algorithm, many(Recall), {"memory": memory, "memory_kwargs": memory_kwargs}, **options).learn(2000)
     assert score(reloaded(model, allow_code=False), Recall()) > 0.95
 
 
