@@ -24,7 +24,6 @@ from sb3_recurrent.connection import connection
 from sb3_recurrent.envs.nested import is_nested
 from sb3_recurrent.policies import RecurrentActorCriticPolicy
 from sb3_recurrent.policies.actions import ActionAdapter
-from sb3_recurrent.policies.masks import offers_masks
 from sb3_recurrent.policies.observations import ObservationAdapter, flat_space
 from sb3_recurrent.policies.selection import POLICY_NAMES, refuse_ignored_changes, resolve_policy_class
 from sb3_recurrent.rollouts import RecurrentRolloutBuffer
@@ -232,7 +231,7 @@ class RecurrentOnPolicyAlgorithm(CloningAlgorithm):
         if total_timesteps != math.inf:
             total_timesteps = count("total_timesteps", total_timesteps, low=0)
         self._follow_changed_arguments()
-        has_masks = bool(self.policy.action_adapter.choices) and offers_masks(self.env)
+        has_masks = self._env_has_masks()
         check_callbacks(callback, self.env, has_masks)
         if self.policy.requires_masks and not has_masks:
             warnings.warn(

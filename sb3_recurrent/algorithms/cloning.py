@@ -64,7 +64,7 @@ class CloningAlgorithm(UpdatingAlgorithm):
         demonstrations = [demonstrations[index] for index in self._rng.permutation(len(demonstrations))]
         n_held_out = min(math.ceil(held_out * len(demonstrations) - 1e-9), len(demonstrations) - 1)
 
-        self.policy.requires_masks |= demonstrations[0].masks is not None
+        self.policy.requires_masks |= self._env_has_masks() or demonstrations[0].masks is not None
         self._critic_warmup = critic_warmup
         self._last_obs = None  # The live memory was written by other weights, so `learn` must start new episodes.
         losses = CloningLosses([], [])

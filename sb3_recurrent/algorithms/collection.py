@@ -15,7 +15,7 @@ from sb3_recurrent.batches import RNNStates, map_parts
 from sb3_recurrent.memory.base import select_states
 from sb3_recurrent.policies import RecurrentActorCriticPolicy
 from sb3_recurrent.policies.compiled_act import fastest_act
-from sb3_recurrent.policies.masks import check_masks, read_masks
+from sb3_recurrent.policies.masks import check_masks, offers_masks, read_masks
 from sb3_recurrent.rollouts import RecurrentRolloutBuffer
 
 NO_RESET_WHILE_LEARNING = (
@@ -135,6 +135,9 @@ class CollectingAlgorithm(OnPolicyAlgorithm):
                 f"In environment {finite.argmin()}, at timestep {self.num_timesteps:,}, the policy's output is not finite. "
                 "No action was sent. Scale very large observations (`VecNormalize`), and check any custom extractor or memory."
             )
+
+    def _env_has_masks(self) -> bool:
+        return self.env is not None and bool(self.policy.action_adapter.choices) and offers_masks(self.env)
 
     def _new_generator(self) -> torch.Generator:
         """All of a model's randomness flows from `_rng`, whose state is small and the same on every device."""

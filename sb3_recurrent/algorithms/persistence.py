@@ -139,6 +139,7 @@ class SavableAlgorithm(CollectingAlgorithm):
             order = list(params.get("policy", ()))
             params["policy.optimizer"] = load_by_name(params["policy.optimizer"], self.policy.optimizer, self.policy, order)
         super().set_parameters(params, exact_match, device)
+        self.policy.requires_masks |= self._env_has_masks()  # Weights do not say whether they were trained with masks.
 
     @abstractmethod
     def _apply_action_std(self) -> None:

@@ -43,7 +43,7 @@ class MemoryOptions:
                 f"This policy name means `memory={default_kind!r}`, which disagrees with `memory={given['memory']!r}`."
             )
         keys = given.get("critic_only_keys") or ()
-        keys = (keys,) if isinstance(keys, str) else tuple(keys)
+        keys = (keys,) if isinstance(keys, str) else tuple(map(str, keys))
         return cls(
             kind, _memory_kwargs(kind, given), _critic_mode(given), flag("reset_memory", given.get("reset_memory", True)), keys
         )

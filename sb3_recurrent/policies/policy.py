@@ -29,12 +29,11 @@ class RecurrentActorCriticPolicy(PolicyNetwork):
 
     It takes the arguments of SB3's `ActorCriticPolicy`, and:
 
-    Args:
-        memory: `"lstm"`, `"gru"`, `"ln_lstm"`, `"linear"`, `"transformer"`, or a `Memory` subclass.
-        memory_kwargs: `hidden_size`, `n_layers`, `init`, and what the kind adds.
-        critic_memory: `"separate"`; `"shared"` (both losses train it); `"detached"` (only the actor's does); `"none"`.
-        reset_memory: Whether an episode's start clears the memory.
-        critic_only_keys: Keys of a Dict observation that only the critic sees.
+    - `memory`: `"lstm"`, `"gru"`, `"ln_lstm"`, `"linear"`, `"transformer"`, or a `Memory` subclass.
+    - `memory_kwargs`: `hidden_size`, `n_layers`, `init`, and what the kind adds.
+    - `critic_memory`: `"separate"`; `"shared"` (both losses train it); `"detached"` (only the actor's does); `"none"`.
+    - `reset_memory`: whether an episode's start clears the memory.
+    - `critic_only_keys`: keys of a Dict observation that only the critic sees.
 
     sb3-contrib's `lstm_hidden_size`, `n_lstm_layers`, `lstm_kwargs`, `shared_lstm` and `enable_critic_lstm` work too.
 
@@ -77,12 +76,18 @@ class RecurrentActorCriticPolicy(PolicyNetwork):
         return actions if is_batch else actions[0] if self.action_adapter.is_mixed else actions.squeeze(0), next_state
 
     def forward(
-        self, obs: Any, lstm_states: RNNStates, episode_starts: Tensor, deterministic: bool = False
+        self,
+        obs: Any,
+        lstm_states: RNNStates,
+        episode_starts: Tensor,
+        deterministic: bool = False,
+        *,
+        action_masks: Any = None,
     ) -> tuple[Tensor, Tensor, Tensor, RNNStates]:
         """Actions, values `[N, 1]`, log-probabilities and the next states."""
         steps = [partial(self._recall, memory, episode_starts=episode_starts) for memory in self.memories]
         recalled, critic_input, states = self._step_memories(steps, obs, lstm_states)
-        distribution = self.action_distribution(recalled, None)
+        distribution = self.action_distribution(recalled, self._given_masks(action_masks, len(recalled)))
         actions = self._choose(distribution, len(recalled), deterministic)
         return (
             self.action_adapter.shaped(actions),
@@ -91,11 +96,14 @@ class RecurrentActorCriticPolicy(PolicyNetwork):
             states,
         )
 
-    def get_distribution(self, obs: Any, lstm_states: State, episode_starts: Tensor) -> tuple[Any, State]:
-        """SB3's distribution object for the actions (ours for a mixed space, which SB3 lacks), and the actor's next state."""
+    def get_distribution(
+        self, obs: Any, lstm_states: State, episode_starts: Tensor, *, action_masks: Any = None
+    ) -> tuple[Any, State]:
+        """SB3's distribution object for the actions (ours if they are mixed or masked), and the actor's next state."""
         recalled, state = self._recall(self.actor_memory, self._actor_features(obs), lstm_states, episode_starts)
-        if self.action_adapter.is_mixed:
-            return self.action_distribution(recalled, None), state
+        masks = self._given_masks(action_masks, len(recalled))
+        if self.action_adapter.is_mixed or masks is not None:
+            return self.action_distribution(recalled, masks), state
         return self._get_action_dist_from_latent(self.mlp_extractor.forward_actor(recalled)), state
 
     def predict_values(self, obs: Any, lstm_states: State, episode_starts: Tensor) -> Tensor:
@@ -103,12 +111,14 @@ class RecurrentActorCriticPolicy(PolicyNetwork):
         return self._step_critic(partial(self._recall, self.memories[-1], episode_starts=episode_starts), obs, lstm_states)
 
     def evaluate_actions(
-        self, obs: Any, actions: Tensor, lstm_states: RNNStates, episode_starts: Tensor
+        self, obs: Any, actions: Tensor, lstm_states: RNNStates, episode_starts: Tensor, *, action_masks: Any = None
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Values `[N, 1]`, log-probabilities and entropies."""
         lengths, pi, _ = self._cut_runs(self.actor_memory, lstm_states.pi, episode_starts)
         _, vf, _ = self._cut_runs(self.memories[-1], lstm_states.vf, episode_starts)
         fields = {"observations": obs, "actions": actions.reshape(len(actions), -1)}
+        if (masks := self._given_masks(action_masks, len(actions))) is not None:
+            fields["action_masks"] = masks
         values, log_prob, entropy = self.evaluate_sequences(SequenceBatch(fields, RNNStates(pi, vf), lengths))
         return values.unsqueeze(1), log_prob, entropy
 
@@ -116,9 +126,8 @@ class RecurrentActorCriticPolicy(PolicyNetwork):
         self, observation: Any, lstm_states: State, episode_starts: Tensor, deterministic: bool = False
     ) -> tuple[Tensor, State]:
         recalled, state = self._recall(self.actor_memory, self._actor_features(observation), lstm_states, episode_starts)
-        return self.action_adapter.shaped(
-            self._choose(self.action_distribution(recalled, None), len(recalled), deterministic)
-        ), state
+        distribution = self.action_distribution(recalled, self._given_masks(None, len(recalled)))
+        return self.action_adapter.shaped(self._choose(distribution, len(recalled), deterministic)), state
 
     def _process_sequence(
         self, features: Tensor, lstm_states: State, episode_starts: Tensor, lstm: nn.LSTM
@@ -185,7 +194,7 @@ class RecurrentActorCriticPolicy(PolicyNetwork):
     def _dropped_state_watch(self) -> DroppedStateWatch:
         return DroppedStateWatch()
 
-    def _given_masks(self, action_masks: Any, n_envs: int, is_batch: bool) -> Tensor | None:
+    def _given_masks(self, action_masks: Any, n_envs: int, is_batch: bool = True) -> Tensor | None:
         if action_masks is None:
             if self.requires_masks:
                 raise ValueError(MASKS_REQUIRED)

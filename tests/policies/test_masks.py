@@ -3,6 +3,7 @@ from contextlib import closing
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch
 from gymnasium import spaces
 from sb3_contrib.common.maskable.callbacks import MaskableEvalCallback
 from sb3_contrib.common.wrappers import ActionMasker
@@ -237,3 +238,28 @@ def test_predict_refuses_masks_that_do_not_fit():
         tiny_model(Recall()).predict(np.zeros((3, 1)), action_masks=np.ones((2, 2)))
     with pytest.raises(ValueError, match="no discrete part"):
         tiny_model(AnyActionRecall(BOX)).predict(np.zeros(1), action_masks=[1, 1])
+
+
+def test_the_policys_own_methods_take_masks_and_need_them():
+    policy = tiny_model(only_one_is_legal()).learn(1).policy
+    obs, states, starts, masks = torch.zeros(20, 1), policy.initial_states(20), torch.ones(20), np.tile([0, 1], (20, 1))
+    assert policy(obs, states, starts, action_masks=masks)[0].all()
+    assert policy.get_distribution(obs, states.pi, starts, action_masks=masks)[0].log_probs.exp().tolist() == masks.tolist()
+    assert not policy.evaluate_actions(obs, torch.ones(20), states, starts, action_masks=masks)[1].any()
+    for method, state in (policy, states), (policy.get_distribution, states.pi), (policy._predict, states.pi):
+        with pytest.raises(ValueError, match="trained with action masks"):
+            method(obs, state, starts)
+
+
+def test_a_clone_needs_its_environments_masks_even_if_the_episodes_have_none():
+    model = tiny_model(MaskedRecall())
+    model.pretrain([(np.zeros((2, 1)), [0, 1])], n_epochs=1)
+    with pytest.raises(ValueError, match="trained with action masks"):
+        model.predict(np.zeros(1))
+
+
+def test_weights_set_in_a_masked_environment_need_its_masks():
+    model = tiny_model(MaskedRecall())
+    model.set_parameters(tiny_model(MaskedRecall()).get_parameters())
+    with pytest.raises(ValueError, match="trained with action masks"):
+        model.predict(np.zeros(1))
