@@ -33,4 +33,4 @@ benchmark: $(READY)
 	$(BIN)/python examples/benchmarks/speed.py $(ARGS)
 
 docs: $(READY)
-	$(BIN)/mkdocs build --strict --quiet
+	$(BIN)/mkdocs build --strict

@@ -16,15 +16,13 @@ from torch import nn
 from sb3_recurrent import RecurrentPPO
 
 TASK = "CartPoleHiddenVelocity-v0"
-# rl-zoo's settings for this task.
 SETTINGS = {
-    "n_steps": 32,
-    "batch_size": 256,
-    "n_epochs": 20,
-    "gae_lambda": 0.8,
+    "n_steps": 128,
+    "batch_size": 512,
+    "n_epochs": 10,
+    "gae_lambda": 0.9,
     "gamma": 0.98,
-    "learning_rate": LinearSchedule(1e-3, 0, 1),
-    "clip_range": LinearSchedule(0.2, 0, 1),
+    "learning_rate": LinearSchedule(3e-3, 0, 1),
     "device": "cpu",
 }
 NETWORK = {"ortho_init": False, "activation_fn": nn.ReLU, "net_arch": [64]}
@@ -44,7 +42,7 @@ def episode_return(model: BaseAlgorithm, normalizer: VecNormalize, seed: int) ->
 
 def train_and_evaluate(algorithm: type[BaseAlgorithm], policy: str, network: dict, steps: int, seed: int) -> float:
     print(f"Training {algorithm.__name__} on {TASK}")
-    env = VecNormalize(make_vec_env(TASK, n_envs=8), gamma=0.98)
+    env = VecNormalize(make_vec_env(TASK, n_envs=16), gamma=0.98)
     model = algorithm(policy, env, policy_kwargs=network, seed=seed, **SETTINGS).learn(steps, progress_bar=True)
     with tempfile.TemporaryDirectory() as folder:
         model.save(Path(folder) / "agent")
@@ -54,7 +52,7 @@ def train_and_evaluate(algorithm: type[BaseAlgorithm], policy: str, network: dic
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=100_000)
+    parser.add_argument("--steps", type=int, default=120_000)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     with_memory = train_and_evaluate(RecurrentPPO, "MlpLstmPolicy", NETWORK | {"lstm_hidden_size": 64}, args.steps, args.seed)

@@ -9,5 +9,6 @@ def require(module: str, extra: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        command = f'pip install ".[{extra}]"'
-        raise ImportError(f"This needs `{error.name}`, from the `{extra}` extra. In a clone of sb3_recurrent, run: {command}") from error
+        raise ImportError(
+            f'This needs `{error.name}`, from the `{extra}` extra. In a clone of sb3_recurrent, run: pip install ".[{extra}]"'
+        ) from error
