@@ -121,8 +121,8 @@ class RecurrentPPO(RecurrentOnPolicyAlgorithm):
         clip_range_vf = None if self.clip_range_vf is None else self._scheduled("clip_range_vf", low=0)
         history = []
         for epoch, batch in self._epochs():
-            values, log_prob, entropy = self.policy.evaluate_sequences(batch)
             advantages = self._normalized(batch.advantages) if self.normalize_advantage else batch.advantages
+            values, log_prob, entropy = self.policy.evaluate_sequences(batch)
             log_ratio = log_prob - batch.old_log_prob
             if clip_range_vf is not None:
                 values = values.clamp(batch.old_values - clip_range_vf, batch.old_values + clip_range_vf)
