@@ -1,0 +1,175 @@
+"""The memory experiments: tasks, learners, and which of them meet on which seeds. Settings were tuned on seeds from 100."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.wrappers import TransformObservation
+from memory_runs import Learner, Task
+from stable_baselines3.common.utils import LinearSchedule
+from workloads import SMALL, WORKLOADS
+
+from sb3_recurrent.envs import PreviousActionReward
+
+SEQUENCES = ("010101", "000111", "00001111")
+KINDS = ("lstm", "gru", "ln_lstm", "linear", "transformer")
+SEQUENCE_LENGTHS = (2, 8, 16, 32, 64)
+UNFLAGGED_DELAYS = (16, 32, 64)
+
+
+def cue_recall(delay: int, budget: int, n_checks: int = 20) -> Task:
+    return Task(partial(gym.make, "CueRecall-v0", delay=delay), budget, 200, target=0.95, stop_at=1, n_checks=n_checks)
+
+
+def action_sequence(sequence: str) -> Task:
+    best = 99 + len(sequence)
+    return Task(partial(gym.make, "ActionSequence-v0", sequence=sequence), 100_000, 1, target=best, stop_at=best, n_checks=100)
+
+
+def without_flag(delay: int) -> gym.Env:
+    """Cue recall with `is_cue` always 0: only its coming first sets the cue apart, so no latch is triggered by it."""
+    env = gym.make("CueRecall-v0", delay=delay)
+    return TransformObservation(env, lambda seen: seen * np.array([1, 0, 1], np.float32), env.observation_space)
+
+
+def bandit() -> gym.Env:
+    return PreviousActionReward(gym.make("TwoArmedBandit-v0"), keep_across_episodes=True)
+
+
+TASKS = {
+    "cue 32": cue_recall(32, 41_000, n_checks=10),
+    "cue 200": cue_recall(200, 500_000),
+    "cue 200, short": cue_recall(200, 125_000, n_checks=5),
+    **{f"cue {n}, no flag": replace(cue_recall(n, 150_000, 12), make_env=partial(without_flag, n)) for n in UNFLAGGED_DELAYS},
+    "cue 200, no flag": replace(cue_recall(200, 500_000), make_env=partial(without_flag, 200)),
+    "cue 1,000": cue_recall(1000, 3_000_000, n_checks=30),
+    "cue 1,000, short": cue_recall(1000, 500_000, n_checks=5),
+    **{sequence: action_sequence(sequence) for sequence in SEQUENCES},
+    "two-back": Task(partial(gym.make, "NBack-v0"), 200_000, 20, target=-50, stop_at=-25, n_checks=10),
+    "two-back, short": Task(partial(gym.make, "NBack-v0"), 30_000, 20, target=-50),
+    **{f"{sequence}, short": replace(action_sequence(sequence), budget=10_000, n_checks=20) for sequence in SEQUENCES},
+    "bandit": Task(bandit, 40_000, 20_000),
+    "CartPoleNoVel": Task(WORKLOADS["cartpole"].make_env, 100_000, 50, target=475),
+    "CartPoleHiddenVelocity": Task(partial(gym.make, "CartPoleHiddenVelocity-v0"), 100_000, 50),
+    "PendulumHiddenVelocity": Task(partial(gym.make, "PendulumHiddenVelocity-v0"), 100_000, 50),
+}
+
+RECIPE = Learner(
+    16,
+    {
+        "n_steps": 256,
+        "batch_size": 512,
+        "n_epochs": 4,
+        "learning_rate": 3e-3,
+        "gae_lambda": 0.8,
+        "ent_coef": 0.01,
+        "normalize_value": True,
+    },
+    {"lstm_hidden_size": 64, "net_arch": [64]},
+)
+SMALL_LSTM = Learner(
+    16,
+    {"n_steps": 512, "batch_size": 1024, "n_epochs": 4, "learning_rate": 1e-3, "ent_coef": 0.01},
+    {"lstm_hidden_size": 32, "net_arch": [32]},
+)
+ZOO = Learner(
+    8,
+    WORKLOADS["cartpole"].settings | {"learning_rate": LinearSchedule(1e-3, 0, 1), "clip_range": LinearSchedule(0.2, 0, 1)},
+    SMALL,
+    normalize=True,
+)
+
+
+def with_settings(learner: Learner, **settings: Any) -> Learner:
+    return replace(learner, settings=learner.settings | settings)
+
+
+def with_policy(learner: Learner, **policy_kwargs: Any) -> Learner:
+    return replace(learner, policy_kwargs=learner.policy_kwargs | policy_kwargs)
+
+
+def with_kind(learner: Learner, kind: str, window: int) -> Learner:
+    return with_policy(learner, memory=kind, memory_kwargs={"window": window} if kind == "transformer" else {})
+
+
+def torch_init(learner: Learner) -> Learner:
+    return with_policy(learner, memory_kwargs={"init": "torch"})
+
+
+def peer(learner: Learner, library: str) -> Learner:
+    """The same settings, as far as `library` has them. It scales rewards in place of `normalize_value`."""
+    settings = dict(learner.settings)
+    scale_rewards = settings.pop("normalize_value", False)
+    policy_kwargs = {"net_arch": learner.policy_kwargs["net_arch"]} if library == "ppo" else learner.policy_kwargs
+    return Learner(learner.n_envs, settings, policy_kwargs, library, scale_rewards=scale_rewards)
+
+
+LONG_RECIPE = with_policy(with_settings(RECIPE, n_steps=1024, batch_size=2048), lstm_hidden_size=32, net_arch=[32])
+
+LEARNERS = {
+    "recipe": RECIPE,
+    "recipe, torch init": torch_init(RECIPE),
+    "recipe, memory kept": with_policy(RECIPE, reset_memory=False),
+    "recipe, sb3-contrib": peer(RECIPE, "sb3_contrib"),
+    "recipe, PPO": peer(RECIPE, "ppo"),
+    "long recipe": LONG_RECIPE,
+    "small LSTM": SMALL_LSTM,
+    "defaults": Learner(),
+    "defaults, normalize_value": Learner(settings={"normalize_value": True}),
+    "defaults, PPO": Learner(8, {"n_steps": 256, "batch_size": 256}, library="ppo"),
+    "zoo, long init": ZOO,
+    "zoo, torch init": torch_init(ZOO),
+    **{f"recipe, {kind}": with_kind(RECIPE, kind, window=256) for kind in KINDS[1:]},
+    **{f"long recipe, {kind}": with_kind(LONG_RECIPE, kind, window=1024) for kind in KINDS[1:]},
+    **{f"recipe, sequence_length={n}": with_settings(RECIPE, sequence_length=n) for n in SEQUENCE_LENGTHS},
+    **{f"torch init, sequence_length={n}": with_settings(torch_init(RECIPE), sequence_length=n) for n in SEQUENCE_LENGTHS},
+}
+
+
+class Row(NamedTuple):
+    """Its seeds count from 0."""
+
+    task: str
+    learner: str
+    n_seeds: int
+
+
+PLOTTED = {
+    'init="long"': ("cue 32", "recipe"),
+    'init="long", no flag': ("cue 32, no flag", "recipe"),
+    'init="torch"': ("cue 32", "torch init"),
+}
+
+TABLES = {
+    "targets": [
+        Row("cue 200", "small LSTM", 5),
+        *[Row(task, "recipe", 5) for task in ("cue 200", *SEQUENCES, "two-back")],
+        Row("cue 1,000", "long recipe", 3),
+        Row("bandit", "recipe, memory kept", 5),
+        Row("bandit", "recipe", 5),
+    ],
+    "peers": [
+        Row(task, f"recipe, {library}", 1)
+        for library in ("sb3-contrib", "PPO")
+        for task in ("cue 200, short", *SEQUENCES, "two-back")
+    ],
+    "defaults": [
+        *[Row(f"{task}, short", "defaults", 1) for task in (*SEQUENCES, "two-back")],
+        Row("00001111, short", "defaults, normalize_value", 1),
+    ],
+    "reach": [
+        *[Row("cue 200, short", f"recipe, {kind}", 1) for kind in KINDS[1:]],
+        *[Row("cue 1,000, short", f"long recipe, {kind}", 1) for kind in ("gru", "ln_lstm", "linear")],
+    ],
+    "no_flag": [
+        Row("cue 16, no flag", "recipe, torch init", 1),
+        *[Row(f"cue {delay}, no flag", "recipe", 1) for delay in (*UNFLAGGED_DELAYS, 200)],
+    ],
+    "sequence_length": [
+        Row(task, f"{learner}, sequence_length={n}", 1) for task, learner in PLOTTED.values() for n in SEQUENCE_LENGTHS
+    ],
+    "hidden_velocity": [Row(f"{name}HiddenVelocity", "defaults, PPO", 1) for name in ("CartPole", "Pendulum")],
+    "init": [Row("CartPoleNoVel", f"zoo, {init} init", 10) for init in ("long", "torch")],
+}
