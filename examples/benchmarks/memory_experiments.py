@@ -23,9 +23,9 @@ def cue_recall(delay: int, budget: int, n_checks: int = 20) -> Task:
     return Task(partial(gym.make, "CueRecall-v0", delay=delay), budget, 200, target=0.95, stop_at=1, n_checks=n_checks)
 
 
-def action_sequence(sequence: str) -> Task:
-    best = 99 + len(sequence)
-    return Task(partial(gym.make, "ActionSequence-v0", sequence=sequence), 100_000, 1, target=best, stop_at=best, n_checks=100)
+def action_sequence(sequence: str, budget: int) -> Task:
+    """It never stops early: there is only one episode, so a check would select on the test."""
+    return Task(partial(gym.make, "ActionSequence-v0", sequence=sequence), budget, 1, target=99 + len(sequence))
 
 
 def without_flag(delay: int) -> gym.Env:
@@ -46,10 +46,10 @@ TASKS = {
     "cue 200, no flag": replace(cue_recall(200, 500_000), make_env=partial(without_flag, 200)),
     "cue 1,000": cue_recall(1000, 3_000_000, n_checks=30),
     "cue 1,000, short": cue_recall(1000, 500_000, n_checks=5),
-    **{sequence: action_sequence(sequence) for sequence in SEQUENCES},
+    **{sequence: action_sequence(sequence, 30_000) for sequence in SEQUENCES},
     "two-back": Task(partial(gym.make, "NBack-v0"), 200_000, 20, target=-50, stop_at=-25, n_checks=10),
     "two-back, short": Task(partial(gym.make, "NBack-v0"), 30_000, 20, target=-50),
-    **{f"{sequence}, short": replace(action_sequence(sequence), budget=10_000, n_checks=20) for sequence in SEQUENCES},
+    **{f"{sequence}, short": action_sequence(sequence, 10_000) for sequence in SEQUENCES},
     "bandit": Task(bandit, 40_000, 20_000),
     "CartPoleNoVel": Task(WORKLOADS["cartpole"].make_env, 100_000, 50, target=475),
     "CartPoleHiddenVelocity": Task(partial(gym.make, "CartPoleHiddenVelocity-v0"), 100_000, 50),

@@ -19,8 +19,8 @@ def results_of(task: str, learner: str) -> dict[int, dict[str, Any]]:
     return {result["seed"]: result for result in results if (result["task"], result["learner"]) == (task, learner)}
 
 
-def run_if_missing(task: str, learner: str, seed: int) -> None:
-    if seed not in results_of(task, learner):
+def record_run(task: str, learner: str, seed: int, rerun: bool) -> None:
+    if rerun or seed not in results_of(task, learner):
         line = json.dumps({"task": task, "learner": learner, "seed": seed} | run(TASKS[task], LEARNERS[learner], seed))
         print(line, flush=True)
         with RESULTS.open("a") as results:
@@ -68,6 +68,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tables", nargs="+", choices=TABLES, default=list(TABLES))
     parser.add_argument("--one", nargs=3, metavar=("TASK", "LEARNER", "SEED"), help="make this run alone")
+    parser.add_argument("--rerun", action="store_true", help="repeat recorded runs too; the latest record counts")
     parser.add_argument("--report", action="store_true", help="train nothing")
     args = parser.parse_args()
     torch.set_num_threads(1)
@@ -75,12 +76,12 @@ def main() -> None:
         task, learner, seed = args.one
         if task not in TASKS or learner not in LEARNERS or not seed.isdigit():
             parser.error(f"--one takes one of {list(TASKS)}, one of {list(LEARNERS)}, and a whole number.")
-        run_if_missing(task, learner, int(seed))
+        record_run(task, learner, int(seed), args.rerun)
         return
     for name in args.tables:
         for row in [] if args.report else TABLES[name]:
             for seed in range(row.n_seeds):
-                run_if_missing(row.task, row.learner, seed)
+                record_run(row.task, row.learner, seed, args.rerun)
         if name == "sequence_length":
             plot_sequence_lengths()
         print_table(name)
