@@ -157,13 +157,14 @@ def test_values_of_single_steps_have_second_derivatives():
     assert torch.autograd.grad(slope.square().sum(), obs)[0].any()
 
 
+class Negating:
+    def step(self, x, state):
+        return super().step(-x, state)
+
+
 @pytest.mark.parametrize("memory", ["lstm", "gru", "transformer"])
 def test_a_subclass_of_a_built_in_memory_is_honoured(memory):
-    class Negated(MEMORY_KINDS[memory]):
-        def step(self, x, state):
-            return super().step(-x, state)
-
-    model = small_model(memory=Negated)
+    model = small_model(memory=type("Negated", (Negating, MEMORY_KINDS[memory]), {}))
     assert_replays(model)
     assert_gae(model)
 

@@ -1,5 +1,6 @@
 """The interface that every memory implements."""
 
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -29,7 +30,8 @@ class Memory(nn.Module, ABC):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         """An inherited shortcut knows nothing of a user's change to what it is a shortcut for, so the default replaces it."""
         super().__init_subclass__(**kwargs)
-        own = vars(cls).keys()
+        with_mixins = itertools.takewhile(lambda parent: parent is cls or not issubclass(parent, Memory), cls.__mro__)
+        own = {name for parent in with_mixins for name in vars(parent)}
         if cls.__module__.startswith(f"{__package__}.") or not own & {"step", "cell", "unroll"}:
             return
         for name in {"unroll", "unroll_many", "inference_step"} - own:
@@ -84,6 +86,11 @@ class Memory(nn.Module, ABC):
         after any reset, joined along axis 1: step `t` of column `e` is at `t * E + e`.
         """
         return select_states(records, steps * first[0].shape[1] + columns)
+
+
+def check_lengths(lengths: np.ndarray, n_steps: int) -> None:
+    if lengths.min() < 1 or lengths.sum() != n_steps:
+        raise ValueError(f"`lengths` must be positive and add up to the {n_steps} steps given, got {lengths}.")
 
 
 def select_states(state: State, columns: np.ndarray) -> State:

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from sb3_recurrent.checks import choice, count, fraction
 from sb3_recurrent.kernels import Kernel, load_kernel
-from sb3_recurrent.memory.base import Lengths, Memory, State
+from sb3_recurrent.memory.base import Lengths, Memory, State, check_lengths
 from sb3_recurrent.sequences import Packing, pack
 
 INITS = ("long", "torch")
@@ -96,8 +96,7 @@ class StackedMemory(Memory):
     def _check_shapes(self, x: Tensor, state: State, lengths: np.ndarray) -> None:
         """Compiled code does not check its indices."""
         check_width(x, self.layer_weights(0)[0].shape[1])
-        if lengths.min() < 1 or lengths.sum() != len(x):
-            raise ValueError(f"`lengths` must be positive and add up to the {len(x)} steps given, got {lengths}.")
+        check_lengths(lengths, len(x))
         shape = (self.n_layers, len(lengths), self.hidden_size)
         if (shapes := [part.shape for part in state]) != [shape] * self.n_parts:
             raise ValueError(f"The state must be {self.n_parts} tensor(s) of shape {shape}, got {shapes}.")

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from sb3_recurrent.checks import choice, count
 from sb3_recurrent.memory.attention import Lane, WindowAttention, attend_over_sequences
-from sb3_recurrent.memory.base import Lengths, Memory, State
+from sb3_recurrent.memory.base import Lengths, Memory, State, check_lengths
 from sb3_recurrent.memory.stacked import INITS
 from sb3_recurrent.sequences import step_numbers, take
 
@@ -120,6 +120,8 @@ def _unroll(
     memories: Sequence[TransformerMemory], inputs: Sequence[Tensor], states: Sequence[State], lengths: np.ndarray
 ) -> tuple[list[Tensor], list[list[Lane]]]:
     """Each memory's outputs, and layer by layer what their attention read. One call attends for all the memories."""
+    for x in inputs:
+        check_lengths(lengths, len(x))
     streams = [memory.embedding(x) for memory, x in zip(memories, inputs, strict=True)]
     slots_in_use = [memory._slots_in_use(state, lengths) for memory, state in zip(memories, states, strict=True)]
     lanes_by_layer = []

@@ -165,3 +165,11 @@ def test_same_bits_on_one_and_two_threads(kind, set_threads):
 def test_a_lone_memory_in_two_halves(kind, hidden_size, n_layers, lengths, monkeypatch):
     monkeypatch.setattr("sb3_recurrent.memory.stacked._WORK_WORTH_HALVING", 0)
     assert_equals_plain([build(kind, hidden_size, n_layers)], lengths, by_unroll_many(lengths))
+
+
+@pytest.mark.parametrize("lengths", [[3, 0], [2, 2]])
+@pytest.mark.parametrize("kind", KINDS)
+def test_lengths_that_would_take_a_kernel_out_of_bounds_are_refused(kind, lengths):
+    memory = build(kind, 12)
+    with pytest.raises(ValueError, match="add up to the 3 steps"):
+        memory.unroll(torch.zeros(3, N_INPUTS), memory.initial_state(2), lengths)
