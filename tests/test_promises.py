@@ -239,7 +239,7 @@ def test_sequence_length_cuts_the_gradient_but_not_the_state():
     assert_isolation(model, batch)
 
 
-@pytest.mark.parametrize(("memory", "reset_memory"), itertools.product(KINDS, [True, False]))
+@pytest.mark.parametrize(("memory", "reset_memory"), list(itertools.product(KINDS, [True, False])))
 def test_refreshed_states_are_those_of_the_current_weights(memory, reset_memory):
     model = collected(small_model(memory=memory, policy_kwargs={"reset_memory": reset_memory}), n_rollouts=1)
     with torch.no_grad():
