@@ -14,6 +14,7 @@ from workloads import SMALL, WORKLOADS
 from sb3_recurrent.envs import PreviousActionReward
 
 SEQUENCES = ("010101", "000111", "00001111")
+SEQUENCE_TASKS = [f"{sequence}, 30k" for sequence in SEQUENCES]
 KINDS = ("lstm", "gru", "ln_lstm", "linear", "transformer")
 SEQUENCE_LENGTHS = (2, 8, 16, 32, 64)
 UNFLAGGED_DELAYS = (16, 32, 64)
@@ -45,8 +46,8 @@ TASKS = {
     **{f"cue {n}, no flag": replace(cue_recall(n, 150_000, 12), make_env=partial(without_flag, n)) for n in UNFLAGGED_DELAYS},
     "cue 200, no flag": replace(cue_recall(200, 500_000), make_env=partial(without_flag, 200)),
     "cue 1,000": cue_recall(1000, 3_000_000, n_checks=30),
-    "cue 1,000, short": cue_recall(1000, 500_000, n_checks=5),
-    **{sequence: action_sequence(sequence, 30_000) for sequence in SEQUENCES},
+    **{sequence: action_sequence(sequence, 100_000) for sequence in SEQUENCES},
+    **{f"{sequence}, 30k": action_sequence(sequence, 30_000) for sequence in SEQUENCES},
     "two-back": Task(partial(gym.make, "NBack-v0"), 200_000, 20, target=-50, stop_at=-25, n_checks=10),
     "two-back, short": Task(partial(gym.make, "NBack-v0"), 30_000, 20, target=-50),
     **{f"{sequence}, short": action_sequence(sequence, 10_000) for sequence in SEQUENCES},
@@ -90,8 +91,8 @@ def with_policy(learner: Learner, **policy_kwargs: Any) -> Learner:
     return replace(learner, policy_kwargs=learner.policy_kwargs | policy_kwargs)
 
 
-def with_kind(learner: Learner, kind: str, window: int) -> Learner:
-    return with_policy(learner, memory=kind, memory_kwargs={"window": window} if kind == "transformer" else {})
+def with_kind(learner: Learner, kind: str) -> Learner:
+    return with_policy(learner, memory=kind, memory_kwargs={"window": 256} if kind == "transformer" else {})
 
 
 def torch_init(learner: Learner) -> Learner:
@@ -110,6 +111,7 @@ LONG_RECIPE = with_policy(with_settings(RECIPE, n_steps=1024, batch_size=2048), 
 
 LEARNERS = {
     "recipe": RECIPE,
+    "recipe, ent_coef=0.2": with_settings(RECIPE, ent_coef=0.2),
     "recipe, torch init": torch_init(RECIPE),
     "recipe, memory kept": with_policy(RECIPE, reset_memory=False),
     "recipe, sb3-contrib": peer(RECIPE, "sb3_contrib"),
@@ -121,8 +123,7 @@ LEARNERS = {
     "defaults, PPO": Learner(8, {"n_steps": 256, "batch_size": 256}, library="ppo"),
     "zoo, long init": ZOO,
     "zoo, torch init": torch_init(ZOO),
-    **{f"recipe, {kind}": with_kind(RECIPE, kind, window=256) for kind in KINDS[1:]},
-    **{f"long recipe, {kind}": with_kind(LONG_RECIPE, kind, window=1024) for kind in KINDS[1:]},
+    **{f"recipe, {kind}": with_kind(RECIPE, kind) for kind in KINDS[1:]},
     **{f"recipe, sequence_length={n}": with_settings(RECIPE, sequence_length=n) for n in SEQUENCE_LENGTHS},
     **{f"torch init, sequence_length={n}": with_settings(torch_init(RECIPE), sequence_length=n) for n in SEQUENCE_LENGTHS},
 }
@@ -145,7 +146,13 @@ PLOTTED = {
 TABLES = {
     "targets": [
         Row("cue 200", "small LSTM", 5),
-        *[Row(task, "recipe", 5) for task in ("cue 200", *SEQUENCES, "two-back")],
+        *[
+            Row(task, learner, 5)
+            for learner in ("recipe", "recipe, ent_coef=0.2")
+            for task in ("cue 200", *SEQUENCE_TASKS, "two-back")
+        ],
+        Row("000111", "recipe", 2),
+        Row("00001111", "recipe", 1),
         Row("cue 1,000", "long recipe", 3),
         Row("bandit", "recipe, memory kept", 5),
         Row("bandit", "recipe", 5),
@@ -153,7 +160,7 @@ TABLES = {
     "peers": [
         Row(task, f"recipe, {library}", 1)
         for library in ("sb3-contrib", "PPO")
-        for task in ("cue 200, short", *SEQUENCES, "two-back")
+        for task in ("cue 200, short", *SEQUENCE_TASKS, "two-back")
     ],
     "defaults": [
         *[Row(f"{task}, short", "defaults", 1) for task in (*SEQUENCES, "two-back")],
@@ -161,7 +168,6 @@ TABLES = {
     ],
     "reach": [
         *[Row("cue 200, short", f"recipe, {kind}", 1) for kind in KINDS[1:]],
-        *[Row("cue 1,000, short", f"long recipe, {kind}", 1) for kind in ("gru", "ln_lstm", "linear")],
     ],
     "no_flag": [
         Row("cue 16, no flag", "recipe, torch init", 1),
