@@ -5,17 +5,18 @@ nav:
   - migrating.md
   - environments.md
   - memories.md
-  - tasks.md
-  - algorithms.md
-  - checkpoints.md
-  - command.md
-  - deployment.md
   - understanding.md
+  - command.md
+  - checkpoints.md
+  - deployment.md
   - scaling.md
   - performance.md
   - troubleshooting.md
   - architecture.md
-  - reference.md
+  - Reference:
+      - reference.md
+      - algorithms.md
+      - tasks.md
 validation:
   anchors: warn
   omitted_files: warn
@@ -24,4 +25,11 @@ plugins:
   - mkdocstrings:
       handlers:
         python:
-          options: {show_root_heading: true, show_root_full_path: false, show_source: false, show_bases: false, heading_level: 3}
+          options:
+            filters: ["!^_"]
+            heading_level: 3
+            merge_init_into_class: true
+            show_bases: false
+            show_root_full_path: false
+            show_root_heading: true
+            show_source: false
