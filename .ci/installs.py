@@ -118,7 +118,7 @@ def check_wheel(wheel: Path, environment: Environment) -> None:
 
 
 def check_git_url(clone: Path, environment: Environment) -> None:
-    environment.install(f"sb3-recurrent[benchmarks] @ git+{clone.as_uri()}")
+    environment.install(f"sb3-recurrent[benchmarks] @ git+file://localhost{clone}")  # pip 23 wants a host.
     environment.run("python", "-c", TRAIN)
     environment.run(*TRAIN_COMMAND)
     print("git URL: trains from Python and with the command")
