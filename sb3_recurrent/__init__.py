@@ -1,19 +1,13 @@
-"""Fast recurrent agents for Stable-Baselines3."""
+"""Fast recurrent agents for Stable-Baselines3.
 
-from sb3_recurrent import distributed, envs
-from sb3_recurrent.algorithms.a2c import RecurrentA2C
-from sb3_recurrent.algorithms.base import RecurrentOnPolicyAlgorithm
-from sb3_recurrent.algorithms.ppo import RecurrentPPO
-from sb3_recurrent.algorithms.trpo import RecurrentTRPO
-from sb3_recurrent.analysis import probe_memory, trace
-from sb3_recurrent.batches import RNNStates
-from sb3_recurrent.deploy import Agent, export_onnx
-from sb3_recurrent.evaluation import EvalCallback, evaluate_policy
-from sb3_recurrent.memory import Memory
-from sb3_recurrent.policies import RecurrentActorCriticPolicy
-from sb3_recurrent.policies.window import WindowExtractor
-from sb3_recurrent.rollouts import RecurrentRolloutBuffer
-from sb3_recurrent.schedules import StepSchedule
+Importing the package registers its tasks. The other names are imported on first use, since they need torch, which takes
+seconds that neither a task nor `sb3-recurrent --help` should wait.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from sb3_recurrent import envs
 
 __version__ = "0.1.0"
 
@@ -37,3 +31,51 @@ __all__ = [
     "probe_memory",
     "trace",
 ]
+
+_HOMES = {
+    "Agent": "deploy.agent",
+    "EvalCallback": "evaluation",
+    "Memory": "memory",
+    "RNNStates": "batches",
+    "RecurrentA2C": "algorithms.a2c",
+    "RecurrentActorCriticPolicy": "policies",
+    "RecurrentOnPolicyAlgorithm": "algorithms.base",
+    "RecurrentPPO": "algorithms.ppo",
+    "RecurrentRolloutBuffer": "rollouts.buffer",
+    "RecurrentTRPO": "algorithms.trpo",
+    "StepSchedule": "schedules",
+    "WindowExtractor": "policies.window",
+    "evaluate_policy": "evaluation",
+    "export_onnx": "deploy.export",
+    "probe_memory": "analysis",
+    "trace": "analysis",
+}
+_PUBLIC_MODULES = ("analysis", "batches", "distributed", "memory", "policies")
+
+if TYPE_CHECKING:
+    from sb3_recurrent import distributed
+    from sb3_recurrent.algorithms.a2c import RecurrentA2C
+    from sb3_recurrent.algorithms.base import RecurrentOnPolicyAlgorithm
+    from sb3_recurrent.algorithms.ppo import RecurrentPPO
+    from sb3_recurrent.algorithms.trpo import RecurrentTRPO
+    from sb3_recurrent.analysis import probe_memory, trace
+    from sb3_recurrent.batches import RNNStates
+    from sb3_recurrent.deploy.agent import Agent
+    from sb3_recurrent.deploy.export import export_onnx
+    from sb3_recurrent.evaluation import EvalCallback, evaluate_policy
+    from sb3_recurrent.memory import Memory
+    from sb3_recurrent.policies import RecurrentActorCriticPolicy
+    from sb3_recurrent.policies.window import WindowExtractor
+    from sb3_recurrent.rollouts.buffer import RecurrentRolloutBuffer
+    from sb3_recurrent.schedules import StepSchedule
+else:
+
+    def __getattr__(name: str) -> Any:
+        if name in _PUBLIC_MODULES:
+            return import_module(f"{__name__}.{name}")
+        if name in _HOMES:
+            return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

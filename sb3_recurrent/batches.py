@@ -11,6 +11,8 @@ from torch import Tensor
 from sb3_recurrent.memory import State
 from sb3_recurrent.sequences import pad, padding_mask
 
+__all__ = ["PaddedBatch", "RNNStates", "SequenceBatch"]
+
 
 class RNNStates(NamedTuple):
     """The actor's and the critic's memory states. A critic without a memory of its own repeats the actor's."""

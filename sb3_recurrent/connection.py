@@ -41,7 +41,8 @@ class Connection:
         """`device`, where a GPU without a number is the one with this rank's number on its machine."""
         if self.size == 1 or device.type != "cuda":
             return device
-        index, n_gpus = int(os.environ["LOCAL_RANK"]) if device.index is None else device.index, torch.cuda.device_count()
+        index = int(os.environ["LOCAL_RANK"]) if device.index is None else device.index
+        n_gpus = torch.cuda.device_count()
         if index >= n_gpus:
             raise ValueError(
                 f"Each rank needs a GPU of its own, and this machine has {n_gpus}. "

@@ -6,14 +6,10 @@ import os
 import secrets
 import shutil
 import warnings
-import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
-
-import cloudpickle
-import torch
 
 File = str | os.PathLike[str] | IO[bytes] | io.BufferedIOBase
 
@@ -91,12 +87,15 @@ def _find(path: Path, suffix: str) -> Path:
 def _binary_stream(file: Any, method: str) -> Any:
     if isinstance(file, io.TextIOBase) or not hasattr(file, method):
         raise TypeError(f"`path` must be a path or a file opened in binary mode, got {type(file).__name__}.")
-    if getattr(file, "closed", False) or not getattr(file, f"{method.rstrip('e')}able", lambda: True)():
+    is_able = getattr(file, "readable" if method == "read" else "writable", lambda: True)
+    if getattr(file, "closed", False) or not is_able():
         raise ValueError(f"The file object is not open to {method}. Open it with the mode '{method[0]}b'.")
     return file
 
 
 def _with_contents(stream: Any) -> IO[bytes]:
+    if hasattr(stream, "seek") and not hasattr(stream, "seekable"):  # Python 3.10's SpooledTemporaryFile.
+        stream.seek(0)
     if not (hasattr(stream, "seekable") and stream.seekable()):
         stream = io.BytesIO(stream.read())
     stream.seek(0)
@@ -113,33 +112,3 @@ def name_of(file: File) -> str:
     """What to call a file at the start of an error."""
     name = file if isinstance(file, str | os.PathLike) else getattr(file, "name", None)
     return f"'{os.fspath(name)}'" if isinstance(name, str | os.PathLike) else "The file"
-
-
-def write_policy(file: File, arguments: dict[str, Any], weights: dict[str, torch.Tensor]) -> None:
-    """The file of SB3's `policy.save`."""
-    for name, value in arguments.items():
-        try:
-            cloudpickle.dumps(value)
-        except Exception as error:
-            raise TypeError(f"The policy's `{name}` cannot be pickled ({error}), so nothing was saved.") from error
-    content = io.BytesIO()
-    on_cpu = {name: weight.cpu() for name, weight in weights.items()}
-    torch.save({"state_dict": on_cpu, "data": arguments}, content, pickle_module=cloudpickle)
-    write_file(file, content.getvalue())
-
-
-def read_policy(file: File) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
-    """The arguments and weights in a file of `policy.save`. It is a pickle, and may run code."""
-    with open_file(file) as stream:
-        name = name_of(stream)
-        with suppress(zipfile.BadZipFile):
-            if "policy.pth" in zipfile.ZipFile(stream).namelist():
-                raise ValueError(f"{name} holds a whole model. Open it with its algorithm's `load`, and take `.policy`.")
-        stream.seek(0)
-        try:
-            saved = torch.load(stream, map_location="cpu", weights_only=False)
-            return saved["data"], saved["state_dict"]
-        except (ImportError, AttributeError) as error:
-            raise ValueError(f"{name} needs code that is not there ({error}). Install or define it first.") from error
-        except Exception as error:
-            raise ValueError(f"{name} is damaged, or was not written by `policy.save` ({error!r}).") from error

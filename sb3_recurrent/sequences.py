@@ -132,12 +132,12 @@ class Group(NamedTuple):
     rows: np.ndarray
 
 
-def group_by_length(lengths: np.ndarray, max_growth: float = 2.0) -> list[Group]:
-    """Gather sequences of like length into few groups, none of which padding grows more than `max_growth` times."""
+def group_by_length(lengths: np.ndarray) -> list[Group]:
+    """Gather sequences of like length into few groups, none of which padding more than doubles."""
     groups = []
     waiting = np.argsort(-lengths, kind="stable")
     while len(waiting):
         padded_steps = lengths[waiting[0]] * np.arange(1, len(waiting) + 1)
-        members, waiting = np.split(waiting, [np.count_nonzero(padded_steps <= max_growth * lengths[waiting].cumsum())])
+        members, waiting = np.split(waiting, [np.count_nonzero(padded_steps <= 2 * lengths[waiting].cumsum())])
         groups.append(Group(members, np.repeat(offsets(lengths)[members], lengths[members]) + step_numbers(lengths[members])))
     return groups

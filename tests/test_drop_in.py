@@ -110,6 +110,14 @@ def test_a_compiled_policy_trains_and_saves_as_a_plain_one():
     assert torch.equal(weights(RecurrentPPO.load(file, device="cpu")), weights(plain))
 
 
+def test_a_compiled_policy_takes_parameters():
+    trained, model = small_model().learn(1), small_model(seed=1)
+    model.policy = torch.compile(model.policy)
+    model.set_parameters(trained.get_parameters())
+    assert torch.equal(weights(model), weights(trained))
+    torch.testing.assert_close(*(list(each.policy.optimizer.state.values()) for each in (model, trained)), rtol=0, atol=0)
+
+
 def test_learning_rates_assigned_between_calls_take_effect():
     model = small_model().learn(1)
     model.learning_rate, model.critic_learning_rate = 1e-6, 0.1

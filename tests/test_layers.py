@@ -2,30 +2,68 @@
 
 import ast
 import re
+from importlib.util import resolve_name
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).parents[1]
-PACKAGE = ROOT / "sb3_recurrent"
 TABLE = (ROOT / "docs" / "architecture.md").read_text().split("## Layers")[1].split("\n## ")[0]
 ROWS = [re.findall(r"`(\w+)(?:/|\.py)`", line.split("|")[1]) for line in TABLE.splitlines() if line.startswith("| `")]
 DEPTH = {place: depth for depth, row in enumerate(ROWS) for place in row}
-MODULES = [path.relative_to(PACKAGE) for path in sorted(PACKAGE.rglob("*.py")) if path != PACKAGE / "__init__.py"]
+MODULES = [path.relative_to(ROOT) for path in sorted(ROOT.glob("sb3_recurrent/**/*.py"))]
 
 
-def imported_places(module):
-    for node in ast.walk(ast.parse((PACKAGE / module).read_text())):
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-            names = [(prefix + alias.name).split(".") for alias in node.names]
-            yield from (name[1] for name in names if name[0] == "sb3_recurrent" and len(name) > 1)
+def named_modules(module, source):
+    """What a file imports, wherever and however; and every text that is a path of ours, as `import_module` takes."""
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            parent = resolve_name("." * node.level + (node.module or ""), ".".join(module.parent.parts))
+            yield from (f"{parent}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Constant) and re.fullmatch(r"[\w.]+", str(node.value)):
+            yield str(node.value)
 
 
-@pytest.mark.parametrize("place", sorted({module.parts[0].removesuffix(".py") for module in MODULES}))
-def test_a_place_imports_only_from_rows_below_it(place):
-    modules = [module for module in MODULES if module.parts[0].removesuffix(".py") == place]
-    imported = {other for module in modules for other in imported_places(module)} - {place}
-    if DEPTH[place] <= DEPTH["cli"]:  # Above everything that the package exports, so they may import that.
-        imported &= DEPTH.keys()
-    assert [other for other in sorted(imported) if DEPTH.get(other, -1) <= DEPTH[place]] == []
+def violations(module, source):
+    """The places that a file imports but that are not below its own. A name that the package exports is `__init__`'s."""
+    own = module.parts[1].removesuffix(".py")
+    paths = [name.split(".") for name in named_modules(module, source)]
+    places = {path[1] if path[1:] and path[1] in DEPTH else "__init__" for path in paths if path[0] == "sb3_recurrent"}
+    return sorted(place for place in places - {own} if DEPTH[place] <= DEPTH[own])
+
+
+def test_the_table_lists_every_place_once():
+    assert sorted(place for row in ROWS for place in row) == sorted({path.parts[1].removesuffix(".py") for path in MODULES})
+
+
+def test_a_place_imports_only_from_rows_below_it():
+    found = {module.as_posix(): violations(module, (ROOT / module).read_text(encoding="utf-8")) for module in MODULES}
+    # The one exception: a checkpoint names classes by their public paths.
+    assert {name: places for name, places in found.items() if places} == {
+        "sb3_recurrent/checkpoints/built_ins.py": ["__init__"]
+    }
+
+
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        ("from sb3_recurrent.memory.base import State\nfrom . import masks\nfrom .. import checks", []),
+        ("from sb3_recurrent.algorithms.ppo import RecurrentPPO", ["algorithms"]),
+        ("from sb3_recurrent.rollouts import buffer", ["rollouts"]),
+        ("def late():\n    import sb3_recurrent.evaluation", ["evaluation"]),
+        ("if TYPE_CHECKING:\n    from sb3_recurrent import distributed", ["distributed"]),
+        ("from ..deploy.agent import Agent", ["deploy"]),
+        ("import_module('sb3_recurrent.cli')", ["cli"]),
+        ("from sb3_recurrent import Memory", ["__init__"]),
+        ("import sb3_recurrent", ["__init__"]),
+    ],
+)
+def test_a_planted_import_is_noticed(source, expected):
+    assert violations(Path("sb3_recurrent/policies/planted.py"), source) == expected
+
+
+def test_every_subpackage_has_a_folder_of_tests():
+    subpackages = {path.parent.name for path in ROOT.glob("sb3_recurrent/*/__init__.py")}
+    assert subpackages == {path.parent.name for path in ROOT.glob("tests/*/test_*.py")}

@@ -6,8 +6,8 @@ import torch
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
 
-from sb3_recurrent.algorithms.base import RecurrentOnPolicyAlgorithm
-from sb3_recurrent.rollouts import RecurrentRolloutBuffer
+from sb3_recurrent.algorithms.base import RecurrentOnPolicyAlgorithm, shared_arguments
+from sb3_recurrent.rollouts.buffer import RecurrentRolloutBuffer
 
 SelfA2C = TypeVar("SelfA2C", bound="RecurrentA2C")
 
@@ -54,33 +54,7 @@ class RecurrentA2C(RecurrentOnPolicyAlgorithm):
         self.rms_prop_eps = rms_prop_eps
         self.use_rms_prop = use_rms_prop
         self.normalize_advantage = normalize_advantage
-        super().__init__(
-            policy,
-            env,
-            learning_rate=learning_rate,
-            n_steps=n_steps,
-            gamma=gamma,
-            gae_lambda=gae_lambda,
-            ent_coef=ent_coef,
-            vf_coef=vf_coef,
-            max_grad_norm=max_grad_norm,
-            use_sde=use_sde,
-            sde_sample_freq=sde_sample_freq,
-            rollout_buffer_class=rollout_buffer_class,
-            rollout_buffer_kwargs=rollout_buffer_kwargs,
-            stats_window_size=stats_window_size,
-            tensorboard_log=tensorboard_log,
-            policy_kwargs=policy_kwargs,
-            verbose=verbose,
-            seed=seed,
-            device=device,
-            _init_setup_model=_init_setup_model,
-            sequence_length=sequence_length,
-            refresh_states=refresh_states,
-            normalize_value=normalize_value,
-            critic_learning_rate=critic_learning_rate,
-            action_std=action_std,
-        )
+        super().__init__(**shared_arguments(locals()))
 
     def update(self) -> None:
         (batch,) = self._minibatches(batch_size=None)

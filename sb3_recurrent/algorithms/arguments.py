@@ -9,11 +9,11 @@ from typing import Any
 from stable_baselines3.common.utils import LinearSchedule
 
 from sb3_recurrent.checks import count, flag, fraction, number, positive
-from sb3_recurrent.rollouts import RecurrentRolloutBuffer
+from sb3_recurrent.rollouts.buffer import RecurrentRolloutBuffer
 
 Check = Callable[[str, Any], Any]
 
-non_negative: Check = partial(number, low=0)
+_non_negative: Check = partial(number, low=0)
 
 
 def _optional(check: Check) -> Check:
@@ -55,25 +55,25 @@ def _buffer_class(name: str, value: Any) -> type[RecurrentRolloutBuffer] | None:
 
 
 _CHECKS: dict[str, Check] = {
-    "learning_rate": _schedule(non_negative),
-    "critic_learning_rate": _optional(_schedule(non_negative)),
+    "learning_rate": _schedule(_non_negative),
+    "critic_learning_rate": _optional(_schedule(_non_negative)),
     "n_steps": count,
     "batch_size": _optional(count),
     "n_epochs": count,
     "sequence_length": _optional(count),
     "gamma": fraction,
     "gae_lambda": fraction,
-    "clip_range": _schedule(non_negative),
+    "clip_range": _schedule(_non_negative),
     "clip_range_vf": _optional(_schedule(positive)),
     "ent_coef": _schedule(number),
     "action_std": _optional(_schedule(positive)),
-    "vf_coef": non_negative,
+    "vf_coef": _non_negative,
     "max_grad_norm": _limit,
     "target_kl": _optional(_limit),
     "rms_prop_eps": positive,
     "use_rms_prop": flag,
     "cg_max_steps": count,
-    "cg_damping": non_negative,
+    "cg_damping": _non_negative,
     "line_search_shrinking_factor": lambda name, value: fraction(name, positive(name, value)),
     "line_search_max_iter": count,
     "n_critic_updates": count,
@@ -90,6 +90,11 @@ _CHECKS: dict[str, Check] = {
     "rollout_buffer_class": _buffer_class,
     "rollout_buffer_kwargs": _instance(dict, "a dict"),
 }
+
+
+def verbosity(value: Any) -> int:
+    """It is needed before the other arguments are checked. `True` and -1 pass, as in SB3."""
+    return value if isinstance(value, int) else count("verbose", value, low=0)
 
 
 def check_arguments(model: Any) -> None:

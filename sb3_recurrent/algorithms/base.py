@@ -1,23 +1,31 @@
 """What the recurrent on-policy algorithms share."""
 
+import inspect
 import math
 import warnings
 from typing import Any, ClassVar, TypeVar, cast
 
 import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
 from stable_baselines3.common.utils import check_for_correct_spaces, explained_variance
 from stable_baselines3.common.vec_env import unwrap_vec_normalize
 
-from sb3_recurrent.algorithms.arguments import check_arguments
+from sb3_recurrent.algorithms.arguments import check_arguments, verbosity
 from sb3_recurrent.algorithms.callback_checks import check_callbacks
 from sb3_recurrent.algorithms.cloning import CloningAlgorithm
 from sb3_recurrent.algorithms.collection import NO_RESET_WHILE_LEARNING
-from sb3_recurrent.algorithms.environments import check_step, drain_replies, make_env, statistics_protected, wrap_env
+from sb3_recurrent.algorithms.environments import (
+    check_step,
+    drain_replies,
+    make_env,
+    refuse_other_count,
+    statistics_protected,
+    wrap_env,
+)
 from sb3_recurrent.algorithms.optimizing import prepare_optimizer
-from sb3_recurrent.algorithms.persistence import refuse_other_count
 from sb3_recurrent.algorithms.team import teamwork
 from sb3_recurrent.checks import count
 from sb3_recurrent.connection import connection
@@ -26,7 +34,7 @@ from sb3_recurrent.policies import RecurrentActorCriticPolicy
 from sb3_recurrent.policies.actions import ActionAdapter
 from sb3_recurrent.policies.observations import ObservationAdapter, flat_space
 from sb3_recurrent.policies.selection import POLICY_NAMES, refuse_ignored_changes, resolve_policy_class
-from sb3_recurrent.rollouts import RecurrentRolloutBuffer
+from sb3_recurrent.rollouts.buffer import RecurrentRolloutBuffer
 
 SelfAlgorithm = TypeVar("SelfAlgorithm", bound="RecurrentOnPolicyAlgorithm")
 
@@ -65,7 +73,7 @@ class RecurrentOnPolicyAlgorithm(CloningAlgorithm):
             raise ValueError(
                 f"`env` is needed to build a model. To use a saved one without it, call `{type(self).__name__}.load(path)`."
             )
-        verbose = verbose if isinstance(verbose, int) else count("verbose", verbose, low=0)
+        verbose = verbosity(verbose)
         env = None if env is None else make_env(env, verbose)
         if env is not None:
             # The adapters explain the spaces that SB3 would only trip over.
@@ -108,7 +116,7 @@ class RecurrentOnPolicyAlgorithm(CloningAlgorithm):
         """One `update`, with what every algorithm does around it."""
         buffer, policy = self.rollout_buffer, self.policy
         if not np.isfinite(buffer.returns).all():
-            raise self._non_finite_error(loss=0.0)
+            raise self._non_finite_error()
         buffer._forget_tensors()
         self._update_learning_rate(policy.optimizer)
         if policy.value_scale is not None:
@@ -181,12 +189,7 @@ class RecurrentOnPolicyAlgorithm(CloningAlgorithm):
         refuse_ignored_changes(self.policy)
         if self.use_sde:
             self.policy.reset_noise()  # On the policy's device.
-        if self.action_std is not None and (self.use_sde or not hasattr(policy, "log_std")):
-            raise ValueError("`action_std` is the deviation of continuous actions without gSDE. Leave it out for this model.")
-        if callable(self.action_std) and self.action_std(0.0) <= 0:
-            raise ValueError(
-                "`action_std` must stay above 0 to the end. Give it a floor, as in `LinearSchedule(0.5, 0.05, 1.0)`."
-            )
+        self._check_action_std()
         prepare_optimizer(self.policy.optimizer, [] if self.critic_learning_rate is None else self.policy.critic_parameters())
         self.rollout_buffer = self._new_buffer(self.n_envs)
         self._last_lstm_states = self.policy.initial_states(self.n_envs)
@@ -198,6 +201,14 @@ class RecurrentOnPolicyAlgorithm(CloningAlgorithm):
 
     def _check_arguments(self) -> None:
         check_arguments(self)
+
+    def _check_action_std(self) -> None:
+        if self.action_std is not None and (self.use_sde or not hasattr(self.policy, "log_std")):
+            raise ValueError("`action_std` is the deviation of continuous actions without gSDE. Leave it out for this model.")
+        if callable(self.action_std) and self.action_std(0.0) <= 0:
+            raise ValueError(
+                "`action_std` must stay above 0 to the end. Give it a floor, as in `LinearSchedule(0.5, 0.05, 1.0)`."
+            )
 
     def _policy_options(self) -> dict[str, Any]:
         return self.policy_kwargs | ({"normalize_value": True} if self.normalize_value else {})
@@ -258,9 +269,9 @@ class RecurrentOnPolicyAlgorithm(CloningAlgorithm):
     def _follow_changed_arguments(self) -> None:
         """Users assign to `model.learning_rate`, `model.n_steps` or `model.policy` between calls of `learn`."""
         self._check_arguments()
-        if hasattr(self.policy, "_orig_mod"):
+        if self.policy is not self._uncompiled_policy:
             warnings.warn("`torch.compile` covers `forward`, which training does not call. It is left out.", stacklevel=6)
-            self.policy = cast(RecurrentActorCriticPolicy, self.policy._orig_mod)
+            self.policy = self._uncompiled_policy
         refuse_ignored_changes(self.policy)
         if self.learning_rate != self._learning_rate_in_use:
             self._setup_lr_schedule()
@@ -269,3 +280,9 @@ class RecurrentOnPolicyAlgorithm(CloningAlgorithm):
         if self.rollout_buffer.buffer_size != self.n_steps:
             self.rollout_buffer = self._new_buffer(self.n_envs)
         self.rollout_buffer.gamma, self.rollout_buffer.gae_lambda = self.gamma, self.gae_lambda
+
+
+def shared_arguments(given: dict[str, Any]) -> dict[str, Any]:
+    """Those of an algorithm's arguments that the base class takes, itself or on behalf of SB3's."""
+    names = {name for base in (RecurrentOnPolicyAlgorithm, OnPolicyAlgorithm) for name in inspect.signature(base).parameters}
+    return {name: value for name, value in given.items() if name in names}

@@ -5,14 +5,13 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from sb3_recurrent.algorithms.demonstration_batches import demonstration_batches
 from sb3_recurrent.algorithms.demonstrations import Demonstration, normalize, read_episodes
 from sb3_recurrent.algorithms.optimizing import frozen, prepare_optimizer
-from sb3_recurrent.algorithms.updating import UpdatingAlgorithm
+from sb3_recurrent.algorithms.persistence import SavableAlgorithm
 from sb3_recurrent.batches import SequenceBatch
 from sb3_recurrent.checks import count, fraction, number, positive
 
@@ -27,7 +26,7 @@ class CloningLosses(NamedTuple):
     """Empty if no episode was held out."""
 
 
-class CloningAlgorithm(UpdatingAlgorithm):
+class CloningAlgorithm(SavableAlgorithm):
     _critic_warmup = 0
     """How many more rollouts train the critic alone."""
 
@@ -114,15 +113,9 @@ class CloningAlgorithm(UpdatingAlgorithm):
 
     def _warm_up_critic(self) -> None:
         """Stands in for `update`. An untrained critic's advantages are noise, and its errors would wreck shared layers."""
-        losses = []
         with frozen(set(self.policy.parameters()) - set(self.policy.critic_parameters())):
-            for _ in range(_WARMUP_EPOCHS):
-                for batch in self._minibatches(_WARMUP_BATCH_SIZE):
-                    loss = self._value_loss(self.policy.replay_critic(batch), batch.returns)
-                    self._optimize(loss)
-                    losses.append(loss.item())
+            self._fit_critic(batch for _ in range(_WARMUP_EPOCHS) for batch in self._minibatches(_WARMUP_BATCH_SIZE))
         self._critic_warmup -= 1
-        self.logger.record("train/value_loss", np.mean(losses))
 
 
 @torch.no_grad()

@@ -16,7 +16,7 @@ from sb3_recurrent.memory.base import select_states
 from sb3_recurrent.policies import RecurrentActorCriticPolicy
 from sb3_recurrent.policies.compiled_act import fastest_act
 from sb3_recurrent.policies.masks import check_masks, offers_masks, read_masks
-from sb3_recurrent.rollouts import RecurrentRolloutBuffer
+from sb3_recurrent.rollouts.buffer import RecurrentRolloutBuffer
 
 NO_RESET_WHILE_LEARNING = (
     "`set_env` cannot reset the environment during `learn`. Stop `learn` with the callback, call `set_env`, and go on with "
@@ -117,11 +117,9 @@ class CollectingAlgorithm(OnPolicyAlgorithm):
         ]
         if not cut_short:
             return rewards
-        finals = [infos[env]["terminal_observation"] for env in cut_short]
         adapter = self.policy.observation_adapter
-        obs = (
-            {key: np.stack([final[key] for final in finals]) for key in adapter.parts} if adapter.is_dict else np.stack(finals)
-        )
+        finals = [adapter.to_parts(infos[env]["terminal_observation"]) for env in cut_short]
+        obs = adapter.from_parts({key: np.stack([final[key] for final in finals]) for key in adapter.parts})
         if fault := adapter.find_fault(obs):
             raise EnvironmentFault(int(cut_short[fault[0]]), self.num_timesteps, f"the episode's last {fault[1]}")
         values = self.policy.step_critic(obs_as_tensor(obs, self.device), select_states(states.vf, np.array(cut_short)))

@@ -12,6 +12,7 @@ from sb3_recurrent.batches import RNNStates, SequenceBatch
 from sb3_recurrent.memory import State
 from sb3_recurrent.memory.base import join_states
 from sb3_recurrent.policies import RecurrentActorCriticPolicy
+from sb3_recurrent.policies.modes import evaluation_mode
 
 
 def demonstration_batches(
@@ -54,7 +55,7 @@ def _batch(policy: RecurrentActorCriticPolicy, pieces: list[Demonstration], stat
 
     observations = {key: joined([piece.observations[key] for piece in pieces]) for key in pieces[0].observations}
     fields = {
-        "observations": observations if policy.observation_adapter.is_dict else observations[""],
+        "observations": policy.observation_adapter.from_parts(observations),
         "actions": joined([piece.actions for piece in pieces]),
     }
     if pieces[0].masks is not None:
@@ -65,8 +66,5 @@ def _batch(policy: RecurrentActorCriticPolicy, pieces: list[Demonstration], stat
 
 @torch.no_grad()
 def _final_state(policy: RecurrentActorCriticPolicy, batch: SequenceBatch) -> State:
-    was_training = policy.training
-    policy.set_training_mode(False)  # As when acting: no dropout, and no second count in BatchNorm.
-    _, state = policy.actor_memory.unroll(policy._actor_features(batch.observations), batch.states.pi, batch.lengths)
-    policy.set_training_mode(was_training)
-    return state
+    with evaluation_mode(policy):
+        return policy.actor_memory.unroll(policy._actor_features(batch.observations), batch.states.pi, batch.lengths)[1]

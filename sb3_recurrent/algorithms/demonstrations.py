@@ -14,7 +14,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from sb3_recurrent.envs.nested import flatten, leaves, unknown_paths
 from sb3_recurrent.policies import RecurrentActorCriticPolicy
 from sb3_recurrent.policies.actions import ActionAdapter
-from sb3_recurrent.policies.masks import check_masks
+from sb3_recurrent.policies.masks import are_legal, check_masks
 
 _FIELDS = ("observations", "actions", "action_masks")
 _FORMS = "a pair `(observations, actions)`, a dict with those keys, or an object with those attributes, as Minari's are"
@@ -42,10 +42,9 @@ def read_episodes(episodes: Iterable[Any], policy: RecurrentActorCriticPolicy) -
             raise (TypeError if isinstance(error, TypeError) else ValueError)(f"Episode {index}: {error}") from None
     if not read:
         raise ValueError("`episodes` is empty. If it is a generator, it may have been used up.")
-    if any(episode.masks is not None for episode in read):
-        n_options = sum(policy.action_adapter.choices)
-        read = [e._replace(masks=np.ones((len(e.actions), n_options), bool)) if e.masks is None else e for e in read]
-    return read
+    if all(episode.masks is None for episode in read):
+        return read
+    return [_unrestricted(episode, policy.action_adapter) if episode.masks is None else episode for episode in read]
 
 
 def normalize(episodes: list[Demonstration], normalizer: VecNormalize) -> None:
@@ -75,14 +74,18 @@ def normalize(episodes: list[Demonstration], normalizer: VecNormalize) -> None:
 def _read_episode(episode: Any, policy: RecurrentActorCriticPolicy) -> Demonstration:
     given_observations, given_actions, given_masks = _fields(episode)
     adapter = policy.observation_adapter
-    parts = {key: part.space for key, part in adapter.parts.items() if key not in policy._options.critic_only_keys}
+    parts = adapter.part_spaces(without=policy.critic_only_keys)
     observations = _arrays("observations", given_observations, adapter.user_space, parts)
     actions = _read_actions(given_actions, policy.action_adapter)
     observations = {key: _one_for_each(_label("observations", key), part, len(actions)) for key, part in observations.items()}
-    if fault := adapter.find_fault(observations if adapter.is_dict else observations[""]):
+    if fault := adapter.find_fault(adapter.from_parts(observations)):
         raise ValueError(f"At step {fault[0]}, {fault[1]}.")
     masks = None if given_masks is None else _read_masks(given_masks, actions, policy.action_adapter)
     return Demonstration(observations, actions, masks)
+
+
+def _unrestricted(episode: Demonstration, adapter: ActionAdapter) -> Demonstration:
+    return episode._replace(masks=np.ones((len(episode.actions), sum(adapter.choices)), bool))
 
 
 def _fields(episode: Any) -> list[Any]:
@@ -110,12 +113,7 @@ def _read_actions(given: Any, adapter: ActionAdapter) -> np.ndarray:
 
 
 def _valid_actions(label: str, values: np.ndarray, space: Any) -> np.ndarray:
-    if isinstance(space, spaces.Box):
-        is_valid = np.isfinite(values)
-    else:
-        start, size = (0, 2) if isinstance(space, spaces.MultiBinary) else (space.start, getattr(space, "nvec", None))
-        counted = values.astype(np.float64) - start
-        is_valid = (counted >= 0) & (counted < (space.n if size is None else size)) & (counted == np.floor(counted))
+    is_valid = np.isfinite(values) if isinstance(space, spaces.Box) else _is_option(values, space)
     if not is_valid.all():
         step = np.argwhere(~is_valid)[0, 0]
         raise ValueError(f"At step {step}, {label} is {values[step]}, which {space} does not allow.")
@@ -125,6 +123,14 @@ def _valid_actions(label: str, values: np.ndarray, space: Any) -> np.ndarray:
     if not np.allclose(clipped, values, rtol=1e-3):
         warnings.warn(f"Some of the episodes' {label} lie outside {space}, and are clipped to it.", stacklevel=2)
     return clipped.astype(np.float32)
+
+
+def _is_option(values: np.ndarray, space: Any) -> np.ndarray:
+    if isinstance(space, spaces.MultiBinary):
+        return (values == 0) | (values == 1)
+    n_options = space.n if isinstance(space, spaces.Discrete) else space.nvec
+    counted = values.astype(np.float64) - space.start
+    return (counted >= 0) & (counted < n_options) & (counted == np.floor(counted))
 
 
 def _read_masks(given: Any, actions: np.ndarray, adapter: ActionAdapter) -> np.ndarray:
@@ -139,7 +145,7 @@ def _read_masks(given: Any, actions: np.ndarray, adapter: ActionAdapter) -> np.n
         }
         given = [{key: part[step] for key, part in parts.items()} for step in range(n_steps)]
     masks = check_masks(adapter, _one_for_each("`action_masks`", given, n_steps), n_steps, row_name="step")
-    if not (is_legal := adapter.is_legal(actions, masks)).all():
+    if not (is_legal := are_legal(adapter, actions, masks)).all():
         raise ValueError(
             f"The action at step {is_legal.argmin()} is one that its mask forbids. Record each mask before the step is taken."
         )
@@ -186,7 +192,8 @@ def _array(label: str, given: Any, space: Any) -> np.ndarray:
     if values.dtype.kind not in "biuf":
         raise TypeError(f"{label} must be numbers, for {space}; got an array of {values.dtype}.")
     if values.ndim == 4 and is_image_space(space) and values.shape[1:] != space.shape:
-        values = channels_first if (channels_first := values.transpose(0, 3, 1, 2)).shape[1:] == space.shape else values
+        channels_first = values.transpose(0, 3, 1, 2)
+        values = channels_first if channels_first.shape[1:] == space.shape else values
     if values.ndim in (1, 2) and values.size == len(values) and math.prod(space.shape) == 1:
         values = values.reshape(len(values), *space.shape)
     if values.shape[1:] != space.shape or values.ndim == 0 or len(values) == 0:

@@ -103,3 +103,11 @@ def drain_replies(env: VecEnv) -> None:
             while remote.recv() is not True:
                 pass
         inner.waiting = False
+
+
+def refuse_other_count(n_envs: int, n_envs_before: int) -> None:
+    if n_envs != n_envs_before:
+        raise ValueError(
+            f"`force_reset=False` goes on with the {n_envs_before} environment(s) that the model had, but got {n_envs}. "
+            "Use `force_reset=True`."
+        )

@@ -35,7 +35,7 @@ def clear_gradients(optimizer: Optimizer) -> None:
             parameter.grad = None
 
 
-def gradients_of(optimizer: Optimizer) -> list[Tensor]:
+def _gradients_of(optimizer: Optimizer) -> list[Tensor]:
     return [parameter.grad for group in optimizer.param_groups for parameter in group["params"] if parameter.grad is not None]
 
 
@@ -55,13 +55,14 @@ class PendingStep:
 
     def norm(self) -> Tensor | float:
         if self.tables is None:
-            return nn.utils.get_total_norm(gradients_of(self.optimizer))
+            return nn.utils.get_total_norm(_gradients_of(self.optimizer))
         return sum(load_compiled("adam").gradient_norm(table) ** 2 for table in self.tables) ** 0.5
 
     def take(self, gradient_scale: float) -> None:
         if self.tables is None:
-            for gradient in gradients_of(self.optimizer) if gradient_scale != 1 else ():
-                gradient.mul_(gradient_scale)
+            if gradient_scale != 1:
+                for gradient in _gradients_of(self.optimizer):
+                    gradient.mul_(gradient_scale)
             self.optimizer.step()
             return
         for group, table in zip(self.optimizer.param_groups, self.tables, strict=True):

@@ -1,40 +1,38 @@
 """Between a model and a checkpoint's contents. The file itself is the business of `checkpoints`."""
 
-import inspect
 import math
 import warnings
-from abc import abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable
-from difflib import get_close_matches
 from typing import Any, TypeVar
 
 import torch
-from gymnasium import spaces
 from stable_baselines3.common.save_util import recursive_getattr, recursive_setattr
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.utils import check_for_correct_spaces, get_system_info, set_random_seed
 
-from sb3_recurrent.algorithms.collection import CollectingAlgorithm
-from sb3_recurrent.algorithms.environments import wrap_env
+from sb3_recurrent.algorithms.environments import refuse_other_count, wrap_env
+from sb3_recurrent.algorithms.load_arguments import (
+    OF_THIS_PROCESS,
+    merged_attributes,
+    refuse_misspelt_options,
+    refuse_shadowing,
+)
+from sb3_recurrent.algorithms.updating import UpdatingAlgorithm
 from sb3_recurrent.batches import RNNStates
-from sb3_recurrent.checkpoints import Checkpoint, File, read_checkpoint, read_parameters, write_checkpoint
-from sb3_recurrent.checkpoints.attributes import how_to_supply
-from sb3_recurrent.checkpoints.optimizer_state import load_by_name, with_names
+from sb3_recurrent.checkpoints.archive import Checkpoint, read_checkpoint, read_parameters, write_checkpoint
+from sb3_recurrent.checkpoints.optimizer_state import matched_by_name, with_names
 from sb3_recurrent.checkpoints.weights import fitting_weights
 from sb3_recurrent.checks import count, flag, known_names
 from sb3_recurrent.connection import connection
+from sb3_recurrent.files import File
+from sb3_recurrent.policies import RecurrentActorCriticPolicy
 from sb3_recurrent.policies.observations import flat_space
 
 SelfAlgorithm = TypeVar("SelfAlgorithm", bound="SavableAlgorithm")
 
-_ESSENTIALS = {"policy_class": object, "observation_space": spaces.Space, "action_space": spaces.Space, "n_envs": object}
-# What belongs to the running process. An `env` given as text, for one, would import a module of the file's choosing.
-_OF_THIS_PROCESS = ("_ahead", "_rng", "_team")
-_NOT_FROM_STRANGERS = ("env", "policy", "rollout_buffer", "_vec_normalize_env", "_logger", "_custom_logger", *_OF_THIS_PROCESS)
 
-
-class SavableAlgorithm(CollectingAlgorithm):
+class SavableAlgorithm(UpdatingAlgorithm):
     def save(self, path: File, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None) -> None:
         """Save everything that training needs to go on exactly. If saving fails, a file that was at `path` is untouched.
 
@@ -81,7 +79,7 @@ class SavableAlgorithm(CollectingAlgorithm):
         force_reset, allow_code = flag("force_reset", force_reset), flag("allow_code", allow_code)
         if not isinstance(custom_objects, dict | None):
             raise TypeError(f"`custom_objects` must be a dict of values by attribute, got {custom_objects!r}.")
-        cls._refuse_misspelt_options(kwargs)
+        refuse_misspelt_options(cls, kwargs)
         if print_system_info:
             print("== CURRENT SYSTEM INFO ==")
             get_system_info()
@@ -92,8 +90,8 @@ class SavableAlgorithm(CollectingAlgorithm):
             path, cls._algorithm_name(), given, allow_code=allow_code, print_system_info=print_system_info
         )
         if not allow_code:
-            cls._refuse_shadowing(checkpoint.data.keys() - given.keys())
-        data = cls._changed(checkpoint.data, given, kwargs)
+            refuse_shadowing(cls, checkpoint.data.keys() - given.keys())
+        data = merged_attributes(cls, checkpoint.data, given, kwargs)
         memory, random_state = data.pop("_live_memory", None), data.pop("_random_state", None)
         requires_masks, saved_env = data.pop("_requires_masks", False), data.pop("env", None)
         if env is not None:
@@ -119,7 +117,7 @@ class SavableAlgorithm(CollectingAlgorithm):
 
     def get_parameters(self) -> dict[str, dict]:
         parameters = super().get_parameters()
-        parameters["policy.optimizer"] = with_names(self.policy.optimizer, getattr(self.policy, "_orig_mod", self.policy))
+        parameters["policy.optimizer"] = with_names(self.policy.optimizer, self._uncompiled_policy)
         return parameters
 
     def set_parameters(self, load_path_or_dict: Any, exact_match: bool = True, device: torch.device | str = "auto") -> None:
@@ -133,25 +131,29 @@ class SavableAlgorithm(CollectingAlgorithm):
                 f"{type(self).__name__} has the state dicts {sorted(expected)}, but got {sorted(params)}. Use the class that "
                 "saved them; or, to take only some, `set_parameters(..., exact_match=False)`."
             )
+        policy, weights = self._uncompiled_policy, {}
         if "policy" in params:
-            params["policy"] = fitting_weights(params["policy"], self.policy, exact_match)
+            weights = fitting_weights(params["policy"], policy, exact_match)
+            prefix = "" if policy is self.policy else "_orig_mod."
+            params["policy"] = {prefix + name: weight for name, weight in weights.items()}
         if "policy.optimizer" in params:
-            order = list(params.get("policy", ()))
-            params["policy.optimizer"] = load_by_name(params["policy.optimizer"], self.policy.optimizer, self.policy, order)
+            params["policy.optimizer"] = matched_by_name(params["policy.optimizer"], policy.optimizer, policy, list(weights))
         super().set_parameters(params, exact_match, device)
         self.policy.requires_masks |= self._env_has_masks()  # Weights do not say whether they were trained with masks.
 
-    @abstractmethod
-    def _apply_action_std(self) -> None:
-        """Put the `action_std` argument, if there is one, into the policy."""
+    @property
+    def _uncompiled_policy(self) -> RecurrentActorCriticPolicy:
+        """`torch.compile` wraps a policy in a module that gives its weights other names."""
+        return getattr(self.policy, "_orig_mod", self.policy)
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_last_lstm_states", "_learning_rate_in_use", *_OF_THIS_PROCESS]
+        return [*super()._excluded_save_params(), "_last_lstm_states", "_learning_rate_in_use", *OF_THIS_PROCESS]
 
     def _set_up_loaded(self, keep_env_seed: bool) -> None:
         """A run that goes on must not have its environment seeded again, which would replay episodes at the next reset."""
         if not keep_env_seed or self.seed is None:
-            return self._setup_model()
+            self._setup_model()
+            return
         seed, self.seed = count("seed", self.seed, low=0), None
         set_random_seed(seed, using_cuda=self.device.type == "cuda")
         self._setup_model()
@@ -187,9 +189,9 @@ class SavableAlgorithm(CollectingAlgorithm):
             )
 
     def _fits_environments(self, obs: Any) -> bool:
-        space = flat_space(self.observation_space)
-        parts, arrays = (space.spaces, obs) if isinstance(space, spaces.Dict) else ({"": space}, {"": obs})
-        sizes = {key: self.n_envs * math.prod(part.shape or ()) for key, part in parts.items()}
+        adapter = self.policy.observation_adapter
+        arrays = adapter.to_parts(obs)
+        sizes = {key: self.n_envs * math.prod(part.shape) for key, part in adapter.parts.items()}
         return isinstance(arrays, dict) and sizes == {key: getattr(array, "size", None) for key, array in arrays.items()}
 
     def _restore_episode_log(self) -> None:
@@ -207,64 +209,6 @@ class SavableAlgorithm(CollectingAlgorithm):
     def _algorithm_name(cls) -> str:
         """The nearest of our own classes, so that a user's subclass and its parent open each other's files."""
         return next(parent.__name__ for parent in cls.__mro__ if parent.__module__.startswith(f"{__package__}."))
-
-    @classmethod
-    def _refuse_misspelt_options(cls, changes: dict[str, Any]) -> None:
-        """Before the file is read, since `alow_code=False` must not end in an error only after its code has run."""
-        options = list(inspect.signature(cls.load).parameters)
-        for name in changes:
-            if get_close_matches(name, options, cutoff=0.8) and name not in cls._argument_names():
-                known_names("argument of `load`", [name], options)
-
-    @classmethod
-    def _refuse_shadowing(cls, names: Iterable[str]) -> None:
-        for name in names:
-            on_class = inspect.getattr_static(cls, name, None)
-            if name in _NOT_FROM_STRANGERS or name.startswith("__") or callable(on_class) or hasattr(on_class, "__get__"):
-                raise ValueError(
-                    f"The file would replace the model's own `{name}`, which `allow_code=False` forbids. Use a plain `load` "
-                    f"if you trust the file, or {how_to_supply([name])}"
-                )
-
-    @classmethod
-    def _argument_names(cls) -> set[str]:
-        subclasses = [vars(parent) for parent in cls.__mro__ if issubclass(parent, SavableAlgorithm)]
-        constructors = [members["__init__"] for members in subclasses if "__init__" in members]
-        parameters = [parameter for init in constructors for parameter in inspect.signature(init).parameters.values()]
-        named = {it.name for it in parameters if it.kind not in (it.VAR_POSITIONAL, it.VAR_KEYWORD)}
-        return named - {"self", "policy", "env", "device", "_init_setup_model"} | {"stats_window_size"}
-
-    @classmethod
-    def _changed(cls, saved: dict[str, Any], given: dict[str, Any], keywords: dict[str, Any]) -> dict[str, Any]:
-        """The attributes of the model to be. As in SB3, `custom_objects` may hold names that mean nothing to it."""
-        known = cls._argument_names() | saved.keys() | _ESSENTIALS.keys()
-        known_names("argument of `load`", keywords, known)
-        if (keywords.get("policy_kwargs", saved.get("policy_kwargs")) or {}) != (saved.get("policy_kwargs") or {}):
-            raise ValueError(
-                f"`policy_kwargs={keywords['policy_kwargs']}` differs from the saved {saved.get('policy_kwargs')}. Leave it "
-                "out; or, if the weights still fit, pass it as `custom_objects=dict(policy_kwargs=...)`."
-            )
-        data = saved | {name: given[name] for name in (known & given.keys()) - saved.keys()}
-        if "stats_window_size" in data:
-            data["_stats_window_size"] = data.pop("stats_window_size")
-        data.pop("device", None)
-        for name, kind in _ESSENTIALS.items():
-            if name not in data or not isinstance(data[name], kind):
-                raise ValueError(f"The file has no usable `{name}`. Use another copy of it, or {how_to_supply([name])}")
-        verbose = data.get("verbose", 0)
-        return data | {
-            "verbose": verbose if isinstance(verbose, int) else count("verbose", verbose, low=0),
-            "n_envs": count("n_envs", data["n_envs"]),
-            "num_timesteps": count("num_timesteps", data.get("num_timesteps", 0), low=0),
-        }
-
-
-def refuse_other_count(n_envs: int, n_envs_before: int) -> None:
-    if n_envs != n_envs_before:
-        raise ValueError(
-            f"`force_reset=False` goes on with the {n_envs_before} environment(s) that the model had, but got {n_envs}. "
-            "Use `force_reset=True`."
-        )
 
 
 def _names(names: Iterable[str] | None) -> set[str]:

@@ -9,9 +9,9 @@ from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedul
 from stable_baselines3.common.utils import FloatSchedule
 from torch import Tensor
 
-from sb3_recurrent.algorithms.base import RecurrentOnPolicyAlgorithm
+from sb3_recurrent.algorithms.base import RecurrentOnPolicyAlgorithm, shared_arguments
 from sb3_recurrent.batches import SequenceBatch
-from sb3_recurrent.rollouts import RecurrentRolloutBuffer
+from sb3_recurrent.rollouts.buffer import RecurrentRolloutBuffer
 
 SelfPPO = TypeVar("SelfPPO", bound="RecurrentPPO")
 
@@ -88,33 +88,7 @@ class RecurrentPPO(RecurrentOnPolicyAlgorithm):
         self.clip_range_vf = clip_range_vf
         self.normalize_advantage = normalize_advantage
         self.target_kl = target_kl
-        super().__init__(
-            policy,
-            env,
-            learning_rate=learning_rate,
-            n_steps=n_steps,
-            gamma=gamma,
-            gae_lambda=gae_lambda,
-            ent_coef=ent_coef,
-            vf_coef=vf_coef,
-            max_grad_norm=max_grad_norm,
-            use_sde=use_sde,
-            sde_sample_freq=sde_sample_freq,
-            stats_window_size=stats_window_size,
-            tensorboard_log=tensorboard_log,
-            policy_kwargs=policy_kwargs,
-            verbose=verbose,
-            seed=seed,
-            device=device,
-            _init_setup_model=_init_setup_model,
-            sequence_length=sequence_length,
-            refresh_states=refresh_states,
-            normalize_value=normalize_value,
-            critic_learning_rate=critic_learning_rate,
-            action_std=action_std,
-            rollout_buffer_class=rollout_buffer_class,
-            rollout_buffer_kwargs=rollout_buffer_kwargs,
-        )
+        super().__init__(**shared_arguments(locals()))
 
     def update(self) -> None:
         clip_range, ent_coef = self._scheduled("clip_range", low=0), self._scheduled("ent_coef")

@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 from sb3_contrib.common.utils import conjugate_gradient_solver
 from stable_baselines3.common.policies import BasePolicy
@@ -13,13 +12,14 @@ from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedul
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from sb3_recurrent.algorithms.base import RecurrentOnPolicyAlgorithm
+from sb3_recurrent.algorithms.base import RecurrentOnPolicyAlgorithm, shared_arguments
 from sb3_recurrent.algorithms.optimizing import frozen
 from sb3_recurrent.batches import SequenceBatch
 from sb3_recurrent.checks import positive
 from sb3_recurrent.policies import RecurrentActorCriticPolicy
 from sb3_recurrent.policies.distributions import ActionDistribution
-from sb3_recurrent.rollouts import RecurrentRolloutBuffer
+from sb3_recurrent.policies.network import overrides
+from sb3_recurrent.rollouts.buffer import RecurrentRolloutBuffer
 
 SelfTRPO = TypeVar("SelfTRPO", bound="RecurrentTRPO")
 _SMALLEST_GRADIENT = 1e-2
@@ -88,33 +88,7 @@ class RecurrentTRPO(RecurrentOnPolicyAlgorithm):
         self.normalize_advantage = normalize_advantage
         self.target_kl = target_kl
         self.sub_sampling_factor = sub_sampling_factor
-        super().__init__(
-            policy,
-            env,
-            learning_rate=learning_rate,
-            n_steps=n_steps,
-            gamma=gamma,
-            gae_lambda=gae_lambda,
-            ent_coef=0.0,
-            vf_coef=0.0,
-            max_grad_norm=math.inf,
-            use_sde=use_sde,
-            sde_sample_freq=sde_sample_freq,
-            rollout_buffer_class=rollout_buffer_class,
-            rollout_buffer_kwargs=rollout_buffer_kwargs,
-            stats_window_size=stats_window_size,
-            tensorboard_log=tensorboard_log,
-            policy_kwargs=policy_kwargs,
-            verbose=verbose,
-            seed=seed,
-            device=device,
-            _init_setup_model=_init_setup_model,
-            sequence_length=sequence_length,
-            refresh_states=refresh_states,
-            normalize_value=normalize_value,
-            critic_learning_rate=critic_learning_rate,
-            action_std=action_std,
-        )
+        super().__init__(**shared_arguments(locals()), ent_coef=0.0, vf_coef=0.0, max_grad_norm=math.inf)
 
     def update(self) -> None:
         critic = set(self.policy.critic_parameters())
@@ -124,7 +98,8 @@ class RecurrentTRPO(RecurrentOnPolicyAlgorithm):
             module.train(module is not self.policy.pi_features_extractor and critic.issuperset(module.parameters()))
         self._update_actor(actor)
         with frozen(actor):
-            self._update_critic()
+            epochs = range(self.n_critic_updates)
+            self._fit_critic(batch for epoch in epochs for batch in self._minibatches(self.batch_size, epoch))
         self._n_updates += 1
 
     def _update_actor(self, actor: list[nn.Parameter]) -> None:
@@ -183,15 +158,6 @@ class RecurrentTRPO(RecurrentOnPolicyAlgorithm):
         finally:
             _assign(actor, kept)
 
-    def _update_critic(self) -> None:
-        losses = []
-        for epoch in range(self.n_critic_updates):
-            for batch in self._minibatches(self.batch_size, epoch):
-                loss = self._value_loss(self.policy.replay_critic(batch), batch.returns)
-                self._optimize(loss)
-                losses.append(loss.item())
-        self.logger.record("train/value_loss", np.mean(losses))
-
     def _check_arguments(self) -> None:
         super()._check_arguments()
         positive("target_kl", self.target_kl)  # PPO can do without one.
@@ -205,7 +171,8 @@ class RecurrentTRPO(RecurrentOnPolicyAlgorithm):
                 "With `critic_memory='shared'` the critic's loss would move the actor out of its trust region. "
                 "Use `critic_memory='detached'`, which shares the memory without training it."
             )
-        if _overrides(self.policy, "evaluate_sequences") and not _overrides(self.policy, "replay_actor", "replay_critic"):
+        has_own_half = overrides(self.policy, "replay_actor") or overrides(self.policy, "replay_critic")
+        if overrides(self.policy, "evaluate_sequences") and not has_own_half:
             raise TypeError(
                 f"{type(self.policy).__name__} overrides `evaluate_sequences`, which TRPO does not call. "
                 "Override its halves too: `replay_actor`, `replay_critic` or both."
@@ -222,10 +189,6 @@ class RecurrentTRPO(RecurrentOnPolicyAlgorithm):
     ) -> SelfTRPO:
         """Train for `total_timesteps` steps, rounded up to whole rollouts."""
         return super().learn(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)
-
-
-def _overrides(policy: RecurrentActorCriticPolicy, *methods: str) -> bool:
-    return any(getattr(type(policy), name) is not getattr(RecurrentActorCriticPolicy, name) for name in methods)
 
 
 def _require_derivative(gradient: Tensor) -> None:

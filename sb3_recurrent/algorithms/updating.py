@@ -1,7 +1,7 @@
 """What every update is made of: schedules, minibatches, normalisation and the gradient step."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,13 +11,14 @@ from stable_baselines3.common.type_aliases import Schedule
 from torch import Tensor
 from torch.nn import functional
 
+from sb3_recurrent.algorithms.collection import CollectingAlgorithm
 from sb3_recurrent.algorithms.optimizing import PendingStep, clear_gradients, read_scalars
-from sb3_recurrent.algorithms.persistence import SavableAlgorithm
 from sb3_recurrent.batches import RNNStates, SequenceBatch
 from sb3_recurrent.checks import number, positive
+from sb3_recurrent.policies.modes import evaluation_mode
 
 
-class UpdatingAlgorithm(SavableAlgorithm):
+class UpdatingAlgorithm(CollectingAlgorithm):
     sequence_length: int | None
     refresh_states: bool
     critic_learning_rate: float | Schedule | None
@@ -67,12 +68,8 @@ class UpdatingAlgorithm(SavableAlgorithm):
 
     @torch.no_grad()
     def _final_states(self, batch: SequenceBatch) -> RNNStates:
-        training = [module for module in self.policy.modules() if module.training]
-        self.policy.set_training_mode(False)  # As in collection: no dropout, and no second count in BatchNorm.
-        states = self.policy.final_states(batch)
-        for module in training:
-            module.training = True
-        return states
+        with evaluation_mode(self.policy):
+            return self.policy.final_states(batch)
 
     def _normalized(self, advantages: Tensor) -> Tensor:
         if len(advantages) * self._team.size == 1:
@@ -83,6 +80,15 @@ class UpdatingAlgorithm(SavableAlgorithm):
     def _value_loss(self, values: Tensor, returns: Tensor) -> Tensor:
         loss, scale = functional.mse_loss(values, returns), self.policy.value_scale
         return loss if scale is None else loss / scale.std.square()
+
+    def _fit_critic(self, batches: Iterable[SequenceBatch]) -> None:
+        """A step on the value loss alone for each batch."""
+        losses = []
+        for batch in batches:
+            loss = self._value_loss(self.policy.replay_critic(batch), batch.returns)
+            self._optimize(loss)
+            losses.append(loss.item())
+        self.logger.record("train/value_loss", np.mean(losses))
 
     def _optimize(self, loss: Tensor, brake: Tensor | None = None) -> bool:
         """Take one gradient step, unless `brake` is positive. Returns whether it was taken."""
@@ -99,7 +105,7 @@ class UpdatingAlgorithm(SavableAlgorithm):
         step.take(gradient_scale=min(self.max_grad_norm / (norm + 1e-6), 1.0))
         return True
 
-    def _non_finite_error(self, loss: float) -> ValueError:
+    def _non_finite_error(self, loss: float = 0.0) -> ValueError:
         fields = {name: getattr(self.rollout_buffer, name) for name in ("rewards", "values", "returns")}
         culprits = [f"the rollout's `{name}`" for name, field in fields.items() if not np.isfinite(field).all()]
         if not math.isfinite(loss):

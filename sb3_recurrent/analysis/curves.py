@@ -1,5 +1,6 @@
 """Learning curves from the logs of SB3's `Monitor` and `EvalCallback`."""
 
+import math
 import os
 import warnings
 from collections.abc import Mapping, Sequence
@@ -53,31 +54,23 @@ def plot_learning_curves(
         y_axis: `"reward"`, `"length"` or `"success"`.
         evaluations: Read `EvalCallback`'s `evaluations.npz`, which is not smoothed, instead of the training episodes.
     """
-    window, x_axis, quantity = (
-        count("window", window),
-        choice("x_axis", x_axis, X_AXES),
-        Y_AXES[choice("y_axis", y_axis, Y_AXES)],
-    )
+    window, x_axis = count("window", window), choice("x_axis", x_axis, X_AXES)
+    quantity = Y_AXES[choice("y_axis", y_axis, Y_AXES)]
     if evaluations and x_axis != "steps":
         raise ValueError(f"Evaluations are logged by steps only, so the x axis cannot be {x_axis!r}.")
     _check_nesting(runs)
+
+    def read(folder: Path) -> tuple[np.ndarray, np.ndarray]:
+        return _evaluations(folder, quantity) if evaluations else _episodes(folder, quantity, x_axis, window)
+
     n_columns = min(len(runs), _MOST_COLUMNS)
-    n_rows = -(-len(runs) // n_columns)
+    n_rows = math.ceil(len(runs) / n_columns)
     figure, panels = new_panels(n_rows, n_columns, (1.4 + 5 * n_columns, 3.6 * n_rows))
     labels = list(dict.fromkeys(label for curves in runs.values() for label in curves))
     for panel, (title, curves) in zip(panels, runs.items(), strict=False):
         for label, folders in curves.items():
-            x, y = _on_one_grid(
-                {
-                    folder: _evaluations(folder, quantity) if evaluations else _episodes(folder, quantity, x_axis, window)
-                    for folder in map(Path, folders)
-                }
-            )
-            colour, marker = f"C{labels.index(label)}", "o" if x[0] == x[-1] else None
-            panel.plot(
-                x, y.mean(axis=0), color=colour, marker=marker, label=f"{label} ({len(y)} runs)" if len(y) > 1 else label
-            )
-            panel.fill_between(x, y.min(axis=0), y.max(axis=0), color=colour, alpha=0.2, linewidth=0)
+            seeds = {folder: read(folder) for folder in map(Path, folders)}
+            _draw_curve(panel, *_on_one_grid(seeds), label, colour=f"C{labels.index(label)}")
         y_label = f"{quantity.label} in evaluation" if evaluations else f"{quantity.label}, mean of {window} episodes"
         panel.set(title=title, xlabel=X_AXES[x_axis], ylabel=y_label)
         if x_axis != "time":
@@ -89,14 +82,25 @@ def plot_learning_curves(
     return saved(figure, path)
 
 
+def count_ranks(folder: Path) -> int:
+    """How many processes trained the run in this folder."""
+    return int((folder / RANKS_FILE).read_text()) if (folder / RANKS_FILE).is_file() else 1
+
+
+def _draw_curve(panel: Any, x: np.ndarray, y: np.ndarray, label: str, colour: str) -> None:
+    marker = "o" if x[0] == x[-1] else None  # A line of one point would not show.
+    panel.plot(x, y.mean(axis=0), color=colour, marker=marker, label=f"{label} ({len(y)} runs)" if len(y) > 1 else label)
+    panel.fill_between(x, y.min(axis=0), y.max(axis=0), color=colour, alpha=0.2, linewidth=0)
+
+
 def _check_nesting(runs: Any) -> None:
     def is_filled(value: Any, kind: Any) -> bool:
         return isinstance(value, kind) and not isinstance(value, str) and len(value) > 0
 
-    panels: Any = runs.values() if is_filled(runs, Mapping) else [None]
-    if not all(
-        is_filled(curves, Mapping) and all(is_filled(seeds, Sequence) for seeds in curves.values()) for curves in panels
-    ):
+    def has_curves(panel: Any) -> bool:
+        return is_filled(panel, Mapping) and all(is_filled(seeds, Sequence) for seeds in panel.values())
+
+    if not (is_filled(runs, Mapping) and all(map(has_curves, runs.values()))):
         raise TypeError(
             f"`runs` must look like `{{'title': {{'label': ['folder', ...]}}}}`, with nothing empty; got {runs!r}."
         )
@@ -111,9 +115,8 @@ def _episodes(folder: Path, quantity: _Quantity, x_axis: str, window: int) -> tu
         raise ValueError(f"No episode has ended in {folder}.")
     if quantity.monitor_column not in episodes:
         raise ValueError(f"{folder} has no {quantity.label}. Give `Monitor` `info_keywords=('{quantity.monitor_column}',)`.")
-    n_ranks = int((folder / RANKS_FILE).read_text()) if (folder / RANKS_FILE).is_file() else 1
     counts = {"steps": episodes["l"].cumsum(), "episodes": np.arange(1, len(episodes) + 1)}
-    x = episodes["t"] / 60 if x_axis == "time" else n_ranks * counts[x_axis]
+    x = episodes["t"] / 60 if x_axis == "time" else count_ranks(folder) * counts[x_axis]
     y = episodes[quantity.monitor_column].astype(float).rolling(window, min_periods=1).mean()
     first = min(window - 1, len(y) // 20)  # A mean of the very first episodes is only noise.
     return np.asarray(x)[first:], y.to_numpy()[first:]

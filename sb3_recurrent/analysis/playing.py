@@ -13,10 +13,11 @@ from torch import Tensor
 
 from sb3_recurrent.algorithms.environments import wrap_env
 from sb3_recurrent.checks import count, flag
-from sb3_recurrent.deploy.models import evaluation_mode, had_normalized_observations, policy_of
+from sb3_recurrent.deploy.models import had_normalized_observations, policy_of
 from sb3_recurrent.envs.nested import FlattenNestedObservation
 from sb3_recurrent.policies.distributions import ActionDistribution
 from sb3_recurrent.policies.masks import check_masks, offers_masks, read_masks
+from sb3_recurrent.policies.modes import evaluation_mode
 
 
 class Player:

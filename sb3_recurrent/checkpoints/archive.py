@@ -43,7 +43,7 @@ def write_checkpoint(file: File, checkpoint: Checkpoint) -> None:
 
 
 def read_checkpoint(
-    file: File, algorithm: str, replacements: dict[str, Any], *, allow_code: bool = True, print_system_info: bool = False
+    file: File, algorithm: str, replacements: dict[str, Any], *, allow_code: bool, print_system_info: bool
 ) -> Checkpoint:
     """A checkpoint of `algorithm`, with its tensors on the CPU. `replacements` stand in for the attributes of their names."""
     entries, params, variables = _read(file, allow_code, print_system_info)

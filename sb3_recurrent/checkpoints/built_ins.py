@@ -13,7 +13,7 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, Combine
 from torch import nn
 
 from sb3_recurrent.memory import MEMORY_KINDS
-from sb3_recurrent.rollouts import RecurrentRolloutBuffer
+from sb3_recurrent.rollouts.buffer import RecurrentRolloutBuffer
 
 ZOO_SCHEDULE = ("rl_zoo3.utils", "SimpleLinearSchedule")
 

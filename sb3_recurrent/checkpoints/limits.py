@@ -7,7 +7,7 @@ MAX_UNPACKED_BYTES = 4 * 2**30
 MAX_DATA_BYTES = 256 * 2**20
 MAX_PICKLE_BYTES = 8 * 2**20
 MAX_DEPTH = 100
-MAX_VALUES = 1_000_000
+_MAX_VALUES = 1_000_000
 
 
 class OverLimit(ValueError):
@@ -43,8 +43,8 @@ def check_nesting(what: str, value: Any) -> None:
         if not containers:
             return
         n_values += sum(map(len, containers))
-        if n_values > MAX_VALUES:
-            raise OverLimit(f"{what} holds more than {MAX_VALUES:,} values")
+        if n_values > _MAX_VALUES:
+            raise OverLimit(f"{what} holds more than {_MAX_VALUES:,} values")
         level = [item for held in containers for item in ([*held, *held.values()] if isinstance(held, dict) else held)]
     raise too_deep(what)
 

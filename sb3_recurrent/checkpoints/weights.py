@@ -14,8 +14,8 @@ def fitting_weights(given: dict[str, Any], policy: nn.Module, exact_match: bool)
     for name in sorted(own.keys() - weights.keys()):
         if name.startswith("value_scale."):  # It starts as the identity, so it can be switched on for any saved model.
             weights[name] = own[name]
-        elif name.startswith(("pi_", "vf_")) and name[3:] in weights and own[name].is_set_to(own.get(name[3:], Tensor())):
-            weights[name] = weights[name[3:]]  # Before 1.7, SB3 listed a shared extractor only once.
+        elif (shared := _shared_name(name, own)) in weights:
+            weights[name] = weights[shared]  # Before 1.7, SB3 listed a shared extractor only once.
     misfits = [
         f"`{name}` has another shape"
         for name, weight in own.items()
@@ -31,3 +31,9 @@ def fitting_weights(given: dict[str, Any], policy: nn.Module, exact_match: bool)
             "`normalize_value` that they were trained with."
         )
     return weights
+
+
+def _shared_name(name: str, own: dict[str, Any]) -> str:
+    """The plain name of a weight that the actor's and the critic's extractors share. Other names pass unchanged."""
+    plain = name.removeprefix("pi_").removeprefix("vf_")
+    return plain if plain != name and plain in own and own[name].is_set_to(own[plain]) else name

@@ -13,8 +13,6 @@ import gymnasium as gym
 from sb3_recurrent import __version__
 from sb3_recurrent.cli.arguments import PROGRAM, Parser
 
-__all__ = ["main"]
-
 _COMMANDS = {
     "train": "train an agent from a YAML entry, or search for hyperparameters",
     "enjoy": "watch a trained agent, or record a GIF of it",

@@ -2,6 +2,7 @@
 
 import argparse
 import inspect
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -54,7 +55,7 @@ def whole_number(text: str, low: int = 0) -> int:
         raise argparse.ArgumentTypeError(f"expected a whole number of at least {low}, got {text!r}") from None
 
 
-def positive_number(text: str) -> int:
+def whole_above_0(text: str) -> int:
     return whole_number(text, low=1)
 
 
@@ -68,13 +69,11 @@ def add_run_arguments(parser: Parser) -> None:
     add("--exp-id", type=int, default=0, metavar="N", help="the run's number (default: 0, the latest; -1: no run folder)")
     add("--gym-packages", nargs="+", default=[], metavar="MODULE", help="modules to import, besides those of the run")
     add("--device", default="auto", help="cpu, cuda, ... (default: auto)")
-    add = (
-        parser.add_argument_group("which of its files (default: the final model)").add_mutually_exclusive_group().add_argument
-    )
+    add = _one_of(parser, "which of its files (default: the final model)")
     add("--load-best", action="store_true", help="the model with the best evaluation")
     add("--load-checkpoint", type=whole_number, metavar="STEPS", help="the checkpoint after this many steps")
     add("--load-last-checkpoint", action="store_true", help="the latest checkpoint")
-    add = parser.add_argument_group("which statistics (default: the model's own)").add_mutually_exclusive_group().add_argument
+    add = _one_of(parser, "which statistics (default: the model's own)")
     add("--vec-normalize", type=Path, metavar="FILE", help="a file that `VecNormalize.save` wrote")
     add("--no-normalize", action="store_true", help="none")
 
@@ -86,3 +85,8 @@ def add_playing_arguments(parser: Parser) -> None:
     add("--deterministic", action="store_true", help="take the likeliest actions (the default, except in Atari and MiniGrid)")
     add("--stochastic", action="store_true", help="sample the actions")
     add("--num-threads", type=int, default=-1, metavar="N", help="threads for torch (default: its own choice)")
+
+
+def _one_of(parser: Parser, title: str) -> Callable[..., argparse.Action]:
+    """`add_argument` for a group of flags that exclude each other."""
+    return parser.add_argument_group(title).add_mutually_exclusive_group().add_argument

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_recurrent.cli.arguments import Parser, add_playing_arguments, add_run_arguments, command_parser, positive_number
+from sb3_recurrent.cli.arguments import Parser, add_playing_arguments, add_run_arguments, command_parser, whole_above_0
 from sb3_recurrent.cli.gif import GifRecorder
 from sb3_recurrent.cli.runs import Run
 from sb3_recurrent.deploy.models import had_normalized_observations
@@ -20,18 +20,18 @@ from sb3_recurrent.extras import require
 from sb3_recurrent.policies.masks import read_masks
 
 
-def parser() -> Parser:
+def _parser() -> Parser:
     examples = [
         "--env CartPoleHiddenVelocity-v0",
         "logs/ppo_lstm/CartPoleHiddenVelocity-v0_1 --load-best -n 200 --gif out.gif",
     ]
     parser = command_parser("enjoy", "[RUN]", __doc__, examples)
     add = parser.add_argument
-    add("-n", "--n-timesteps", type=positive_number, default=1000, metavar="N", help="steps to play (default: 1000)")
-    add("--n-envs", type=positive_number, default=1, metavar="N", help="environments side by side (default: 1)")
+    add("-n", "--n-timesteps", type=whole_above_0, default=1000, metavar="N", help="steps to play (default: 1000)")
+    add("--n-envs", type=whole_above_0, default=1, metavar="N", help="environments side by side (default: 1)")
     add("--no-render", action="store_true", help="open no window")
     add("--gif", type=Path, metavar="FILE", help="record a GIF instead of opening a window; needs no display")
-    add("--gif-width", type=positive_number, metavar="PIXELS", help="scale the GIF to this width")
+    add("--gif-width", type=whole_above_0, metavar="PIXELS", help="scale the GIF to this width")
     add("--reward-log", metavar="FOLDER", help="write Monitor's files there")
     add("--norm-reward", action="store_true", help="report rewards as VecNormalize scaled them")
     add("--verbose", type=int, default=1, help="0: print no returns (default: 1)")
@@ -43,7 +43,7 @@ def parser() -> Parser:
 
 
 def main(argv: Sequence[str]) -> None:
-    args = parser().parse_args(argv)
+    args = _parser().parse_args(argv)
     run, render_mode = Run(args), _render_mode(args)
     with closing(run.make_env(args.n_envs, render_mode, args.reward_log or None)) as env:
         model = run.load_model(env)
@@ -77,8 +77,9 @@ def _play(model: Any, run: Run, args: argparse.Namespace, capture: Callable[[], 
     has_masks, deterministic, is_atari = getattr(model.policy, "requires_masks", False), run.is_deterministic, run.is_atari
     obs, state, starts, episodes = env.reset(), None, np.ones(env.num_envs, dtype=bool), []
     totals, lengths = np.zeros(env.num_envs), np.zeros(env.num_envs, dtype=int)
+    steps = require("tqdm", "zoo").trange(args.n_timesteps) if args.progress else range(args.n_timesteps)
     with suppress(KeyboardInterrupt):
-        for _ in (require("tqdm", "zoo").trange if args.progress else range)(args.n_timesteps):
+        for _ in steps:
             capture()
             masks = {"action_masks": read_masks(env)} if has_masks else {}
             actions, state = model.predict(obs, state, starts, deterministic, **masks)
@@ -88,13 +89,12 @@ def _play(model: Any, run: Run, args: argparse.Namespace, capture: Callable[[], 
                 # `Monitor` knows the true score and a lost Atari life from a lost game, but not where a wrapper cuts in.
                 if "episode" not in (info := infos[index]) and is_atari:
                     continue
-                episode = info.get("episode", {"r": totals[index], "l": lengths[index]}) | {
-                    "is_success": info.get("is_success")
-                }
-                episodes.append(episode | {"r": totals[index]} if args.norm_reward else episode)
+                episode = info.get("episode", {"r": totals[index], "l": lengths[index]})
+                score = totals[index] if args.norm_reward else episode["r"]
+                episodes.append({"r": score, "l": episode["l"], "is_success": info.get("is_success")})
                 totals[index] = lengths[index] = 0
                 if args.verbose > 0:
-                    print(f"Episode {len(episodes)}: return {episodes[-1]['r']:.2f}, length {episode['l']}")
+                    print(f"Episode {len(episodes)}: return {score:.2f}, length {episode['l']}")
     return episodes
 
 

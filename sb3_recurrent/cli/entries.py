@@ -31,6 +31,8 @@ _FLAGS = {
 
 @dataclass
 class Entry:
+    """One environment's hyperparameters, with the place of each for errors to name."""
+
     name: str
     source: str
     values: dict[str, Any]
@@ -89,7 +91,8 @@ def find_entry(conf_file: str | None, algo: str, env_id: str, is_atari: bool) ->
             place = _place(source, table, stray[0])
             raise ValueError(f"{place}: `{stray[0]}` is outside any entry. Indent it under an environment's id.")
     names = [str(name) for table in tables.values() for name in table]
-    for name in env_id, *["atari"] * is_atari, "default":
+    candidates = [env_id, "atari", "default"] if is_atari else [env_id, "default"]
+    for name in candidates:
         for source, table in tables.items():
             if name not in table:
                 continue
@@ -115,10 +118,10 @@ def _read_table(source: str) -> dict[Any, Any]:
     else:
         table = getattr(importlib.import_module(source), "hyperparams", None)
     if not table or not isinstance(table, dict):
-        expected = "entries such as `CartPole-v1:`, each with its hyperparameters indented below"
-        expected = (
-            expected if path.is_file() and path.suffix != ".py" else "a dict `hyperparams` with a dict for each environment"
-        )
+        if path.is_file() and path.suffix != ".py":
+            expected = "entries such as `CartPole-v1:`, each with its hyperparameters indented below"
+        else:
+            expected = "a dict `hyperparams` with a dict for each environment"
         raise ValueError(f"{source} {'is not a table of entries' if table else 'is empty'}. It needs {expected}.")
     return table
 

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from sb3_recurrent.analysis.curves import RANKS_FILE, X_AXES, Y_AXES, plot_learning_curves
-from sb3_recurrent.cli.arguments import command_parser, positive_number
+from sb3_recurrent.analysis.curves import X_AXES, Y_AXES, count_ranks, plot_learning_curves
+from sb3_recurrent.cli.arguments import command_parser, whole_above_0
 from sb3_recurrent.cli.runs import Settings
 
 _LONGEST_LABEL = 60
@@ -26,24 +26,17 @@ def main(argv: Sequence[str]) -> None:
     examples = ["logs -o curves.png", "logs/ppo_lstm logs/ppo --env CueRecall-v0 --labels LSTM 'no memory'"]
     parser = command_parser("plot", "[FOLDER ...]", __doc__, examples)
     add = parser.add_argument
-    add(
-        "folders",
-        nargs="*",
-        type=Path,
-        default=[Path("logs")],
-        metavar="FOLDER",
-        help="runs, or folders of runs (default: logs)",
-    )
+    add("folders", nargs="*", type=Path, metavar="FOLDER", help="runs, or folders of runs (default: logs)")
     add("-o", "--output", type=Path, default="curves.png", metavar="FILE", help=".png, .svg or .pdf (default: curves.png)")
     add("-e", "--env", nargs="+", metavar="ID", help="only these environments")
     add("-l", "--labels", nargs="+", metavar="LABEL", help="names for the curves, in the order in which they are printed")
-    add("-w", "--window", type=positive_number, default=100, metavar="N", help="episodes to smooth over (default: 100)")
+    add("-w", "--window", type=whole_above_0, default=100, metavar="N", help="episodes to smooth over (default: 100)")
     add("-x", "--x-axis", choices=X_AXES, default="steps", help="(default: steps)")
     add("-y", "--y-axis", choices=Y_AXES, default="reward", help="(default: reward)")
     add("--evaluations", action="store_true", help="draw the evaluations instead of the training episodes")
     args = parser.parse_args(argv)
 
-    curves = _find_curves(args.folders, args.env, args.evaluations)
+    curves = _find_curves(args.folders or [Path("logs")], args.env, args.evaluations)
     labels = _labels(list(curves))
     if args.labels:
         own = list(dict.fromkeys(labels))
@@ -77,7 +70,7 @@ def _find_curves(folders: list[Path], envs: list[str] | None, evaluations: bool)
             warnings.warn(f"No episode has ended in {run}, so it is left out.", stacklevel=1)
             continue
         values = settings.hyperparams | {"env_kwargs": settings.env_kwargs, "continuing": settings.flags.get("trained_agent")}
-        values["ranks"] = (run / RANKS_FILE).read_text() if (run / RANKS_FILE).is_file() else None
+        values["ranks"] = n_ranks if (n_ranks := count_ranks(run)) > 1 else None
         values.pop("normalize_kwargs", None)  # The zoo's reader derives it from `normalize`.
         curve = _Curve(settings.flags.get("env", ""), run.parent, frozenset(_flattened(values)))
         curves.setdefault(curve, []).append(run)

@@ -5,7 +5,7 @@ from contextlib import closing
 from pathlib import Path
 
 from sb3_recurrent import probe_memory, trace
-from sb3_recurrent.cli.arguments import add_playing_arguments, add_run_arguments, command_parser, positive_number, whole_number
+from sb3_recurrent.cli.arguments import add_playing_arguments, add_run_arguments, command_parser, whole_above_0, whole_number
 from sb3_recurrent.cli.runs import Run
 from sb3_recurrent.extras import require
 
@@ -15,12 +15,10 @@ def main(argv: Sequence[str]) -> None:
     parser = command_parser("probe", "[RUN]", __doc__, examples)
     add = parser.add_argument
     add("-k", "--horizons", nargs="+", type=whole_number, metavar="K", help="the values of k (default: search for the least)")
-    add("--n-episodes", type=positive_number, default=50, metavar="N", help="episodes for each k (default: 50)")
-    add("--n-envs", type=positive_number, default=25, metavar="N", help="environments side by side (default: 25)")
-    add(
-        "--trial-length", type=positive_number, metavar="N", help="episodes in a row (default: 1; 50 if memory spans episodes)"
-    )
-    add("--max-steps", type=positive_number, default=10_000, metavar="N", help="where an episode is cut off (default: 10000)")
+    add("--n-episodes", type=whole_above_0, default=50, metavar="N", help="episodes for each k (default: 50)")
+    add("--n-envs", type=whole_above_0, default=25, metavar="N", help="environments side by side (default: 25)")
+    add("--trial-length", type=whole_above_0, metavar="N", help="episodes in a row (default: 1; 50 if memory spans episodes)")
+    add("--max-steps", type=whole_above_0, default=10_000, metavar="N", help="where an episode is cut off (default: 10000)")
     add("-o", "--output", type=Path, metavar="FILE", help="also draw the table, as .png, .svg or .pdf")
     add("--trace", type=Path, metavar="FILE", help="also draw one episode: observations, probabilities, values and states")
     add_run_arguments(parser)

@@ -96,6 +96,7 @@ class Run:
         import_environments([], self.env_id)
         hyperparams, wrappers = self.settings.hyperparams, self.settings.hyperparams.get("env_wrapper") or []
         wrappers = [*(wrappers if isinstance(wrappers, list) else [wrappers]), FlattenNestedObservation]
+        env_kwargs = self.settings.env_kwargs | (self._args.env_kwargs or {})
         env = rl_zoo3.create_test_env(
             self.env_id,
             n_envs,
@@ -103,9 +104,7 @@ class Run:
             log_dir=log_dir,
             should_render=False,
             hyperparams={key: value for key, value in hyperparams.items() if value} | {"env_wrapper": wrappers},
-            env_kwargs=self.settings.env_kwargs
-            | (self._args.env_kwargs or {})
-            | ({"render_mode": render_mode} if render_mode else {}),
+            env_kwargs=(env_kwargs | {"render_mode": render_mode}) if render_mode else env_kwargs,
             vec_env_cls=DummyVecEnv,
         )
         if self.statistics:

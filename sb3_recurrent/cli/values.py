@@ -106,6 +106,7 @@ def _arguments_of(functions: list[Any], arguments: Any, key: str) -> dict[str, A
 
 
 def _plain(value: Any) -> Any:
+    """With dicts for the reader's `Section`s, which the run's own YAML must not name."""
     if isinstance(value, dict):
         return {name: _plain(item) for name, item in value.items()}
     return [_plain(item) for item in value] if isinstance(value, list) else value

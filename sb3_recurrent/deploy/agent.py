@@ -57,11 +57,8 @@ class Agent:
     def _normalized(self, obs: Any) -> Any:
         adapter = self._policy.observation_adapter
         batch, is_batch = adapter.to_batch(obs, optional_keys=self._policy.critic_only_keys)
-        parts = {
-            key: self._normalization.apply(key, values) for key, values in (batch if adapter.is_dict else {"": batch}).items()
-        }
-        parts = parts if is_batch else {key: values[0] for key, values in parts.items()}
-        return parts if adapter.is_dict else parts[""]
+        parts = {key: self._normalization.apply(key, values) for key, values in adapter.to_parts(batch).items()}
+        return adapter.from_parts(parts if is_batch else {key: values[0] for key, values in parts.items()})
 
 
 def _as_truth_values(envs: Any, n_envs: int) -> np.ndarray:

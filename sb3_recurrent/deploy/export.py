@@ -16,12 +16,13 @@ from stable_baselines3.common.preprocessing import is_image_space
 from torch import Tensor, nn
 
 from sb3_recurrent.algorithms.base import RecurrentOnPolicyAlgorithm
-from sb3_recurrent.deploy.models import evaluation_mode, policy_of
+from sb3_recurrent.deploy.models import policy_of
 from sb3_recurrent.deploy.normalization import Normalization, Statistics
 from sb3_recurrent.extras import require
 from sb3_recurrent.files import write_file
 from sb3_recurrent.memory import State
 from sb3_recurrent.memory.base import reset_where
+from sb3_recurrent.policies.modes import evaluation_mode
 
 _OPSET = 18
 _EXAMPLE_BATCH = 3  # The exporter would take a size of 1 for a constant.
@@ -64,8 +65,7 @@ class _ActorStep(nn.Module):
         super().__init__()
         self.policy, self.normalization = policy_of(model), normalization
         self.initial = self.policy.initial_states(1).pi
-        parts = self.policy.observation_adapter.parts
-        self.spaces = {key: part.space for key, part in parts.items() if key not in self.policy.critic_only_keys}
+        self.spaces = self.policy.observation_adapter.part_spaces(without=self.policy.critic_only_keys)
         self.transposed = {key for key, space in self.spaces.items() if channels_last and is_image_space(space)}
         self.action_dtypes = [_torch_dtype(part.space) for part in self.policy.action_adapter.parts.values()]
 
@@ -77,7 +77,7 @@ class _ActorStep(nn.Module):
         }
         if policy.reset_memory:
             state = _reset(episode_start, self.initial, state)
-        distribution, state = policy.step_actor(parts if policy.observation_adapter.is_dict else parts[""], state, *masks)
+        distribution, state = policy.step_actor(policy.observation_adapter.from_parts(parts), state, *masks)
         actions = policy.action_adapter.decode(distribution.mode()).values()
         return *(action.to(dtype) for action, dtype in zip(actions, self.action_dtypes, strict=True)), *state
 
@@ -101,7 +101,8 @@ class _ActorStep(nn.Module):
         controls = states | {"episode_start": 0} | ({"action_masks": 0} if self.policy.requires_masks else {})
         outputs = {f"action/{key}" if key else "action": 0 for key in self.policy.action_adapter.parts}
         outputs |= {f"next_{name}": 1 for name in states}
-        obs = {f"obs/{key}" if key in controls | outputs else key or "obs": 0 for key in self.spaces}
+        names = [key or "obs" for key in self.spaces]
+        obs = {f"obs/{name}" if name in controls | outputs else name: 0 for name in names}
         return obs | controls, outputs
 
 

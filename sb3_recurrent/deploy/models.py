@@ -1,7 +1,5 @@
 """What deployment and analysis need to know about a model."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
@@ -27,13 +25,3 @@ def had_normalized_observations(model: Any) -> bool:
     if (normalizer := model.get_vec_normalize_env()) is not None:
         return normalizer.norm_obs
     return model._last_original_obs is not None  # The only sign of it that SB3 saves.
-
-
-@contextmanager
-def evaluation_mode(policy: RecurrentActorCriticPolicy) -> Iterator[None]:
-    was_training = policy.training
-    policy.set_training_mode(False)
-    try:
-        yield
-    finally:
-        policy.set_training_mode(was_training)

@@ -19,8 +19,9 @@ class PreviousActionReward(gym.Wrapper, gym.utils.RecordConstructorArgs):
     A vector or discrete observation becomes the flat Box `[observation, action, reward]`. Any other becomes or stays a
     Dict, with the keys "previous_action" and "previous_reward". Both are zero at the start of an episode.
 
-    :param keep_across_episodes: Start an episode with the last one's final action and reward instead, for agents with
-        `reset_memory=False`. A seeded reset still clears them.
+    Args:
+        keep_across_episodes: Start an episode with the last one's final action and reward instead, for agents with
+            `reset_memory=False`. A seeded reset still clears them.
     """
 
     def __init__(self, env: gym.Env, keep_across_episodes: bool = False) -> None:

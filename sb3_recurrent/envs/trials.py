@@ -16,8 +16,9 @@ class Trials(gym.Wrapper, gym.utils.RecordConstructorArgs):
     its last episode does, terminated or truncated. A seed goes to the trial's first reset, `options` to all of them. If
     `env` has a method `begin_trial(n_episodes)`, it is called before each trial: the time to draw a new task.
 
-    :param mark_starts: Add a value to the observation that is 1 where an episode begins: at the end of a vector, or
-        under the key "episode_start".
+    Args:
+        mark_starts: Add a value to the observation that is 1 where an episode begins: at the end of a vector, or
+            under the key "episode_start".
     """
 
     def __init__(self, env: gym.Env, n_episodes: int, mark_starts: bool = True) -> None:

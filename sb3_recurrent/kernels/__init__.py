@@ -16,8 +16,6 @@ import numpy as np
 
 from sb3_recurrent.kernels.autograd import Kernel
 
-__all__ = ["Kernel", "load_compiled", "load_kernel"]
-
 
 @functools.cache
 def load_compiled(name: str) -> Any:

@@ -16,7 +16,7 @@ _BLOCK_ROWS, _BLOCK_DEPTH = 96, 128
 
 
 @compiled(STRIDED, STRIDED)
-def copy_into(target: np.ndarray, source: np.ndarray) -> None:
+def _copy_into(target: np.ndarray, source: np.ndarray) -> None:
     """Copy `source` to the corner of `target`, whose rows are contiguous."""
     n_rows, n_columns = source.shape
     by_rows, by_columns = source.strides[1] == 4, source.strides[0] == 4
@@ -44,7 +44,7 @@ def to_panels(right: np.ndarray) -> np.ndarray:
     if right.shape[1] % PANEL:
         panels[-1].fill(0)
     for panel in range(n_panels):
-        copy_into(panels[panel], right[:, panel * PANEL : (panel + 1) * PANEL])
+        _copy_into(panels[panel], right[:, panel * PANEL : (panel + 1) * PANEL])
     return panels
 
 
@@ -107,5 +107,5 @@ def transposed(matrix: np.ndarray) -> np.ndarray:
     """A contiguous copy of `matrix.T`."""
     out = np.empty((matrix.shape[1], len(matrix)), np.float32)
     for first in range(0, len(matrix), PANEL):
-        copy_into(out[:, first:], matrix[first : first + PANEL].T)
+        _copy_into(out[:, first:], matrix[first : first + PANEL].T)
     return out

@@ -5,8 +5,7 @@ its parts side by side in the space's own order.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from itertools import accumulate
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,7 +13,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from sb3_recurrent.envs.nested import flatten, leaves, unflatten, unknown_paths
+from sb3_recurrent.envs.nested import leaves, unflatten
 from sb3_recurrent.policies.distributions import ActionDistribution, Bernoulli, Categorical, Gaussian, Joint
 from sb3_recurrent.sequences import offsets
 
@@ -96,12 +95,10 @@ class _Continuous(_Part):
         self.is_squashed, self.is_whole = is_squashed, not np.issubdtype(space.dtype, np.floating)
         low, high = space.low.astype(np.float32), space.high.astype(np.float32)
         # Rounded inwards, so that a clipped action is inside a float64 space too.
-        low, high = (
-            np.where(low < space.low, np.nextafter(low, high), low),
-            np.where(high > space.high, np.nextafter(high, low), high),
-        )
-        self.register_buffer("low", torch.tensor(low.ravel()), persistent=False)
-        self.register_buffer("high", torch.tensor(high.ravel()), persistent=False)
+        inner_low = np.where(low < space.low, np.nextafter(low, high), low)
+        inner_high = np.where(high > space.high, np.nextafter(high, low), high)
+        self.register_buffer("low", torch.tensor(inner_low.ravel()), persistent=False)
+        self.register_buffer("high", torch.tensor(inner_high.ravel()), persistent=False)
 
     def distribution(self, outputs: Tensor, log_std: Any, mask: Tensor | None) -> ActionDistribution:
         return Gaussian(outputs, log_std)
@@ -134,6 +131,8 @@ def _split(tensor: Tensor | None, widths: list[int]) -> Sequence[Tensor | None]:
 
 
 class ActionAdapter(nn.Module):
+    """An action space as the network sees it: simple parts side by side."""
+
     def __init__(self, space: spaces.Space, is_squashed: bool = False) -> None:
         super().__init__()
         self.space = space
@@ -205,42 +204,3 @@ class ActionAdapter(nn.Module):
     def encode(self, values: dict[str, Tensor]) -> Tensor:
         """The inverse of `decode`."""
         return torch.cat([part.encode(values[key].reshape(-1, part.width)) for key, part in self.parts.items()], dim=1)
-
-    def is_legal(self, actions: np.ndarray, masks: np.ndarray) -> np.ndarray:
-        """`[N]`: whether flat masks allow the network's actions."""
-        is_discrete = np.repeat([bool(part.choices) for part in self.parts.values()], self.widths)
-        options = self.first_options + actions[:, is_discrete].astype(np.int64)
-        return np.asarray(np.take_along_axis(masks, options, axis=1).all(axis=1))
-
-    def flatten_mask(self, mask: Any) -> np.ndarray:
-        """One environment's mask as a vector.
-
-        It may come in pieces: an array for each column of a MultiDiscrete, or a mixed space's own form, in which a part
-        that is left out or `None` is unrestricted.
-        """
-        if isinstance(mask, list) and any(piece is None for piece in mask):
-            mask = tuple(mask)
-        is_by_part = isinstance(mask, Mapping) or (isinstance(mask, tuple) and not all(map(np.isscalar, mask)))
-        if not (self.is_mixed and is_by_part):
-            return _joined(mask, self.choices)
-        if unknown := unknown_paths(self.space, mask):
-            raise ValueError(f"The action mask has the parts {unknown}, but the action space has {list(self.parts)}.")
-        given, pieces = flatten(self.space, mask), []
-        for key, part in self.parts.items():
-            n_options = sum(part.choices)
-            piece = np.ones(n_options, bool) if given.get(key) is None else _joined(given[key], part.choices)
-            if len(piece) != n_options:
-                raise ValueError(f"The action mask's part {key!r} has {len(piece)} entries; {part.space} needs {n_options}.")
-            pieces.append(piece)
-        return np.concatenate(pieces)
-
-
-def _joined(mask: Any, choices: list[int]) -> np.ndarray:
-    if not (isinstance(mask, tuple | list) and len(mask) > 0 and np.ndim(mask[0]) > 0):
-        return np.ravel(mask)
-    pieces = [np.ravel(piece) for piece in mask]
-    sizes = [len(piece) for piece in pieces]
-    # The total alone would let pieces in the wrong order mask the wrong options. A single column may come as a board's rows.
-    if len(choices) > 1 and not set(accumulate(sizes)) <= {0, *accumulate(choices)}:
-        raise ValueError(f"The action mask's pieces have {sizes} entries, but the action's columns have {choices} options.")
-    return np.concatenate(pieces)

@@ -12,7 +12,7 @@ from sb3_recurrent.batches import RNNStates
 from sb3_recurrent.kernels import load_compiled
 from sb3_recurrent.policies.compiled_heads import Addresses, CompiledHeads
 from sb3_recurrent.policies.distributions import Noise, positive_uniform
-from sb3_recurrent.policies.network import Decision, PolicyNetwork
+from sb3_recurrent.policies.network import Decision, PolicyNetwork, overrides
 
 Act = Callable[[Any, RNNStates, Tensor | None, Noise], Decision]
 _Sampler = Callable[[np.ndarray, np.ndarray, Any], tuple[np.ndarray, np.ndarray] | None]
@@ -21,7 +21,7 @@ _Sampler = Callable[[np.ndarray, np.ndarray, Any], tuple[np.ndarray, np.ndarray]
 def fastest_act(policy: PolicyNetwork) -> Act:
     """A function that does what `policy.act` does, for one rollout and without gradients."""
     heads = policy._compile_heads()
-    return policy.act if heads is None or policy._overrides("act") else _CompiledAct(policy, heads)
+    return policy.act if heads is None or overrides(policy, "act") else _CompiledAct(policy, heads)
 
 
 class _CompiledAct:
@@ -38,7 +38,7 @@ class _CompiledAct:
         recalled, critic_input, states = policy._step_memories(self.steps, obs, states)
         *_, latent, outputs = heads.actor.forward(np.ascontiguousarray(recalled.numpy()))
         values = torch.from_numpy(heads.critic.forward(np.ascontiguousarray(critic_input.numpy()))[-1])
-        if sample := masks is None and self.sampler(outputs, latent, noise):
+        if masks is None and (sample := self.sampler(outputs, latent, noise)):
             actions, log_probs = map(torch.from_numpy, sample)
         else:
             distribution = policy._distribution(torch.from_numpy(outputs), torch.from_numpy(latent), masks)
@@ -62,9 +62,8 @@ def _sampler_for(policy: PolicyNetwork) -> _Sampler:
     def gaussian(mean: np.ndarray, _: np.ndarray, noise: Noise) -> Any:
         if (log_std := log_std_of_shape(mean.shape[1])) is None:
             return None
-        return sampling.gaussian(
-            mean, log_std, torch.randn(mean.shape, generator=noise.generator, dtype=torch.float32).numpy()
-        )
+        normal = torch.randn(mean.shape, generator=noise.generator, dtype=torch.float32)
+        return sampling.gaussian(mean, log_std, normal.numpy())
 
     def state_dependent(mean: np.ndarray, latent: np.ndarray, noise: Noise) -> Any:
         if sde.use_expln or sde.bijector or (log_std := log_std_of_shape(latent.shape[1], mean.shape[1])) is None:

@@ -35,9 +35,8 @@ class Head(NamedTuple):
             if _is_hooked(module):
                 return None
             if type(module) is nn.Linear and module.bias is not None and _is_compilable(module.weight):
-                layers.append(
-                    Layer(module.weight.detach().numpy(), module.bias.detach().numpy(), load_compiled("dense").LINEAR)
-                )
+                weight, bias = module.weight.detach().numpy(), module.bias.detach().numpy()
+                layers.append(Layer(weight, bias, load_compiled("dense").LINEAR))
                 parameters += [module.weight, module.bias]
             elif type(module) in (nn.ReLU, nn.Tanh) and layers and layers[-1].activation == load_compiled("dense").LINEAR:
                 layers[-1] = layers[-1]._replace(activation=getattr(load_compiled("dense"), type(module).__name__.upper()))
@@ -71,6 +70,8 @@ class Addresses:
 
 
 class CompiledHeads:
+    """Both heads as one differentiable call."""
+
     def __init__(self, actor: Head, critic: Head) -> None:
         self.actor, self.critic = actor, critic
         self.weights = Addresses(actor.parameters + critic.parameters)
@@ -121,7 +122,10 @@ def _array(tensor: Tensor) -> np.ndarray:
 
 def _in_order(modules: Sequence[nn.Module]) -> Iterator[nn.Module]:
     for module in modules:
-        yield from module if type(module) is nn.Sequential and not _is_hooked(module) else [module]
+        if type(module) is nn.Sequential and not _is_hooked(module):
+            yield from module
+        else:
+            yield module
 
 
 def _is_hooked(module: nn.Module) -> bool:

@@ -19,6 +19,14 @@ from sb3_recurrent.policies.compiled_heads import CompiledHeads, Head
 from sb3_recurrent.policies.construction import PolicyModules
 from sb3_recurrent.policies.distributions import ActionDistribution, FromSb3, Noise, Squashed, StateDependentGaussian
 
+_STOCK_DISTRIBUTIONS = (
+    sb3_distributions.CategoricalDistribution,
+    sb3_distributions.DiagGaussianDistribution,
+    sb3_distributions.StateDependentNoiseDistribution,
+    sb3_distributions.MultiCategoricalDistribution,
+    sb3_distributions.BernoulliDistribution,
+)
+
 
 class Decision(NamedTuple):
     """One step of `E` environments."""
@@ -117,10 +125,8 @@ class PolicyNetwork(PolicyModules):
         if self._has_own_distribution():
             if masks is not None:
                 raise ValueError("A custom SB3 distribution cannot be masked. Override `action_distribution` instead.")
-            # SB3 refills one object for every call.
-            return FromSb3(
-                copy.copy(self._get_action_dist_from_latent(latent)), isinstance(self.action_space, spaces.Discrete)
-            )
+            own = copy.copy(self._get_action_dist_from_latent(latent))  # SB3 refills one object for every call.
+            return FromSb3(own, is_scalar=isinstance(self.action_space, spaces.Discrete))
         return self._distribution(self.action_net(latent), latent, masks)
 
     @torch.no_grad()
@@ -166,7 +172,7 @@ class PolicyNetwork(PolicyModules):
     def _compile_heads(self) -> CompiledHeads | None:
         """The heads as they are now, if compiled code would do exactly what they do."""
         mlp = self.mlp_extractor
-        is_overridden = self._overrides("action_distribution") or self._has_own_distribution()
+        is_overridden = overrides(self, "action_distribution") or self._has_own_distribution()
         if is_overridden or type(mlp) is not MlpExtractor or getattr(self.action_dist, "learn_features", False):
             return None
         actor, critic = Head.of(mlp.policy_net, self.action_net), Head.of(mlp.value_net, self.value_net)
@@ -203,18 +209,11 @@ class PolicyNetwork(PolicyModules):
     def _in_reward_units(self, values: Tensor) -> Tensor:
         return values if self.value_scale is None else self.value_scale(values)
 
-    def _overrides(self, method: str) -> bool:
-        return method in vars(self) or getattr(type(self), method) is not getattr(PolicyNetwork, method)
-
     def _has_own_distribution(self) -> bool:
-        is_overridden = self._overrides("_get_action_dist_from_latent")
+        is_overridden = overrides(self, "_get_action_dist_from_latent")
         return is_overridden or type(self.action_dist) not in _STOCK_DISTRIBUTIONS
 
 
-_STOCK_DISTRIBUTIONS = (
-    sb3_distributions.CategoricalDistribution,
-    sb3_distributions.DiagGaussianDistribution,
-    sb3_distributions.StateDependentNoiseDistribution,
-    sb3_distributions.MultiCategoricalDistribution,
-    sb3_distributions.BernoulliDistribution,
-)
+def overrides(policy: PolicyNetwork, method: str, base: type[PolicyNetwork] = PolicyNetwork) -> bool:
+    """Whether a subclass, or an assignment to the policy itself, has replaced this method of `base`."""
+    return method in vars(policy) or getattr(type(policy), method) is not getattr(base, method)

@@ -76,9 +76,8 @@ class _Categories(_Part):
         sizes = np.ravel(counts).tolist()
         self.network_space = spaces.Discrete(sizes[0]) if isinstance(space, spaces.Discrete) else spaces.MultiDiscrete(sizes)
         # Entry j of the one-hot code says whether the observation's entry `columns[j]` equals `symbols[j]`.
-        symbols = [
-            start + symbol for start, size in zip(np.ravel(space.start).tolist(), sizes, strict=True) for symbol in range(size)
-        ]
+        starts = np.ravel(space.start).tolist()
+        symbols = [symbol for start, size in zip(starts, sizes, strict=True) for symbol in range(start, start + size)]
         self.register_buffer("symbols", torch.tensor(symbols), persistent=False)
         self.register_buffer("columns", torch.tensor(np.repeat(range(len(sizes)), sizes)), persistent=False)
 
@@ -110,6 +109,16 @@ class ObservationAdapter(nn.Module):
             return self.parts[""].network_space
         return spaces.Dict([(key, part.network_space) for key, part in self.parts.items() if key not in without])
 
+    def part_spaces(self, without: Collection[str] = ()) -> dict[str, spaces.Space]:
+        return {key: part.space for key, part in self.parts.items() if key not in without}
+
+    def to_parts(self, obs: Any) -> dict[str, Any]:
+        """An observation of the flat space, by key. A simple space's one key is empty."""
+        return obs if self.is_dict else {"": obs}
+
+    def from_parts(self, parts: dict[str, Any]) -> Any:
+        return parts if self.is_dict else parts[""]
+
     def encode(self, obs: Any) -> Any:
         """A batch of observations as the floats that a feature extractor takes."""
         if self.is_dict:
@@ -118,7 +127,7 @@ class ObservationAdapter(nn.Module):
 
     def find_fault(self, obs: Any) -> tuple[int, str] | None:
         """The first row of a batch that holds NaN, an infinity or an unknown category, and a phrase that describes it."""
-        for key, values in obs.items() if self.is_dict else [("", obs)]:
+        for key, values in self.to_parts(obs).items():
             if (faults := self.parts[key].faults(values)) is not None:
                 row, *index = np.argwhere(faults)[0].tolist()
                 place = (f"[{key!r}]" if key else "") + (str(index) if index else "")
@@ -135,8 +144,7 @@ class ObservationAdapter(nn.Module):
         batch_shape, *others = set(batch_shapes.values())
         if others:
             raise ValueError(f"The observation's parts are for different numbers of environments: {batch_shapes}.")
-        arrays = {key: values if batch_shape else values[None] for key, values in arrays.items()}
-        batch = arrays if self.is_dict else arrays[""]
+        batch = self.from_parts({key: values if batch_shape else values[None] for key, values in arrays.items()})
         if fault := self.find_fault(batch):
             raise ValueError(f"In environment {fault[0]}, {fault[1]}.")
         return batch, bool(batch_shape)

@@ -10,7 +10,7 @@ from sb3_recurrent.capacity import require_capacity
 from sb3_recurrent.checks import choice, count, flag, known_names
 from sb3_recurrent.memory import MEMORY_KINDS, Memory
 
-CRITIC_MODES = ("separate", "shared", "detached", "none")
+_CRITIC_MODES = ("separate", "shared", "detached", "none")
 CONTRIB_OPTIONS = ("lstm_hidden_size", "n_lstm_layers", "shared_lstm", "enable_critic_lstm", "lstm_kwargs")
 MEMORY_OPTIONS = ("memory", "memory_kwargs", "critic_memory", "reset_memory", "critic_only_keys", *CONTRIB_OPTIONS)
 
@@ -44,9 +44,8 @@ class MemoryOptions:
             )
         keys = given.get("critic_only_keys") or ()
         keys = (keys,) if isinstance(keys, str) else tuple(map(str, keys))
-        return cls(
-            kind, _memory_kwargs(kind, given), _critic_mode(given), flag("reset_memory", given.get("reset_memory", True)), keys
-        )
+        reset = flag("reset_memory", given.get("reset_memory", True))
+        return cls(kind, _memory_kwargs(kind, given), _critic_mode(given), reset, keys)
 
     def build(self, input_size: int) -> Memory:
         input_size = int(input_size)  # SB3's extractors may count in NumPy integers, which torch's LSTM refuses.
@@ -93,7 +92,7 @@ def _critic_mode(given: dict[str, Any]) -> str:
     """The first mode that every spelling given allows."""
     allowed = {}
     if "critic_memory" in given:
-        allowed["critic_memory"] = {choice("critic_memory", given["critic_memory"], CRITIC_MODES)}
+        allowed["critic_memory"] = {choice("critic_memory", given["critic_memory"], _CRITIC_MODES)}
     if "shared_lstm" in given:
         allowed["shared_lstm"] = {"detached"} if flag("shared_lstm", given["shared_lstm"]) else {"separate", "none"}
     if "enable_critic_lstm" in given:
@@ -103,7 +102,7 @@ def _critic_mode(given: dict[str, Any]) -> str:
         if all(mode in modes for modes in allowed.values()):
             return mode
     spellings = " and ".join(f"`{name}={given[name]!r}`" for name in allowed)
-    raise ValueError(f"{spellings} disagree. Give only `critic_memory`, as one of {', '.join(map(repr, CRITIC_MODES))}.")
+    raise ValueError(f"{spellings} disagree. Give only `critic_memory`, as one of {', '.join(map(repr, _CRITIC_MODES))}.")
 
 
 @torch.no_grad()

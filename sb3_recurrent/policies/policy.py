@@ -12,12 +12,13 @@ from stable_baselines3.common.utils import get_device, obs_as_tensor
 from torch import Tensor, nn
 
 from sb3_recurrent.batches import RNNStates, SequenceBatch
-from sb3_recurrent.files import File, read_policy, write_policy
+from sb3_recurrent.files import File
 from sb3_recurrent.memory import Memory, State
 from sb3_recurrent.memory.base import reset_where, select_states
 from sb3_recurrent.policies.distributions import ActionDistribution, Noise
 from sb3_recurrent.policies.masks import check_masks
 from sb3_recurrent.policies.network import PolicyNetwork
+from sb3_recurrent.policies.policy_file import read_policy, write_policy
 from sb3_recurrent.policies.prediction import MASKS_REQUIRED, DroppedStateWatch, check_episode_start, check_state
 from sb3_recurrent.sequences import cut
 
@@ -73,7 +74,9 @@ class RecurrentActorCriticPolicy(PolicyNetwork):
             actions = self.action_adapter.to_env(chosen)
         next_state = tuple(part.cpu().numpy() for part in memory_state)
         self._dropped_state_watch.note(state is None and not starts.all(), next_state[0])
-        return actions if is_batch else actions[0] if self.action_adapter.is_mixed else actions.squeeze(0), next_state
+        if is_batch:
+            return actions, next_state
+        return (actions[0] if self.action_adapter.is_mixed else actions.squeeze(0)), next_state
 
     def forward(
         self,
@@ -89,12 +92,7 @@ class RecurrentActorCriticPolicy(PolicyNetwork):
         recalled, critic_input, states = self._step_memories(steps, obs, lstm_states)
         distribution = self.action_distribution(recalled, self._given_masks(action_masks, len(recalled)))
         actions = self._choose(distribution, len(recalled), deterministic)
-        return (
-            self.action_adapter.shaped(actions),
-            self._values(critic_input),
-            distribution.log_prob(actions),
-            states,
-        )
+        return (self.action_adapter.shaped(actions), self._values(critic_input), distribution.log_prob(actions), states)
 
     def get_distribution(
         self, obs: Any, lstm_states: State, episode_starts: Tensor, *, action_masks: Any = None
@@ -200,9 +198,8 @@ class RecurrentActorCriticPolicy(PolicyNetwork):
                 raise ValueError(MASKS_REQUIRED)
             return None
         is_one = not is_batch or isinstance(action_masks, dict) or (n_envs == 1 and len(action_masks) != 1)
-        return torch.as_tensor(
-            check_masks(self.action_adapter, [action_masks] if is_one else action_masks, n_envs), device=self.device
-        )
+        masks = check_masks(self.action_adapter, [action_masks] if is_one else action_masks, n_envs)
+        return torch.as_tensor(masks, device=self.device)
 
     def _choose(self, distribution: ActionDistribution, n_rows: int, deterministic: bool) -> Tensor:
         if deterministic:
@@ -218,9 +215,8 @@ class RecurrentActorCriticPolicy(PolicyNetwork):
     ) -> tuple[Tensor, State]:
         if len(features) == state[0].shape[1]:  # One step of each run, without a branch on values, so that it can be traced.
             initial = tuple(part.to(features.device) for part in memory.initial_state(features.shape[0]))
-            return memory.step(
-                features, reset_where(episode_starts != 0, initial, tuple(state)) if self.reset_memory else tuple(state)
-            )
+            state = reset_where(episode_starts != 0, initial, tuple(state)) if self.reset_memory else tuple(state)
+            return memory.step(features, state)
         lengths, starting, last_of_run = self._cut_runs(memory, state, episode_starts)
         recalled, final = memory.unroll(features, starting, lengths)
         return recalled, select_states(final, last_of_run)

@@ -10,7 +10,7 @@ import torch
 
 from sb3_recurrent.memory import State
 
-LOOP_EXAMPLE = """
+_LOOP_EXAMPLE = """
     state, episode_start = None, True
     while ...:
         action, state = model.predict(obs, state, episode_start)
@@ -26,10 +26,9 @@ MASKS_REQUIRED = (
 def check_state(state: Any, initial: State) -> State:
     """A user's state as tensors like those of `initial`."""
     expected = [tuple(part.shape) for part in initial]
-    if not isinstance(state, tuple | list | np.ndarray) or not all(
-        isinstance(part, np.ndarray | torch.Tensor) for part in state
-    ):
-        raise TypeError(f"`state` must be None or the tuple that `predict` returned:{LOOP_EXAMPLE}")
+    has_parts = isinstance(state, tuple | list | np.ndarray)
+    if not (has_parts and all(isinstance(part, np.ndarray | torch.Tensor) for part in state)):
+        raise TypeError(f"`state` must be None or the tuple that `predict` returned:{_LOOP_EXAMPLE}")
     if (shapes := [tuple(part.shape) for part in state]) != expected:
         raise ValueError(
             f"`state` has the shapes {shapes}, but observations of {expected[0][1]} environment(s) need {expected}, with the "
@@ -78,6 +77,6 @@ class DroppedStateWatch:
             self._has_warned = True
             warnings.warn(
                 "`predict` keeps being called without `state`, so the agent acts without its memory. Pass the state back:"
-                f"{LOOP_EXAMPLE}\nIf each call does start a new episode, say so with `episode_start=True`.",
+                f"{_LOOP_EXAMPLE}\nIf each call does start a new episode, say so with `episode_start=True`.",
                 stacklevel=4,
             )

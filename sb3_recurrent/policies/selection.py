@@ -5,6 +5,7 @@ from typing import Any
 from stable_baselines3.common.policies import BasePolicy
 
 from sb3_recurrent.checks import choice
+from sb3_recurrent.policies.network import overrides
 from sb3_recurrent.policies.policy import (
     CnnLnLstmPolicy,
     MlpLnLstmPolicy,
@@ -53,16 +54,14 @@ def resolve_policy_class(policy: Any, names: dict[str, type[BasePolicy]]) -> Any
 def refuse_ignored_changes(policy: RecurrentActorCriticPolicy) -> None:
     name = type(policy).__name__
     for method, instead in _OVERRIDE_INSTEAD.items():
-        if getattr(type(policy), method, None) is not getattr(RecurrentActorCriticPolicy, method, None) or method in vars(
-            policy
-        ):
+        if overrides(policy, method, RecurrentActorCriticPolicy):
             raise TypeError(f"{name} overrides `{method}`, which training does not call. Override {instead}.")
     if any(getattr(memory, "rnn", memory)._forward_pre_hooks for memory in policy.memories):
         raise TypeError(
             "The memory has a forward pre-hook, as from `prune` or the old `weight_norm`, which training would not run. "
             "Use `torch.nn.utils.parametrize` instead."
         )
-    if policy.critic_only_keys and type(policy).extract_features is not RecurrentActorCriticPolicy.extract_features:
+    if policy.critic_only_keys and overrides(policy, "extract_features"):
         raise TypeError(
             f"{name} overrides `extract_features`, which could leak `critic_only_keys`. Use a `features_extractor_class`."
         )

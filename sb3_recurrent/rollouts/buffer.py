@@ -127,9 +127,8 @@ class RecurrentRolloutBuffer(RolloutBuffer):
         batches = shuffle(cut(resets, sequence_length), batch_size or resets.size, rng)
         if refresh is None:
             return (self._batch(sequences, self._states.starting_states(sequences)) for sequences in batches)
-        return map(
-            self._batch, batches, self._states.refreshed_states(batches, resets, lambda *run: refresh(self._batch(*run)))
-        )
+        refreshed = self._states.refreshed_states(batches, resets, lambda *run: refresh(self._batch(*run)))
+        return map(self._batch, batches, refreshed)
 
     def _forget_tensors(self) -> None:
         """The fields may have been edited since they were last served."""

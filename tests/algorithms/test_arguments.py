@@ -1,3 +1,5 @@
+import inspect
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -7,7 +9,7 @@ from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.policies import ActorCriticPolicy
 from torch import nn
 
-from sb3_recurrent import RecurrentPPO
+from sb3_recurrent import RecurrentA2C, RecurrentPPO, RecurrentTRPO
 from tests.scripted import OBSERVATION_SPACES, Scripted, small_model, weights
 
 BAD_ARGUMENTS = [
@@ -41,6 +43,15 @@ BAD_ARGUMENTS = [
 def test_a_bad_argument_is_named_at_construction(name, value):
     with pytest.raises((ValueError, TypeError), match=f"`{name}"):
         small_model(**{name: value})
+
+
+@pytest.mark.parametrize("algorithm", [RecurrentPPO, RecurrentA2C, RecurrentTRPO])
+def test_every_argument_reaches_the_model(algorithm):
+    names = inspect.signature(algorithm).parameters.keys() - {"policy", "env", "device", "verbose", "_init_setup_model"}
+    given = {name: object() for name in names}
+    model = algorithm("MlpLstmPolicy", None, device="meta", verbose=-1, _init_setup_model=False, **given)
+    assert {name: getattr(model, name.replace("stats_", "_stats_")) for name in names} == given
+    assert (model.device.type, model.verbose, hasattr(model, "policy")) == ("meta", -1, False)
 
 
 def test_numbers_as_yaml_writes_them_give_the_same_run():

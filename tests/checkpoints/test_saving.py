@@ -2,13 +2,14 @@ import base64
 import errno
 import io
 import json
+import multiprocessing
 import os
 import pickletools
+import signal
 import stat
-import subprocess
-import sys
 import tempfile
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,31 +18,19 @@ from stable_baselines3.common.save_util import load_from_zip_file
 from torch import nn
 
 from sb3_recurrent import RecurrentActorCriticPolicy, RecurrentPPO, StepSchedule
-from sb3_recurrent.files import read_policy, write_policy
 from sb3_recurrent.memory import MEMORY_KINDS
+from sb3_recurrent.policies.policy_file import read_policy, write_policy
 from tests.checkpoints.helpers import TORQUE, assert_same_parameters, make_env, make_model, members_of, play, saved
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX files and signals")
 
-# It stops for good once half of the new file is on the disk.
-STALLING_SAVE = """
-import pathlib, sys
-from sb3_recurrent import RecurrentPPO
 
-class Stalling:
-    def __init__(self, stream): self.stream = stream
-    def __enter__(self): return self
-    def __exit__(self, *_): pass
+class KilledHalfWay(io.FileIO):
+    """Its own process is killed once half of the content is on the disk."""
+
     def write(self, content):
-        self.stream.write(content[: len(content) // 2])
-        self.stream.flush()
-        print("half-way", flush=True)
-        sys.stdin.read()
-
-model = RecurrentPPO.load(sys.argv[1], n_steps=99)
-pathlib.Path.open = lambda path, mode: Stalling(open(path, mode))
-model.save(sys.argv[1])
-"""
+        super().write(content[: len(content) // 2])
+        os.kill(os.getpid(), signal.SIGKILL)
 
 
 @pytest.fixture(scope="module")
@@ -55,14 +44,18 @@ def path(model, tmp_path):
     return tmp_path / "model.zip"
 
 
+@posix_only
+@pytest.mark.filterwarnings("ignore:.*fork.*")
 def test_a_kill_during_a_save_leaves_the_previous_file(model, path):
-    before = path.read_bytes()
-    command = [sys.executable, "-c", STALLING_SAVE, str(path)]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as child:
-        try:
-            assert child.stdout.readline() == "half-way\n"
-        finally:
-            child.kill()
+    def save():
+        Path.open = lambda path, mode: KilledHalfWay(path, mode)
+        other.save(path)
+
+    before, other = path.read_bytes(), make_model(n_steps=99)
+    child = multiprocessing.get_context("fork").Process(target=save)
+    child.start()
+    child.join()
+    assert child.exitcode == -signal.SIGKILL
     (draft,) = path.parent.glob(".model.zip.*.tmp")
     assert 0 < draft.stat().st_size < len(before)
     assert path.read_bytes() == before

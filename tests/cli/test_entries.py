@@ -12,7 +12,7 @@ from sb3_recurrent.cli.entries import find_entry
 from sb3_recurrent.cli.registration import ALGORITHMS, register
 from sb3_recurrent.cli.values import evaluated, tidied
 from sb3_recurrent.memory import MEMORY_KINDS
-from sb3_recurrent.rollouts import RecurrentRolloutBuffer
+from sb3_recurrent.rollouts.buffer import RecurrentRolloutBuffer
 
 CLEAN = """\
 # Café

@@ -1,0 +1,41 @@
+"""The file of `policy.save`, which holds a policy without its algorithm."""
+
+import io
+import zipfile
+from contextlib import suppress
+from typing import Any
+
+import cloudpickle
+import torch
+
+from sb3_recurrent.files import File, name_of, open_file, write_file
+
+
+def write_policy(file: File, arguments: dict[str, Any], weights: dict[str, torch.Tensor]) -> None:
+    """In SB3's format."""
+    for name, value in arguments.items():
+        try:
+            cloudpickle.dumps(value)
+        except Exception as error:
+            raise TypeError(f"The policy's `{name}` cannot be pickled ({error}), so nothing was saved.") from error
+    content = io.BytesIO()
+    on_cpu = {name: weight.cpu() for name, weight in weights.items()}
+    torch.save({"state_dict": on_cpu, "data": arguments}, content, pickle_module=cloudpickle)
+    write_file(file, content.getvalue())
+
+
+def read_policy(file: File) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
+    """The arguments and weights in a file of `policy.save`. It is a pickle, and may run code."""
+    with open_file(file) as stream:
+        name = name_of(stream)
+        with suppress(zipfile.BadZipFile):
+            if "policy.pth" in zipfile.ZipFile(stream).namelist():
+                raise ValueError(f"{name} holds a whole model. Open it with its algorithm's `load`, and take `.policy`.")
+        stream.seek(0)
+        try:
+            saved = torch.load(stream, map_location="cpu", weights_only=False)
+            return saved["data"], saved["state_dict"]
+        except (ImportError, AttributeError) as error:
+            raise ValueError(f"{name} needs code that is not there ({error}). Install or define it first.") from error
+        except Exception as error:
+            raise ValueError(f"{name} is damaged, or was not written by `policy.save` ({error!r}).") from error
