@@ -4,6 +4,7 @@ A scene returns what it saw, which goes to `FOLDER/SCENE_RANK.pt` for the tests 
 """
 
 import copy
+import importlib
 import io
 import multiprocessing
 import os
@@ -290,6 +291,7 @@ def play(folder, scenes, environment=()):
 
 def three_without_an_agent(folder):
     """torchrun would itself end the survivors of a death. Here they have to notice."""
+    importlib.import_module("torch._dynamo")  # Or each rank's first optimizer would, which takes seconds.
     launch = {"TORCHELASTIC_RUN_ID": "test", "WORLD_SIZE": "3"}
     ranks = [
         multiprocessing.get_context("fork").Process(

@@ -11,7 +11,7 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_recurrent import EvalCallback, RecurrentPPO, evaluate_policy
-from tests.real_tasks import Everything, MaskedRecall, Recall, many, sharpen, tiny_model
+from tests.toy_tasks import Everything, MaskedRecall, Recall, many, sharpen, tiny_model
 
 
 def test_the_arguments_are_sb3s():

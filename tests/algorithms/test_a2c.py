@@ -8,7 +8,8 @@ from stable_baselines3.common.env_util import make_vec_env
 
 from sb3_recurrent import RecurrentA2C, RecurrentPPO
 from sb3_recurrent.memory import MEMORY_KINDS
-from tests.real_tasks import reloaded
+from tests.scripted import weights
+from tests.toy_tasks import reloaded
 
 RMS_PROP = {"optimizer_class": torch.optim.RMSprop, "optimizer_kwargs": {"alpha": 0.99, "eps": 1e-5}}
 
@@ -16,10 +17,6 @@ RMS_PROP = {"optimizer_class": torch.optim.RMSprop, "optimizer_kwargs": {"alpha"
 def a2c(policy_kwargs=None, **kwargs):
     policy_kwargs = {"lstm_hidden_size": 8} | (policy_kwargs or {})
     return RecurrentA2C("MlpLstmPolicy", make_vec_env("CartPole-v1", 3), policy_kwargs=policy_kwargs, seed=0, **kwargs)
-
-
-def weights(model):
-    return torch.nn.utils.parameters_to_vector(model.policy.parameters()).detach()
 
 
 def test_the_arguments_are_sb3s():

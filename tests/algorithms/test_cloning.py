@@ -14,8 +14,8 @@ from sb3_recurrent import RecurrentPPO, WindowExtractor, evaluate_policy
 from sb3_recurrent.algorithms.demonstration_batches import demonstration_batches
 from sb3_recurrent.algorithms.demonstrations import read_episodes
 from sb3_recurrent.memory import MEMORY_KINDS
-from tests import real_tasks
-from tests.real_tasks import (
+from tests import toy_tasks
+from tests.toy_tasks import (
     AnyActionRecall,
     Everything,
     MaskedRecall,
@@ -156,7 +156,7 @@ class PictureRecall(Recall):
 
 def test_channel_last_images_are_cloned():
     policy_kwargs = {"lstm_hidden_size": 16, "net_arch": [], "features_extractor_kwargs": {"features_dim": 16}}
-    model = RecurrentPPO("CnnLstmPolicy", PictureRecall(), policy_kwargs=policy_kwargs, seed=real_tasks.SEED)
+    model = RecurrentPPO("CnnLstmPolicy", PictureRecall(), policy_kwargs=policy_kwargs, seed=toy_tasks.SEED)
     model.pretrain(expert(PictureRecall(), 32), n_epochs=10, batch_size=16, learning_rate=2e-3)
     assert score(model, PictureRecall(), 20) == 1
 
@@ -221,7 +221,7 @@ def test_episodes_longer_than_a_batch_are_replayed_as_a_plain_loop_would(memory)
 
 
 def test_held_out_episodes_are_not_trained_on(capsys):
-    rng = np.random.default_rng(real_tasks.SEED)
+    rng = np.random.default_rng(toy_tasks.SEED)
     env = gym.wrappers.TransformObservation(Recall(), lambda x: x, spaces.Box(-9, 9, (100,)))
     noise = [(rng.normal(size=(2, 100)), rng.integers(2, size=2)) for _ in range(40)]
     losses = tiny_model(env, verbose=1).pretrain(noise, held_out=0.5, **QUICK)

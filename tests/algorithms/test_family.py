@@ -13,7 +13,7 @@ from sb3_recurrent import Agent, RecurrentA2C, RecurrentPPO, RecurrentTRPO, expo
 from sb3_recurrent.envs import CueRecall
 from sb3_recurrent.memory import MEMORY_KINDS
 from tests.deploy.helpers import IMAGE, Noise
-from tests.real_tasks import AnyActionRecall, Everything, MaskedRecall, Recall, many, play, reloaded, score, sharpen
+from tests.toy_tasks import AnyActionRecall, Everything, MaskedRecall, Recall, many, play, reloaded, score, sharpen
 
 SEED = 0
 BOX = spaces.Box(-1, 1, (1,))

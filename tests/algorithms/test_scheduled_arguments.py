@@ -7,7 +7,7 @@ from stable_baselines3.common.utils import LinearSchedule
 
 from sb3_recurrent import StepSchedule
 from sb3_recurrent.memory import MEMORY_KINDS
-from tests.real_tasks import AnyActionRecall, Recall, many, reloaded, score, tiny_model
+from tests.toy_tasks import AnyActionRecall, Recall, many, reloaded, score, tiny_model
 
 BOX = spaces.Box(-1, 1, (1,))
 SCHEDULES = {

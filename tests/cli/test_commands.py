@@ -1,4 +1,5 @@
 import importlib
+import os
 import re
 import runpy
 import subprocess
@@ -33,22 +34,34 @@ CueRecall-v0:
   learning_rate: lin_1e-2
   policy_kwargs: {memory_kwargs: {hidden_size: 32, init: torch}, net_arch: []}
 """
+# `python -m sb3_recurrent` for each line. Every child starts without our package, but the libraries are imported only once.
+IN_TURN = """
+import multiprocessing, runpy, sys
+import rl_zoo3, torch._dynamo
+
+for line in sys.argv[1:]:
+    sys.argv[1:] = line.split()
+    child = multiprocessing.get_context("fork").Process(target=lambda: runpy.run_module("sb3_recurrent", run_name="__main__"))
+    child.start()
+    child.join()
+    assert child.exitcode == 0, line
+"""
 
 
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_from_yaml_to_deployment_as_subprocesses(tmp_path):
-    def run(line):
-        result = subprocess.run(
-            [sys.executable, "-m", "sb3_recurrent", *line.split()], cwd=tmp_path, capture_output=True, text=True
-        )
-        assert result.returncode == 0, result.stderr
-        return result.stdout
-
     (tmp_path / "recall.yml").write_text(RECALL)
-    run("train --env CueRecall-v0 --conf-file recall.yml --seed 0 --num-threads 1")
-    assert "Mean reward: 1.00 +/- 0.00" in run("enjoy --env CueRecall-v0 -n 80 --gif agent.gif")
-    run("plot logs -o curves.png")
-    assert "last 3 step(s) are enough" in run("probe --env CueRecall-v0 -o probe.png --trace trace.png")
-    run("export --env CueRecall-v0 -o agent.onnx")
+    lines = [
+        "train --env CueRecall-v0 --conf-file recall.yml --seed 0 --num-threads 1",
+        "enjoy --env CueRecall-v0 -n 80 --gif agent.gif",
+        "plot logs -o curves.png",
+        "probe --env CueRecall-v0 -o probe.png --trace trace.png",
+        "export --env CueRecall-v0 -o agent.onnx",
+    ]
+    result = subprocess.run([sys.executable, "-c", IN_TURN, *lines], cwd=tmp_path, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert "Mean reward: 1.00 +/- 0.00" in result.stdout
+    assert "last 3 step(s) are enough" in result.stdout
     for picture in "agent.gif", "curves.png", "probe.png", "trace.png":
         with Image.open(tmp_path / picture) as image:
             assert np.ptp(np.asarray(image.convert("L"))) > 100

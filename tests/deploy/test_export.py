@@ -75,14 +75,14 @@ class Odd(Memory):
 
 # An export takes seconds, so each memory also takes one kind of observation: its space, policy and `channels_last`.
 OBSERVATIONS = {"gru": (IMAGE, "CnnLstmPolicy", True), "linear": (IMAGE, "MlpLstmPolicy", False)}
-SIZES = {"lstm": {"n_layers": 2}, "transformer": {"window": 3, "n_heads": 2}}
 
 
 @pytest.mark.parametrize("memory", MEMORY_KINDS)
 def test_every_memory_at_any_batch_size_and_images_in_either_layout(memory, path):
     observation_space, policy, channels_last = OBSERVATIONS.get(memory, (VECTOR, "MlpLstmPolicy", True))
     kwargs = {"observation_space": observation_space, "action_space": spaces.Box(np.float32([0.05, -9]), np.float32([0.1, 9]))}
-    model = lively_model(Noise(**kwargs), policy, memory=memory, memory_kwargs={"hidden_size": 8} | SIZES.get(memory, {}))
+    sizes = {"hidden_size": 8, "n_layers": 2} | ({"window": 3, "n_heads": 2} if memory == "transformer" else {})
+    model = lively_model(Noise(**kwargs), policy, memory=memory, memory_kwargs=sizes)
     export_onnx(model, path, channels_last=channels_last)
     for n_envs in 1, 5:
         actions = assert_plays_like_predict(

@@ -20,6 +20,16 @@ def check():
 check()
 check()
 """
+SMALLEST_KERNELS = """
+import numpy as np
+import torch
+from sb3_recurrent.kernels import load_compiled
+
+torch.set_num_threads(2)
+gather, matrix = load_compiled("rows").gather, np.float32([[1], [2]])
+jobs = [lambda row=row: gather(matrix, np.int64([row])).item() for row in (1, 0)]
+assert load_compiled("threads").run_side_by_side(jobs) == [2, 1]
+"""
 FORK = """
 import multiprocessing
 import torch
@@ -56,7 +66,7 @@ def test_kernels_work_with_nowhere_to_write_a_cache(tmp_path):
     # Not even the superuser can make a folder inside a file.
     (tmp_path / "file").touch()
     variables = {"NUMBA_CACHE_DIR": tmp_path / "file" / "cache", "NUMBA_CACHE_LOCATOR_CLASSES": "UserProvidedCacheLocator"}
-    assert stderr_of(CHECK, **variables).count(ANNOUNCEMENT) == 1
+    assert stderr_of(SMALLEST_KERNELS, **variables).count(ANNOUNCEMENT) == 1
 
 
 def test_without_the_compiler_torch_takes_over_with_one_warning():

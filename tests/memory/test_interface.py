@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 import torch
-from torch import nn
 
 from sb3_recurrent.memory import MEMORY_KINDS
 from sb3_recurrent.memory.base import reset_where
@@ -76,27 +75,3 @@ def test_step_has_right_second_derivatives(kind):
         return memory.step(x[1], memory.step(x[0], tuple(state))[1])[0]
 
     assert torch.autograd.gradgradcheck(two_steps, leaves([torch.randn(2, 1, N_INPUTS)], torch.float64))
-
-
-class FlatStep(nn.Module):
-    def __init__(self, memory):
-        super().__init__()
-        self.memory = memory
-
-    def forward(self, x, state):
-        y, state = self.memory.step(x, state)
-        return y, *state
-
-
-def test_step_exports_to_onnx_for_any_batch_size(kind):
-    onnxruntime = pytest.importorskip("onnxruntime")
-    pytest.importorskip("onnxscript")
-    module, batch = FlatStep(build(kind, n_layers=2)).eval(), torch.export.Dim.DYNAMIC
-    example = used_state(module.memory, 3)
-    shapes = ({0: batch}, tuple({1: batch} for _ in example))
-    program = torch.onnx.export(module, (torch.randn(3, N_INPUTS), example), dynamic_shapes=shapes, dynamo=True, verbose=False)
-    session = onnxruntime.InferenceSession(program.model_proto.SerializeToString())
-    for batch_size in 1, 7:
-        x, state = torch.randn(batch_size, N_INPUTS), used_state(module.memory, batch_size)
-        feed = {given.name: part.numpy() for given, part in zip(session.get_inputs(), (x, *state), strict=True)}
-        assert_same(map(torch.from_numpy, session.run(None, feed)), module(x, state))

@@ -5,7 +5,7 @@ from gymnasium import spaces
 
 from sb3_recurrent import WindowExtractor
 from sb3_recurrent.memory import MEMORY_KINDS
-from tests.real_tasks import Everything, Recall, many, reloaded, replay_error, score, sharpen, tiny_model
+from tests.toy_tasks import Everything, Recall, many, reloaded, replay_error, score, sharpen, tiny_model
 
 SECRET = {"critic_only_keys": ["secret"]}
 

@@ -11,7 +11,7 @@ from stable_baselines3.common.callbacks import CallbackList, EvalCallback
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecMonitor, VecNormalize
 
 from sb3_recurrent.memory import MEMORY_KINDS
-from tests.real_tasks import AnyActionRecall, MaskedRecall, Recall, many, reloaded, replay_error, score, sharpen, tiny_model
+from tests.toy_tasks import AnyActionRecall, MaskedRecall, Recall, many, reloaded, replay_error, score, sharpen, tiny_model
 
 BOX = spaces.Box(-1, 1, (2,))
 MIXED = spaces.Dict(a=spaces.Discrete(3), b=BOX, c=spaces.MultiBinary(2))

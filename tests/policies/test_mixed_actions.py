@@ -6,7 +6,7 @@ from torch import distributions
 
 from sb3_recurrent.memory import MEMORY_KINDS
 from sb3_recurrent.policies.actions import ActionAdapter
-from tests.real_tasks import AnyActionRecall, many, reloaded, replay_error, score, sharpen, tiny_model
+from tests.toy_tasks import AnyActionRecall, many, reloaded, replay_error, score, sharpen, tiny_model
 
 SPACES = {
     "dict": spaces.Dict(kind=spaces.Discrete(3, start=5), size=spaces.Box(-1, 1, (1,))),

@@ -6,7 +6,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 
 from sb3_recurrent import RecurrentPPO
 from sb3_recurrent.memory import MEMORY_KINDS
-from tests.real_tasks import Recall, many, reloaded, replay_error, score, sharpen, tiny_model
+from tests.toy_tasks import Recall, many, reloaded, replay_error, score, sharpen, tiny_model
 
 
 class NestedRecall(Recall):

@@ -5,7 +5,7 @@ from gymnasium import spaces
 
 from sb3_recurrent import WindowExtractor
 from sb3_recurrent.memory import MEMORY_KINDS
-from tests.real_tasks import Recall, many, reloaded, replay_error, score, sharpen, tiny_model
+from tests.toy_tasks import Recall, many, reloaded, replay_error, score, sharpen, tiny_model
 
 ENCODERS = ["convolution", "attention", "lstm"]
 WINDOW = spaces.Box(-9, 9, (8, 2))
@@ -70,15 +70,22 @@ def test_other_keys_are_read_as_sb3_does():
     assert torch.equal(features[:, 16:20], batch["cash"])
 
 
-@pytest.mark.parametrize("encoder", ENCODERS)
-def test_exports_to_onnx_for_any_batch_size(encoder):
+class EveryEncoder(torch.nn.ModuleList):
+    """One export for all, since each takes seconds."""
+
+    def forward(self, windows):
+        return [extractor(windows) for extractor in self]
+
+
+def test_exports_to_onnx_for_any_batch_size():
     onnxruntime = pytest.importorskip("onnxruntime")
-    extractor = WindowExtractor(WINDOW, encoder, features_dim=8).eval()
-    program = torch.onnx.export(extractor, (torch.rand(2, 8, 2),), dynamic_shapes=({0: "batch"},), dynamo=True, verbose=False)
+    module = EveryEncoder(WindowExtractor(WINDOW, encoder, features_dim=8) for encoder in ENCODERS).eval()
+    program = torch.onnx.export(module, (torch.rand(2, 8, 2),), dynamic_shapes=({0: "batch"},), dynamo=True, verbose=False)
     session = onnxruntime.InferenceSession(program.model_proto.SerializeToString())
     for windows in torch.rand(1, 8, 2), torch.rand(5, 8, 2):
-        (features,) = session.run(None, {"observations": windows.numpy()})
-        np.testing.assert_allclose(features, extractor(windows).detach(), atol=1e-5)
+        np.testing.assert_allclose(
+            session.run(None, {"windows": windows.numpy()}), torch.stack(module(windows)).detach(), atol=1e-5
+        )
 
 
 @pytest.mark.parametrize(
