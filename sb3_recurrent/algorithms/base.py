@@ -33,7 +33,7 @@ from sb3_recurrent.envs.nested import is_nested
 from sb3_recurrent.policies import RecurrentActorCriticPolicy
 from sb3_recurrent.policies.actions import ActionAdapter
 from sb3_recurrent.policies.observations import ObservationAdapter, flat_space
-from sb3_recurrent.policies.selection import POLICY_NAMES, refuse_ignored_changes, resolve_policy_class
+from sb3_recurrent.policies.selection import POLICY_NAMES, refuse_ignored_changes, resolve_policy_class, takes_any_keyword
 from sb3_recurrent.rollouts.buffer import RecurrentRolloutBuffer
 
 SelfAlgorithm = TypeVar("SelfAlgorithm", bound="RecurrentOnPolicyAlgorithm")
@@ -211,7 +211,8 @@ class RecurrentOnPolicyAlgorithm(CloningAlgorithm):
             )
 
     def _policy_options(self) -> dict[str, Any]:
-        return self.policy_kwargs | ({"normalize_value": True} if self.normalize_value else {})
+        options = {"rollout_length": self.n_steps} if takes_any_keyword(self.policy_class) else {}
+        return options | self.policy_kwargs | ({"normalize_value": True} if self.normalize_value else {})
 
     def _new_buffer(self, n_envs: int) -> RecurrentRolloutBuffer:
         buffer_class: Any = self.rollout_buffer_class or RecurrentRolloutBuffer

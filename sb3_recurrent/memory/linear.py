@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from sb3_recurrent.memory.base import State
-from sb3_recurrent.memory.long_init import add_latches, slow_forget_biases
+from sb3_recurrent.memory.long_init import DEFAULT_TIME_SCALE, slow_down_cells, slow_forget_biases
 from sb3_recurrent.memory.stacked import StackedMemory
 from sb3_recurrent.sequences import step_numbers, take
 
@@ -26,13 +26,21 @@ class LinearMemory(StackedMemory):
     kernel_name = "linear"
     n_parts = 1
 
-    def __init__(self, input_size: int, hidden_size: int = 256, n_layers: int = 1, init: str = "long") -> None:
-        super().__init__(hidden_size, n_layers, init)
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int = 256,
+        n_layers: int = 1,
+        init: str = "long",
+        time_scale: int = DEFAULT_TIME_SCALE,
+    ) -> None:
+        super().__init__(hidden_size, n_layers, init, time_scale)
         input_sizes = [input_size] + [self.hidden_size] * (self.n_layers - 1)
         self.layers = nn.ModuleList(nn.Linear(size, 4 * self.hidden_size) for size in input_sizes)
         if init == "long":
             for layer in range(self.n_layers):
-                _slow_down(*self.layer_weights(layer))
+                weight, bias = self.layer_weights(layer)
+                _slow_down(weight, bias, self.time_scale)
 
     def layer_weights(self, layer: int) -> Sequence[Tensor]:
         return list(self.layers[layer].parameters())
@@ -73,12 +81,7 @@ def _parallel_scan(kept: Tensor, written: Tensor, first: Tensor, lengths: np.nda
 
 
 @torch.no_grad()
-def _slow_down(weight: Tensor, bias: Tensor) -> None:
-    forget = slow_forget_biases(len(bias) // 4)
-    slow_weights, slow_biases = (part.unflatten(0, (4, -1))[:, : len(forget)] for part in (weight, bias))
-    nn.init.normal_(slow_weights, std=weight.shape[1] ** -0.5)
-    slow_biases[1] = forget
-    # A cell that hardly forgets would saturate with a wide-open input gate, or with a constant to add up.
-    slow_biases[0] = -0.5 * forget
-    slow_biases[2] = 0
-    add_latches(weight, bias, n_gates=4, keep_gate=1, write_gate=0)
+def _slow_down(weight: Tensor, bias: Tensor, time_scale: int) -> None:
+    forget = slow_forget_biases(len(bias) // 4, time_scale)
+    nn.init.normal_(weight.unflatten(0, (4, -1))[:, : len(forget)], std=weight.shape[1] ** -0.5)
+    slow_down_cells(weight, bias, forget, time_scale)

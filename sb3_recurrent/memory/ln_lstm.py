@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from sb3_recurrent.checks import count
 from sb3_recurrent.memory.base import State
-from sb3_recurrent.memory.long_init import add_latches, favour_input, n_latches, slow_forget_biases
+from sb3_recurrent.memory.long_init import DEFAULT_TIME_SCALE, add_latches, favour_input, n_latches, slow_forget_biases
 from sb3_recurrent.memory.stacked import StackedMemory
 
 
@@ -25,10 +25,18 @@ class LnLstmMemory(StackedMemory):
     kernel_name = "ln_lstm"
     n_parts = 2
 
-    def __init__(self, input_size: int, hidden_size: int = 256, n_layers: int = 1, init: str = "long") -> None:
-        super().__init__(count("hidden_size", hidden_size, low=2), n_layers, init)  # One normalised cell is a constant.
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int = 256,
+        n_layers: int = 1,
+        init: str = "long",
+        time_scale: int = DEFAULT_TIME_SCALE,
+    ) -> None:
+        hidden_size = count("hidden_size", hidden_size, low=2)  # One normalised cell is a constant.
+        super().__init__(hidden_size, n_layers, init, time_scale)
         input_sizes = [input_size] + [self.hidden_size] * (self.n_layers - 1)
-        self.layers = nn.ModuleList(_Layer(size, self.hidden_size, init) for size in input_sizes)
+        self.layers = nn.ModuleList(_Layer(size, self.hidden_size, init, self.time_scale) for size in input_sizes)
 
     def layer_weights(self, layer: int) -> Sequence[Tensor]:
         return list(self.layers[layer].parameters())
@@ -45,7 +53,7 @@ class LnLstmMemory(StackedMemory):
 class _Layer(nn.Module):
     """One layer's weights, declared in the order that the cell takes them."""
 
-    def __init__(self, input_size: int, hidden_size: int, init: str) -> None:
+    def __init__(self, input_size: int, hidden_size: int, init: str, time_scale: int) -> None:
         super().__init__()
         self.input = nn.Linear(input_size, 4 * hidden_size)
         self.recurrent = nn.Linear(hidden_size, 4 * hidden_size, bias=False)
@@ -54,17 +62,17 @@ class _Layer(nn.Module):
         # Without a sizeable bias, faint inputs leave the normalisation to amplify `W_hh h` until the layer is chaotic.
         nn.init.uniform_(self.input.bias, -1, 1)
         if init == "long":
-            self._slow_down()
+            self._slow_down(time_scale)
 
     @torch.no_grad()
-    def _slow_down(self) -> None:
-        forget = slow_forget_biases(self.recurrent.in_features)
+    def _slow_down(self, time_scale: int) -> None:
+        forget = slow_forget_biases(self.recurrent.in_features, time_scale)
         favour_input(self.input.weight, self.recurrent.weight, len(forget))
         before_norm, after_norm = (part.bias.unflatten(0, (4, -1))[:, : len(forget)] for part in (self.input, self.gate_norm))
         before_norm.zero_()
         after_norm[1] = forget
         # This keeps slow cells about as large as fast ones, which they would otherwise drown in the normalisation.
         after_norm[0] = -0.5 * forget
-        add_latches(self.input.weight, self.gate_norm.bias, n_gates=4, keep_gate=1, write_gate=0)
+        add_latches(self.input.weight, self.gate_norm.bias, time_scale, n_gates=4, keep_gate=1, write_gate=0)
         # The normalisation shrinks a trigger's large weights, which then would not open the latch.
         self.gate_norm.weight.unflatten(0, (4, -1))[:2, : n_latches(self.recurrent.in_features)] = 2

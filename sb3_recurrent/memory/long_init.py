@@ -9,15 +9,29 @@ import math
 import torch
 from torch import Tensor, nn
 
+DEFAULT_TIME_SCALE = 2048
 _SLOW_SHARE = 1 / 3
-_TIME_CONSTANTS = (16, 2048)
 _LATCH_SHARE = _SLOW_SHARE / 2
 _TRIGGERED_LOGIT = 2
 
 
-def slow_forget_biases(hidden_size: int) -> Tensor:
+def time_scale_for(rollout_length: int) -> int:
+    """A unit slower than a rollout holds mostly what older weights wrote, so an update cannot see what it will do to it."""
+    return min(max(rollout_length, 32), DEFAULT_TIME_SCALE)
+
+
+def slow_forget_biases(hidden_size: int, time_scale: int) -> Tensor:
     """A bias for each slow unit, which are the layer's first. With a bias `log(u)`, a unit forgets over about `u` steps."""
-    return torch.empty(math.ceil(_SLOW_SHARE * hidden_size)).uniform_(*map(math.log, _TIME_CONSTANTS))
+    return torch.empty(math.ceil(_SLOW_SHARE * hidden_size)).uniform_(_least_slow_bias(time_scale), math.log(time_scale))
+
+
+def medium_forget_biases(hidden_size: int, time_scale: int) -> Tensor:
+    """Biases for a further third of the units, to fill the gap between torch's units and the slow ones."""
+    return torch.empty(int(_SLOW_SHARE * hidden_size)).uniform_(0, _least_slow_bias(time_scale))
+
+
+def _least_slow_bias(time_scale: int) -> float:
+    return math.log(min(16, time_scale / 4))
 
 
 def n_latches(hidden_size: int) -> int:
@@ -34,13 +48,15 @@ def favour_input(weight_ih: Tensor, weight_hh: Tensor, n_slow: int) -> None:
 
 
 @torch.no_grad()
-def add_latches(weight_ih: Tensor, bias: Tensor, n_gates: int, keep_gate: int, write_gate: int | None = None) -> None:
+def add_latches(
+    weight_ih: Tensor, bias: Tensor, time_scale: int, n_gates: int, keep_gate: int, write_gate: int | None = None
+) -> None:
     """Make the first slow units latches. A cell with no `write_gate` writes whatever share it does not keep."""
     weights, biases = weight_ih.unflatten(0, (n_gates, -1)), bias.unflatten(0, (n_gates, -1))
     _, hidden_size, input_size = weights.shape
     latches = torch.arange(n_latches(hidden_size))
     triggers = torch.randperm(input_size)[latches % input_size]
-    holding_logit = math.log(max(_TIME_CONSTANTS))
+    holding_logit = math.log(time_scale)
     for gate, sign in (keep_gate, 1), (write_gate, -1):
         if gate is not None:
             biases[gate, latches] = sign * holding_logit
@@ -48,13 +64,11 @@ def add_latches(weight_ih: Tensor, bias: Tensor, n_gates: int, keep_gate: int, w
 
 
 @torch.no_grad()
-def slow_down_lstm(weight_ih: Tensor, weight_hh: Tensor, bias: Tensor) -> None:
-    """For one layer with torch's gate order: input, forget, cell, output."""
-    forget = slow_forget_biases(weight_hh.shape[1])
-    favour_input(weight_ih, weight_hh, len(forget))
+def slow_down_cells(weight_ih: Tensor, bias: Tensor, forget: Tensor, time_scale: int) -> None:
+    """Give the slow units their `forget` biases and latches, in a layer with the gates input, forget, cell and output."""
     gate_biases = bias.unflatten(0, (4, -1))[:, : len(forget)]
     gate_biases[1] = forget
     # A cell that hardly forgets would saturate with a wide-open input gate, or with a constant to add up.
     gate_biases[0] = -0.5 * forget
     gate_biases[2] = 0
-    add_latches(weight_ih, bias, n_gates=4, keep_gate=1, write_gate=0)
+    add_latches(weight_ih, bias, time_scale, n_gates=4, keep_gate=1, write_gate=0)

@@ -8,9 +8,17 @@ from torch import Tensor, nn
 
 from sb3_recurrent.kernels import load_compiled
 from sb3_recurrent.memory.base import State, Step
-from sb3_recurrent.memory.long_init import slow_down_lstm
+from sb3_recurrent.memory.long_init import (
+    DEFAULT_TIME_SCALE,
+    favour_input,
+    medium_forget_biases,
+    slow_down_cells,
+    slow_forget_biases,
+)
 from sb3_recurrent.memory.stacked import check_width
 from sb3_recurrent.memory.torch_rnn import TorchRnnMemory
+
+_NEARLY_SHUT = -3
 
 
 class LstmMemory(TorchRnnMemory):
@@ -27,12 +35,14 @@ class LstmMemory(TorchRnnMemory):
         init: str = "long",
         bias: bool = True,
         dropout: float = 0.0,
+        time_scale: int = DEFAULT_TIME_SCALE,
     ) -> None:
-        super().__init__(hidden_size, n_layers, init, dropout)
+        super().__init__(hidden_size, n_layers, init, time_scale, dropout)
         self.rnn = nn.LSTM(input_size, self.hidden_size, self.n_layers, bias=bias, dropout=self.dropout)
         if init == "long" and bias:
             for layer in range(self.n_layers):
-                slow_down_lstm(*self.layer_weights(layer)[:3])
+                weight_ih, weight_hh, bias_ih, _ = self.layer_weights(layer)
+                _slow_down(weight_ih, weight_hh, bias_ih, self.time_scale)
 
     def cell(self, x: Tensor, state: State, weights: Sequence[Tensor]) -> tuple[Tensor, State]:
         h, c = torch.lstm_cell(x, state, *weights)
@@ -54,3 +64,20 @@ class LstmMemory(TorchRnnMemory):
             return torch.from_numpy(y), (torch.from_numpy(next_h), torch.from_numpy(next_c))
 
         return step
+
+
+@torch.no_grad()
+def _slow_down(weight_ih: Tensor, weight_hh: Tensor, bias: Tensor, time_scale: int) -> None:
+    """The slow units come first, then the medium ones. The rest stay as torch made them."""
+    hidden_size = weight_hh.shape[1]
+    slow = slow_forget_biases(hidden_size, time_scale)
+    favour_input(weight_ih, weight_hh, len(slow))
+    slow_down_cells(weight_ih, bias, slow, time_scale)
+    input_gate, forget_gate, _, output_gate = bias.chunk(4)
+    # Slow cells grow far larger than fast ones. Shown in full, they would drown them on tasks that need no long memory.
+    output_gate[: len(slow)] = _NEARLY_SHUT
+
+    medium = medium_forget_biases(hidden_size, time_scale)
+    units = slice(len(slow), len(slow) + len(medium))
+    forget_gate[units], input_gate[units] = medium, -0.5 * medium
+    nn.init.normal_(weight_ih.chunk(4)[2][units], std=weight_ih.shape[1] ** -0.5)

@@ -24,11 +24,12 @@ class StackedMemory(Memory):
     kernel_name: ClassVar[str]
     n_parts: ClassVar[int]
 
-    def __init__(self, hidden_size: int, n_layers: int, init: str, dropout: float = 0.0) -> None:
+    def __init__(self, hidden_size: int, n_layers: int, init: str, time_scale: int, dropout: float = 0.0) -> None:
         super().__init__()
         self.output_size = self.hidden_size = count("hidden_size", hidden_size)
         self.n_layers = count("n_layers", n_layers)
         self.init = choice("init", init, INITS)
+        self.time_scale = count("time_scale", time_scale, low=4)
         self.dropout = fraction("dropout", dropout)
 
     @abstractmethod

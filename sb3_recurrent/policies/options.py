@@ -9,6 +9,8 @@ import torch
 from sb3_recurrent.capacity import require_capacity
 from sb3_recurrent.checks import choice, count, flag, known_names
 from sb3_recurrent.memory import MEMORY_KINDS, Memory
+from sb3_recurrent.memory.long_init import time_scale_for
+from sb3_recurrent.memory.stacked import StackedMemory
 
 _CRITIC_MODES = ("separate", "shared", "detached", "none")
 CONTRIB_OPTIONS = ("lstm_hidden_size", "n_lstm_layers", "shared_lstm", "enable_critic_lstm", "lstm_kwargs")
@@ -30,7 +32,9 @@ class MemoryOptions:
     critic_only_keys: tuple[str, ...]
 
     @classmethod
-    def from_policy_kwargs(cls, given: dict[str, Any], default_kind: str) -> "MemoryOptions":
+    def from_policy_kwargs(
+        cls, given: dict[str, Any], default_kind: str, rollout_length: int | None = None
+    ) -> "MemoryOptions":
         kind = given.get("memory", default_kind)
         if not (isinstance(kind, type) and issubclass(kind, Memory)):
             if not isinstance(kind, str):
@@ -45,7 +49,10 @@ class MemoryOptions:
         keys = given.get("critic_only_keys") or ()
         keys = (keys,) if isinstance(keys, str) else tuple(map(str, keys))
         reset = flag("reset_memory", given.get("reset_memory", True))
-        return cls(kind, _memory_kwargs(kind, given), _critic_mode(given), reset, keys)
+        kwargs = _memory_kwargs(kind, given)
+        if rollout_length is not None and kind in MEMORY_KINDS.values() and issubclass(kind, StackedMemory):
+            kwargs.setdefault("time_scale", time_scale_for(rollout_length))
+        return cls(kind, kwargs, _critic_mode(given), reset, keys)
 
     def build(self, input_size: int) -> Memory:
         input_size = int(input_size)  # SB3's extractors may count in NumPy integers, which torch's LSTM refuses.

@@ -1,5 +1,6 @@
 """Which policy class an algorithm's `policy` argument means, and whether training would honour it."""
 
+import inspect
 from typing import Any
 
 from stable_baselines3.common.policies import BasePolicy
@@ -65,3 +66,9 @@ def refuse_ignored_changes(policy: RecurrentActorCriticPolicy) -> None:
         raise TypeError(
             f"{name} overrides `extract_features`, which could leak `critic_only_keys`. Use a `features_extractor_class`."
         )
+
+
+def takes_any_keyword(policy_class: type) -> bool:
+    """Whether a keyword of ours can reach our constructor. A subclass may have listed sb3-contrib's arguments instead."""
+    subclasses = (kind for kind in policy_class.__mro__ if issubclass(kind, RecurrentActorCriticPolicy))
+    return all(inspect.getfullargspec(vars(kind)["__init__"]).varkw for kind in subclasses if "__init__" in vars(kind))

@@ -9,7 +9,7 @@ from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.policies import ActorCriticPolicy
 from torch import nn
 
-from sb3_recurrent import RecurrentA2C, RecurrentPPO, RecurrentTRPO
+from sb3_recurrent import RecurrentA2C, RecurrentActorCriticPolicy, RecurrentPPO, RecurrentTRPO
 from tests.scripted import OBSERVATION_SPACES, Scripted, small_model, weights
 
 BAD_ARGUMENTS = [
@@ -134,3 +134,25 @@ def test_the_users_policy_kwargs_are_left_as_they_were():
     env = Scripted(observation_space=spaces.Box(0, 1, (1, 36, 36)))
     RecurrentPPO("CnnLstmPolicy", env, policy_kwargs=policy_kwargs, normalize_value=True)
     assert policy_kwargs == {"features_extractor_kwargs": {}, "normalize_images": False, "lstm_kwargs": {"batch_first": False}}
+
+
+@pytest.mark.parametrize(
+    ("n_steps", "given", "expected"), [(8, {}, 32), (100, {}, 100), (4096, {}, 2048), (8, {"time_scale": 500}, 500)]
+)
+def test_the_memorys_time_scale_follows_the_rollout_unless_it_is_given(n_steps, given, expected):
+    memory_kwargs = {"hidden_size": 8} | given
+    model = RecurrentPPO("MlpLstmPolicy", "CartPole-v1", n_steps=n_steps, policy_kwargs={"memory_kwargs": memory_kwargs})
+    assert [memory.time_scale for memory in model.policy.memories] == [expected, expected]
+    assert model.policy_kwargs == {"memory_kwargs": {"hidden_size": 8} | given}
+
+
+def test_a_policy_class_that_lists_its_arguments_is_given_no_others():
+    class Fixed(RecurrentActorCriticPolicy):
+        def __init__(self, observation_space, action_space, lr_schedule, use_sde=False):
+            super().__init__(observation_space, action_space, lr_schedule, use_sde=use_sde, lstm_hidden_size=8)
+
+    class Forwarding(Fixed):
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs)
+
+    assert RecurrentPPO(Forwarding, "CartPole-v1").policy.actor_memory.time_scale == 2048

@@ -14,7 +14,9 @@ def fresh(kind, seed=0, **options):
 
 def share_of_gradient_200_steps_back(memory, input_scale):
     (x,) = leaves([input_scale * torch.randn(201, N_INPUTS)])
-    (gradient,) = gradients([memory.unroll(x, memory.initial_state(1), [201])[0][-1]], [x])
+    y, state = memory.unroll(x, memory.initial_state(1), [201])
+    # An LSTM starts with its slow cells nearly hidden from the output, on purpose.
+    (gradient,) = gradients([state[1] if isinstance(memory, MEMORY_KINDS["lstm"]) else y[-1]], [x])
     return gradient[0].norm() / gradient[-1].norm()
 
 
@@ -74,3 +76,14 @@ def test_linear_scan_survives_gates_that_are_fully_open_or_shut(each_backend):
     y, (c,) = memory.unroll(torch.ones(5000, 1), memory.initial_state(1), [5000])
     assert c.flatten().tolist() == pytest.approx([5000, 1])
     assert all(gradient.isfinite().all() for gradient in gradients([y, c], [weight, bias]))
+
+
+@pytest.mark.parametrize("kind", ["lstm", "gru", "linear"])
+@pytest.mark.parametrize("time_scale", [32, 512])
+def test_the_slowest_units_forget_over_time_scale_steps(kind, time_scale):
+    memory = fresh(kind, time_scale=time_scale)
+    state = tuple(leaves(memory.initial_state(1)))
+    _, after = memory.step(torch.zeros(1, N_INPUTS), state)
+    kept = max(torch.autograd.grad(after[-1][0, 0, unit], state[-1], retain_graph=True)[0][0, 0, unit] for unit in range(32))
+    # A step keeps sigmoid(log u) = u / (1 + u). torch's second bias, of up to 1 / sqrt(32), moves u by up to a fifth.
+    assert kept / (1 - kept) == pytest.approx(time_scale, rel=0.25)
