@@ -13,6 +13,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Agent",
+    "DenseExtractor",
     "EvalCallback",
     "Memory",
     "RNNStates",
@@ -35,6 +36,7 @@ __all__ = [
 _HOMES = {
     "Agent": "deploy.agent",
     "EvalCallback": "evaluation",
+    "DenseExtractor": "policies.dense",
     "Memory": "memory",
     "RNNStates": "batches",
     "RecurrentA2C": "algorithms.a2c",
@@ -65,6 +67,7 @@ if TYPE_CHECKING:
     from sb3_recurrent.evaluation import EvalCallback, evaluate_policy
     from sb3_recurrent.memory import Memory
     from sb3_recurrent.policies import RecurrentActorCriticPolicy
+    from sb3_recurrent.policies.dense import DenseExtractor
     from sb3_recurrent.policies.window import WindowExtractor
     from sb3_recurrent.rollouts.buffer import RecurrentRolloutBuffer
     from sb3_recurrent.schedules import StepSchedule

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
+from stable_baselines3.common.utils import LinearSchedule
+
 from sb3_recurrent.algorithms.a2c import RecurrentA2C
 from sb3_recurrent.algorithms.base import RecurrentOnPolicyAlgorithm
 from sb3_recurrent.algorithms.ppo import RecurrentPPO
@@ -11,6 +13,9 @@ from sb3_recurrent.algorithms.trpo import RecurrentTRPO
 from sb3_recurrent.cli import search
 from sb3_recurrent.evaluation import EvalCallback
 from sb3_recurrent.extras import require
+from sb3_recurrent.policies.dense import DenseExtractor
+from sb3_recurrent.policies.window import WindowExtractor
+from sb3_recurrent.schedules import StepSchedule
 
 
 class _Algorithm(NamedTuple):
@@ -25,10 +30,12 @@ ALGORITHMS = {
     "trpo_lstm": _Algorithm(RecurrentTRPO, search.trpo_space),
 }
 """Each also has a file `hyperparams/NAME.yml`."""
+ENTRY_NAMES = {known.__name__: known for known in (DenseExtractor, WindowExtractor, LinearSchedule, StepSchedule)}
+"""What the Python in an entry may use, beside the zoo's own names."""
 
 
 def register() -> None:
-    """Give the zoo our algorithms, their search spaces, and evaluation that carries action masks."""
+    """Give the zoo our algorithms, their search spaces, our extractors, and evaluation that carries action masks."""
     algorithms = require("rl_zoo3", "zoo").ALGOS
     from rl_zoo3 import callbacks, exp_manager, hyperparams_opt
 
@@ -40,4 +47,4 @@ def register() -> None:
     class TrialEvalCallback(callbacks.TrialEvalCallback, EvalCallback):
         pass
 
-    vars(exp_manager).update(EvalCallback=EvalCallback, TrialEvalCallback=TrialEvalCallback)
+    vars(exp_manager).update(ENTRY_NAMES, EvalCallback=EvalCallback, TrialEvalCallback=TrialEvalCallback)

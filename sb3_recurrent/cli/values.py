@@ -9,10 +9,9 @@ import torch
 from gymnasium.envs.registration import load_env_creator
 from rl_zoo3 import exp_manager
 from rl_zoo3.utils import get_class_by_name
-from stable_baselines3.common.utils import LinearSchedule
 
-from sb3_recurrent import StepSchedule, WindowExtractor
 from sb3_recurrent.checks import count, flag
+from sb3_recurrent.cli.registration import ENTRY_NAMES
 
 _NUMBER = re.compile(r"[-+]?(\d[\d_]*\.?\d*|\.\d+)([eE][-+]?\d+)?")
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
@@ -20,8 +19,7 @@ _ZOO_COUNTS = ("n_timesteps", "n_envs", "frame_stack")
 _COMPONENT_LISTS = ("env_wrapper", "vec_env_wrapper", "callback")
 _DICTS = ("policy_kwargs", "rollout_buffer_kwargs", "monitor_kwargs", "normalize")
 _SCHEDULES = ("learning_rate", "critic_learning_rate", "clip_range", "clip_range_vf", "ent_coef", "action_std")
-_PYTHON_NAMES = vars(exp_manager) | {"torch": torch}
-_PYTHON_NAMES |= {known.__name__: known for known in (LinearSchedule, StepSchedule, WindowExtractor)}
+_PYTHON_NAMES = vars(exp_manager) | ENTRY_NAMES | {"torch": torch}
 
 
 def tidied(key: str, value: Any, env_id: str) -> Any:

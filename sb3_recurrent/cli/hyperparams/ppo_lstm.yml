@@ -1,4 +1,4 @@
-# RecurrentPPO on the tasks of sb3_recurrent.envs. For any other environment, rl-zoo's own ppo_lstm.yml is read.
+# RecurrentPPO on the tasks of sb3_recurrent.envs, POPGym and MiniGrid. For any other environment, rl-zoo's own ppo_lstm.yml is read.
 
 CueRecall-v0: &recall
   policy: MlpLstmPolicy
@@ -9,7 +9,7 @@ CueRecall-v0: &recall
   n_epochs: 4
   learning_rate: 0.003
   gae_lambda: 0.8
-  ent_coef: 0.01
+  ent_coef: 0.2
   normalize_value: true
   policy_kwargs: "dict(memory_kwargs=dict(hidden_size=64), net_arch=[64])"
 
@@ -18,7 +18,7 @@ NBack-v0:
 
 ActionSequence-v0:
   <<: *recall
-  n_timesteps: !!float 5e4
+  n_timesteps: !!float 1e5
 
 CartPoleHiddenVelocity-v0:
   policy: MlpLstmPolicy
@@ -75,3 +75,48 @@ TwoArmedBandit-v0:
   learning_rate: lin_0.003
   ent_coef: lin_0.02
   policy_kwargs: "dict(memory_kwargs=dict(hidden_size=32), net_arch=[32])"
+
+# POPGym, with `--gym-packages popgym`. One configuration serves all six tasks.
+popgym-RepeatPreviousEasy-v0: &popgym
+  policy: MlpLstmPolicy
+  n_timesteps: !!float 6e5
+  env_wrapper: gymnasium.wrappers.FlattenObservation
+  normalize: "dict(norm_reward=False)"
+  n_envs: 32
+  n_steps: 128
+  batch_size: 256
+  n_epochs: 2
+  learning_rate: lin_0.003
+  gamma: 0.97
+  gae_lambda: 0.7
+  ent_coef: 0.003
+  normalize_value: true
+  policy_kwargs: "dict(memory='transformer', memory_kwargs=dict(hidden_size=64), critic_memory='shared', net_arch=[64])"
+
+popgym-RepeatPreviousMedium-v0: *popgym
+popgym-RepeatFirstEasy-v0: *popgym
+popgym-CountRecallEasy-v0: *popgym
+popgym-PositionOnlyCartPoleEasy-v0: *popgym
+popgym-AutoencodeEasy-v0: *popgym
+
+# With `--gym-packages minigrid`. Normalising the one-hot view makes rare things, such as the key, stand out from the walls.
+MiniGrid-MemoryS9-v0:
+  policy: MlpLstmPolicy
+  n_timesteps: !!float 6e5
+  env_kwargs:
+    agent_view_size: 3
+  env_wrapper:
+    - minigrid.wrappers.OneHotPartialObsWrapper
+    - minigrid.wrappers.ImgObsWrapper
+    - gymnasium.wrappers.FlattenObservation
+  normalize: "dict(norm_reward=False)"
+  n_envs: 32
+  n_steps: 128
+  batch_size: 256
+  n_epochs: 3
+  learning_rate: 0.002
+  gae_lambda: 0.9
+  ent_coef: 0.05
+  normalize_value: true
+  policy_kwargs: "dict(features_extractor_class=DenseExtractor, memory_kwargs=dict(hidden_size=64), critic_memory='shared',
+                       net_arch=[64])"
