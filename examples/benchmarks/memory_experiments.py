@@ -8,13 +8,10 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.wrappers import TransformObservation
 from memory_runs import Learner, Task
-from stable_baselines3.common.utils import LinearSchedule
-from workloads import SMALL, WORKLOADS
 
 from sb3_recurrent.envs import PreviousActionReward
 
 SEQUENCES = ("010101", "000111", "00001111")
-SEQUENCE_TASKS = [f"{sequence}, 30k" for sequence in SEQUENCES]
 KINDS = ("lstm", "gru", "ln_lstm", "linear", "transformer")
 SEQUENCE_LENGTHS = (2, 8, 16, 32, 64)
 UNFLAGGED_DELAYS = (16, 32, 64)
@@ -49,10 +46,8 @@ TASKS = {
     **{sequence: action_sequence(sequence, 100_000) for sequence in SEQUENCES},
     **{f"{sequence}, 30k": action_sequence(sequence, 30_000) for sequence in SEQUENCES},
     "two-back": Task(partial(gym.make, "NBack-v0"), 200_000, 20, target=-50, stop_at=-25, n_checks=10),
-    "two-back, short": Task(partial(gym.make, "NBack-v0"), 30_000, 20, target=-50),
-    **{f"{sequence}, short": action_sequence(sequence, 10_000) for sequence in SEQUENCES},
+    "two-back, short": Task(partial(gym.make, "NBack-v0"), 100_000, 20, target=-50),
     "bandit": Task(bandit, 40_000, 20_000),
-    "CartPoleNoVel": Task(WORKLOADS["cartpole"].make_env, 100_000, 50, target=475),
     "CartPoleHiddenVelocity": Task(partial(gym.make, "CartPoleHiddenVelocity-v0"), 100_000, 50),
     "PendulumHiddenVelocity": Task(partial(gym.make, "PendulumHiddenVelocity-v0"), 100_000, 50),
 }
@@ -65,7 +60,7 @@ RECIPE = Learner(
         "n_epochs": 4,
         "learning_rate": 3e-3,
         "gae_lambda": 0.8,
-        "ent_coef": 0.01,
+        "ent_coef": 0.2,
         "normalize_value": True,
     },
     {"lstm_hidden_size": 64, "net_arch": [64]},
@@ -74,12 +69,6 @@ SMALL_LSTM = Learner(
     16,
     {"n_steps": 512, "batch_size": 1024, "n_epochs": 4, "learning_rate": 1e-3, "ent_coef": 0.01},
     {"lstm_hidden_size": 32, "net_arch": [32]},
-)
-ZOO = Learner(
-    8,
-    WORKLOADS["cartpole"].settings | {"learning_rate": LinearSchedule(1e-3, 0, 1), "clip_range": LinearSchedule(0.2, 0, 1)},
-    SMALL,
-    normalize=True,
 )
 
 
@@ -107,25 +96,27 @@ def peer(learner: Learner, library: str) -> Learner:
     return Learner(learner.n_envs, settings, policy_kwargs, library, scale_rewards=scale_rewards)
 
 
-LONG_RECIPE = with_policy(with_settings(RECIPE, n_steps=1024, batch_size=2048), lstm_hidden_size=32, net_arch=[32])
+CALM_RECIPE = with_settings(RECIPE, ent_coef=0.01)
+LONG_RECIPE = with_policy(with_settings(CALM_RECIPE, n_steps=1024, batch_size=2048), lstm_hidden_size=32, net_arch=[32])
 
 LEARNERS = {
     "recipe": RECIPE,
-    "recipe, ent_coef=0.2": with_settings(RECIPE, ent_coef=0.2),
-    "recipe, torch init": torch_init(RECIPE),
-    "recipe, memory kept": with_policy(RECIPE, reset_memory=False),
-    "recipe, sb3-contrib": peer(RECIPE, "sb3_contrib"),
-    "recipe, PPO": peer(RECIPE, "ppo"),
+    "calm recipe": CALM_RECIPE,
+    "calm recipe, torch init": torch_init(CALM_RECIPE),
+    "calm recipe, memory kept": with_policy(CALM_RECIPE, reset_memory=False),
+    "calm recipe, sb3-contrib": peer(CALM_RECIPE, "sb3_contrib"),
+    "calm recipe, PPO": peer(CALM_RECIPE, "ppo"),
     "long recipe": LONG_RECIPE,
     "small LSTM": SMALL_LSTM,
     "defaults": Learner(),
-    "defaults, normalize_value": Learner(settings={"normalize_value": True}),
     "defaults, PPO": Learner(8, {"n_steps": 256, "batch_size": 256}, library="ppo"),
-    "zoo, long init": ZOO,
-    "zoo, torch init": torch_init(ZOO),
-    **{f"recipe, {kind}": with_kind(RECIPE, kind) for kind in KINDS[1:]},
-    **{f"recipe, sequence_length={n}": with_settings(RECIPE, sequence_length=n) for n in SEQUENCE_LENGTHS},
-    **{f"torch init, sequence_length={n}": with_settings(torch_init(RECIPE), sequence_length=n) for n in SEQUENCE_LENGTHS},
+    **{f"calm recipe, {kind}": with_kind(CALM_RECIPE, kind) for kind in KINDS[1:]},
+    **{f"long recipe, {kind}": with_kind(LONG_RECIPE, kind) for kind in KINDS[1:-1]},
+    **{
+        f"{init} init, sequence_length={n}": with_settings(learner, sequence_length=n)
+        for init, learner in (("long", CALM_RECIPE), ("torch", torch_init(CALM_RECIPE)))
+        for n in SEQUENCE_LENGTHS
+    },
 }
 
 
@@ -138,44 +129,38 @@ class Row(NamedTuple):
 
 
 PLOTTED = {
-    'init="long"': ("cue 32", "recipe"),
-    'init="long", no flag': ("cue 32, no flag", "recipe"),
+    'init="long"': ("cue 32", "long init"),
+    'init="long", no flag': ("cue 32, no flag", "long init"),
     'init="torch"': ("cue 32", "torch init"),
 }
 
 TABLES = {
     "targets": [
         Row("cue 200", "small LSTM", 5),
-        *[
-            Row(task, learner, 5)
-            for learner in ("recipe", "recipe, ent_coef=0.2")
-            for task in ("cue 200", *SEQUENCE_TASKS, "two-back")
-        ],
-        Row("000111", "recipe", 2),
-        Row("00001111", "recipe", 1),
+        *[Row(task, "recipe", 5) for task in ("cue 200", *SEQUENCES, "two-back")],
         Row("cue 1,000", "long recipe", 3),
-        Row("bandit", "recipe, memory kept", 5),
-        Row("bandit", "recipe", 5),
+        Row("bandit", "calm recipe, memory kept", 5),
+        Row("bandit", "calm recipe", 5),
     ],
     "peers": [
-        Row(task, f"recipe, {library}", 1)
-        for library in ("sb3-contrib", "PPO")
-        for task in ("cue 200, short", *SEQUENCE_TASKS, "two-back")
+        *[Row(f"{sequence}, 30k", "calm recipe", 5) for sequence in SEQUENCES],
+        *[
+            Row(task, f"calm recipe, {library}", 1)
+            for library in ("sb3-contrib", "PPO")
+            for task in ("cue 200, short", *(f"{sequence}, 30k" for sequence in SEQUENCES), "two-back")
+        ],
     ],
-    "defaults": [
-        *[Row(f"{task}, short", "defaults", 1) for task in (*SEQUENCES, "two-back")],
-        Row("00001111, short", "defaults, normalize_value", 1),
-    ],
+    "defaults": [Row(task, "defaults", 1) for task in (*(f"{sequence}, 30k" for sequence in SEQUENCES), "two-back, short")],
     "reach": [
-        *[Row("cue 200, short", f"recipe, {kind}", 1) for kind in KINDS[1:]],
+        *[Row("cue 200, short", f"calm recipe, {kind}", 1) for kind in KINDS[1:]],
+        *[Row("cue 1,000", f"long recipe, {kind}", 1) for kind in KINDS[1:-1]],
     ],
     "no_flag": [
-        Row("cue 16, no flag", "recipe, torch init", 1),
-        *[Row(f"cue {delay}, no flag", "recipe", 1) for delay in (*UNFLAGGED_DELAYS, 200)],
+        Row("cue 16, no flag", "calm recipe, torch init", 1),
+        *[Row(f"cue {delay}, no flag", "calm recipe", 1) for delay in (*UNFLAGGED_DELAYS, 200)],
     ],
     "sequence_length": [
         Row(task, f"{learner}, sequence_length={n}", 1) for task, learner in PLOTTED.values() for n in SEQUENCE_LENGTHS
     ],
     "hidden_velocity": [Row(f"{name}HiddenVelocity", "defaults, PPO", 1) for name in ("CartPole", "Pendulum")],
-    "init": [Row("CartPoleNoVel", f"zoo, {init} init", 10) for init in ("long", "torch")],
 }

@@ -102,7 +102,7 @@ popgym-AutoencodeEasy-v0: *popgym
 # With `--gym-packages minigrid`. Normalising the one-hot view makes rare things, such as the key, stand out from the walls.
 MiniGrid-MemoryS9-v0:
   policy: MlpLstmPolicy
-  n_timesteps: !!float 6e5
+  n_timesteps: !!float 1e6
   env_kwargs:
     agent_view_size: 3
   env_wrapper:
@@ -114,7 +114,7 @@ MiniGrid-MemoryS9-v0:
   n_steps: 128
   batch_size: 256
   n_epochs: 3
-  learning_rate: 0.002
+  learning_rate: lin_0.002  # At a constant rate, an agent that has learnt the task can lose it again.
   gae_lambda: 0.9
   ent_coef: 0.05
   normalize_value: true
