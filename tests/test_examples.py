@@ -13,6 +13,7 @@ from stable_baselines3.common import evaluation
 from stable_baselines3.common.base_class import BaseAlgorithm
 
 from sb3_recurrent import RecurrentPPO, export_onnx
+from sb3_recurrent.cli import main
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 ARGUMENTS = {"cloning.py": ["--episodes", "2", "--steps", "10"], "onnx_inference.py": ["agent.onnx"]}
@@ -72,3 +73,13 @@ def test_the_notebook_shows_a_plot_and_a_film(cells, monkeypatch):
 
 def test_the_notebook_is_stored_without_outputs(cells):
     assert not any(cell["outputs"] or cell["execution_count"] for cell in cells)
+
+
+@pytest.mark.parametrize(
+    ("env", "n_steps", "best"), [("CartPoleHiddenVelocity-v0", 500, "500.00"), ("CueRecall-v0", 360, "1.00")]
+)
+def test_the_trained_agents_earn_the_best_return(env, n_steps, best, capsys, monkeypatch):
+    monkeypatch.setattr(sys, "path", sys.path.copy())  # The command adds the working folder.
+    options = ["--env", env, "-f", str(EXAMPLES / "agents"), "-n", str(n_steps), "--n-envs", "2", "--no-render"]
+    assert main(["enjoy", *options]) == 0
+    assert f"Mean reward: {best} +/- 0.00" in capsys.readouterr().out

@@ -1,0 +1,23 @@
+!!python/object/apply:collections.OrderedDict
+- - - batch_size
+    - 512
+  - - ent_coef
+    - 0.2
+  - - gae_lambda
+    - 0.8
+  - - learning_rate
+    - 0.003
+  - - n_envs
+    - 16
+  - - n_epochs
+    - 4
+  - - n_steps
+    - 256
+  - - n_timesteps
+    - 200000
+  - - normalize_value
+    - true
+  - - policy
+    - MlpLstmPolicy
+  - - policy_kwargs
+    - dict(memory_kwargs=dict(hidden_size=64), net_arch=[64])
