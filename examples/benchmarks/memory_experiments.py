@@ -58,7 +58,7 @@ RECIPE = Learner(
         "n_steps": 256,
         "batch_size": 512,
         "n_epochs": 4,
-        "learning_rate": 3e-3,
+        "learning_rate": "lin_0.003",
         "gae_lambda": 0.8,
         "ent_coef": 0.2,
         "normalize_value": True,
@@ -96,7 +96,7 @@ def peer(learner: Learner, library: str) -> Learner:
     return Learner(learner.n_envs, settings, policy_kwargs, library, scale_rewards=scale_rewards)
 
 
-CALM_RECIPE = with_settings(RECIPE, ent_coef=0.01)
+CALM_RECIPE = with_settings(RECIPE, ent_coef=0.01, learning_rate=3e-3)
 LONG_RECIPE = with_policy(with_settings(CALM_RECIPE, n_steps=1024, batch_size=2048), lstm_hidden_size=32, net_arch=[32])
 
 LEARNERS = {

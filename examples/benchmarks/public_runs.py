@@ -37,8 +37,8 @@ def plain_ppo(env: VecEnv, gamma: float = 0.99, normalize_value: bool = False, *
     if normalize_value:
         env = unwrap_vec_normalize(env) or VecNormalize(env, norm_obs=False, gamma=gamma)
         env.norm_reward = True
-    if (space := env.observation_space).dtype == np.uint8:  # SB3's buffer would round normalised observations to that.
-        env.observation_space = spaces.Box(-np.inf, np.inf, space.shape)
+    if not np.issubdtype(env.observation_space.dtype, np.floating):  # SB3's buffer would round normalised observations.
+        env.observation_space = spaces.Box(-np.inf, np.inf, env.observation_space.shape)
     return PPO(env=env, gamma=gamma, **arguments)
 
 

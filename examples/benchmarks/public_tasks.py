@@ -1,7 +1,7 @@
 """Train on public tasks, and make the tables and plots of docs/results.md. A run that has a result file is skipped."""
 
 import argparse
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, as_completed
 from multiprocessing import get_context
 
 import torch
@@ -20,9 +20,12 @@ def record_run(task: str, learner: str, seed: int) -> None:
 
 def record_runs(rows: list[Row], n_jobs: int) -> None:
     runs = dict.fromkeys((row.task, row.learner, seed) for row in rows for seed in range(row.n_seeds))
-    with ProcessPoolExecutor(n_jobs, get_context("spawn")) as pool:
-        for future in [pool.submit(record_run, *run) for run in runs if not path_of(*run).exists()]:
+    pool = ProcessPoolExecutor(n_jobs, get_context("spawn"))
+    try:
+        for future in as_completed([pool.submit(record_run, *run) for run in runs if not path_of(*run).exists()]):
             future.result()
+    finally:
+        pool.shutdown(cancel_futures=True)  # Or an error would wait for every run in the queue.
 
 
 def record_timings(rows: list[Row]) -> None:

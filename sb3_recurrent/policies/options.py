@@ -51,7 +51,7 @@ class MemoryOptions:
         reset = flag("reset_memory", given.get("reset_memory", True))
         kwargs = _memory_kwargs(kind, given)
         if rollout_length is not None and kind in MEMORY_KINDS.values() and issubclass(kind, StackedMemory):
-            kwargs.setdefault("time_scale", time_scale_for(rollout_length))
+            kwargs.setdefault("time_scale", time_scale_for(count("rollout_length", rollout_length)))
         return cls(kind, kwargs, _critic_mode(given), reset, keys)
 
     def build(self, input_size: int) -> Memory:

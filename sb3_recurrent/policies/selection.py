@@ -1,6 +1,7 @@
 """Which policy class an algorithm's `policy` argument means, and whether training would honour it."""
 
 import inspect
+import itertools
 from typing import Any
 
 from stable_baselines3.common.policies import BasePolicy
@@ -70,5 +71,5 @@ def refuse_ignored_changes(policy: RecurrentActorCriticPolicy) -> None:
 
 def takes_any_keyword(policy_class: type) -> bool:
     """Whether a keyword of ours can reach our constructor. A subclass may have listed sb3-contrib's arguments instead."""
-    subclasses = (kind for kind in policy_class.__mro__ if issubclass(kind, RecurrentActorCriticPolicy))
+    subclasses = itertools.takewhile(lambda kind: kind is not RecurrentActorCriticPolicy, policy_class.__mro__)
     return all(inspect.getfullargspec(vars(kind)["__init__"]).varkw for kind in subclasses if "__init__" in vars(kind))

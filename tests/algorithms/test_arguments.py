@@ -147,11 +147,11 @@ def test_the_memorys_time_scale_follows_the_rollout_unless_it_is_given(n_steps, 
 
 
 def test_a_policy_class_that_lists_its_arguments_is_given_no_others():
-    class Fixed(RecurrentActorCriticPolicy):
+    class Fixed:
         def __init__(self, observation_space, action_space, lr_schedule, use_sde=False):
             super().__init__(observation_space, action_space, lr_schedule, use_sde=use_sde, lstm_hidden_size=8)
 
-    class Forwarding(Fixed):
+    class Forwarding(Fixed, RecurrentActorCriticPolicy):
         def __init__(self, *args, **kwargs):
             super().__init__(*args, **kwargs)
 

@@ -12,11 +12,11 @@ def fresh(kind, seed=0, **options):
     return MEMORY_KINDS[kind](N_INPUTS, 32, **options, **({"window": 256} if kind == "transformer" else {}))
 
 
-def share_of_gradient_200_steps_back(memory, input_scale):
+def share_of_gradient_200_steps_back(memory, input_scale, from_output=False):
     (x,) = leaves([input_scale * torch.randn(201, N_INPUTS)])
     y, state = memory.unroll(x, memory.initial_state(1), [201])
     # An LSTM starts with its slow cells nearly hidden from the output, on purpose.
-    (gradient,) = gradients([state[1] if isinstance(memory, MEMORY_KINDS["lstm"]) else y[-1]], [x])
+    (gradient,) = gradients([state[1] if isinstance(memory, MEMORY_KINDS["lstm"]) and not from_output else y[-1]], [x])
     return gradient[0].norm() / gradient[-1].norm()
 
 
@@ -26,6 +26,12 @@ def test_a_gradient_reaches_200_steps_back_with_the_long_initialisation_alone(ki
     for seed in range(5):
         assert 1e-4 < share_of_gradient_200_steps_back(fresh(kind, seed, init="long"), input_scale) < 10
         assert share_of_gradient_200_steps_back(fresh(kind, seed, init="torch"), input_scale) < 1e-7
+
+
+def test_it_also_reaches_that_far_from_an_lstms_output_at_the_recipes_time_scale():
+    for seed in range(5):
+        assert share_of_gradient_200_steps_back(fresh("lstm", seed, time_scale=256), 0.01, from_output=True) > 1e-4
+        assert share_of_gradient_200_steps_back(fresh("lstm", seed, init="torch"), 0.01, from_output=True) < 1e-7
 
 
 @pytest.mark.parametrize("trigger", range(N_INPUTS))

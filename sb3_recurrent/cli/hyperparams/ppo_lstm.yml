@@ -7,7 +7,7 @@ CueRecall-v0: &recall
   n_steps: 256
   batch_size: 512
   n_epochs: 4
-  learning_rate: 0.003
+  learning_rate: lin_0.003
   gae_lambda: 0.8
   ent_coef: 0.2
   normalize_value: true
