@@ -6,7 +6,7 @@
   - - gae_lambda
     - 0.8
   - - learning_rate
-    - 0.003
+    - lin_0.003
   - - n_envs
     - 16
   - - n_epochs
