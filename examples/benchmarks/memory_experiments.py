@@ -46,7 +46,8 @@ TASKS = {
     **{sequence: action_sequence(sequence, 100_000) for sequence in SEQUENCES},
     **{f"{sequence}, 30k": action_sequence(sequence, 30_000) for sequence in SEQUENCES},
     "two-back": Task(partial(gym.make, "NBack-v0"), 200_000, 20, target=-50, stop_at=-25, n_checks=10),
-    "two-back, short": Task(partial(gym.make, "NBack-v0"), 100_000, 20, target=-50),
+    "two-back, short": Task(partial(gym.make, "NBack-v0"), 30_000, 20, target=-50),
+    **{f"{sequence}, short": action_sequence(sequence, 10_000) for sequence in SEQUENCES},
     "bandit": Task(bandit, 40_000, 20_000),
     "CartPoleHiddenVelocity": Task(partial(gym.make, "CartPoleHiddenVelocity-v0"), 100_000, 50),
     "PendulumHiddenVelocity": Task(partial(gym.make, "PendulumHiddenVelocity-v0"), 100_000, 50),
@@ -111,7 +112,6 @@ LEARNERS = {
     "defaults": Learner(),
     "defaults, PPO": Learner(8, {"n_steps": 256, "batch_size": 256}, library="ppo"),
     **{f"calm recipe, {kind}": with_kind(CALM_RECIPE, kind) for kind in KINDS[1:]},
-    **{f"long recipe, {kind}": with_kind(LONG_RECIPE, kind) for kind in KINDS[1:-1]},
     **{
         f"{init} init, sequence_length={n}": with_settings(learner, sequence_length=n)
         for init, learner in (("long", CALM_RECIPE), ("torch", torch_init(CALM_RECIPE)))
@@ -150,11 +150,8 @@ TABLES = {
             for task in ("cue 200, short", *(f"{sequence}, 30k" for sequence in SEQUENCES), "two-back")
         ],
     ],
-    "defaults": [Row(task, "defaults", 1) for task in (*(f"{sequence}, 30k" for sequence in SEQUENCES), "two-back, short")],
-    "reach": [
-        *[Row("cue 200, short", f"calm recipe, {kind}", 1) for kind in KINDS[1:]],
-        *[Row("cue 1,000", f"long recipe, {kind}", 1) for kind in KINDS[1:-1]],
-    ],
+    "defaults": [Row(f"{task}, short", "defaults", 1) for task in (*SEQUENCES, "two-back")],
+    "reach": [Row("cue 200, short", f"calm recipe, {kind}", 1) for kind in KINDS[1:]],
     "no_flag": [
         Row("cue 16, no flag", "calm recipe, torch init", 1),
         *[Row(f"cue {delay}, no flag", "calm recipe", 1) for delay in (*UNFLAGGED_DELAYS, 200)],

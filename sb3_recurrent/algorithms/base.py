@@ -210,8 +210,12 @@ class RecurrentOnPolicyAlgorithm(CloningAlgorithm):
                 "`action_std` must stay above 0 to the end. Give it a floor, as in `LinearSchedule(0.5, 0.05, 1.0)`."
             )
 
+    def _training_span(self) -> int:
+        """The most consecutive steps of one environment that a gradient step can see."""
+        return self.n_steps
+
     def _policy_options(self) -> dict[str, Any]:
-        options = {"rollout_length": self.n_steps} if takes_any_keyword(self.policy_class) else {}
+        options = {"training_span": self._training_span()} if takes_any_keyword(self.policy_class) else {}
         return options | self.policy_kwargs | ({"normalize_value": True} if self.normalize_value else {})
 
     def _new_buffer(self, n_envs: int) -> RecurrentRolloutBuffer:

@@ -136,6 +136,9 @@ class RecurrentPPO(RecurrentOnPolicyAlgorithm):
         for name, mean in means.items():
             self.logger.record(f"train/{name}", mean.item())
 
+    def _training_span(self) -> int:
+        return min(self.n_steps, self.batch_size or self.n_steps)
+
     def _setup_model(self) -> None:
         super()._setup_model()
         # As in SB3, where scripts call them.

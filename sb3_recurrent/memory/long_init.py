@@ -15,9 +15,9 @@ _LATCH_SHARE = _SLOW_SHARE / 2
 _TRIGGERED_LOGIT = 2
 
 
-def time_scale_for(rollout_length: int) -> int:
-    """A unit slower than a rollout holds mostly what older weights wrote, so an update cannot see what it will do to it."""
-    return min(max(rollout_length, 32), DEFAULT_TIME_SCALE)
+def time_scale_for(training_span: int) -> int:
+    """A unit slower than the span that training replays holds mostly what older weights wrote, which no update sees."""
+    return min(max(training_span, 32), DEFAULT_TIME_SCALE)
 
 
 def slow_forget_biases(hidden_size: int, time_scale: int) -> Tensor:

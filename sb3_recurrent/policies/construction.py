@@ -45,13 +45,13 @@ class PolicyModules(ActorCriticPolicy):
         *args: Any,
         normalize_value: bool = False,
         requires_masks: bool = False,
-        rollout_length: int | None = None,
+        training_span: int | None = None,
         **kwargs: Any,
     ) -> None:
         kwargs = dict(zip(SB3_OPTIONS + CONTRIB_OPTIONS, args, strict=False), **kwargs)
         known_names("`policy_kwargs` key", kwargs, SB3_OPTIONS + MEMORY_OPTIONS)
         self._given_kwargs = kwargs
-        self._options = options = MemoryOptions.from_policy_kwargs(kwargs, self._default_memory, rollout_length)
+        self._options = options = MemoryOptions.from_policy_kwargs(kwargs, self._default_memory, training_span)
         sb3_kwargs = checked_sb3_kwargs({"features_extractor_class": self._default_extractor} | kwargs, options)
         is_stock_cnn = sb3_kwargs["features_extractor_class"] in (NatureCNN, CombinedExtractor)
         observations = ObservationAdapter(

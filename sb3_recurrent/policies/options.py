@@ -33,7 +33,7 @@ class MemoryOptions:
 
     @classmethod
     def from_policy_kwargs(
-        cls, given: dict[str, Any], default_kind: str, rollout_length: int | None = None
+        cls, given: dict[str, Any], default_kind: str, training_span: int | None = None
     ) -> "MemoryOptions":
         kind = given.get("memory", default_kind)
         if not (isinstance(kind, type) and issubclass(kind, Memory)):
@@ -50,8 +50,8 @@ class MemoryOptions:
         keys = (keys,) if isinstance(keys, str) else tuple(map(str, keys))
         reset = flag("reset_memory", given.get("reset_memory", True))
         kwargs = _memory_kwargs(kind, given)
-        if rollout_length is not None and kind in MEMORY_KINDS.values() and issubclass(kind, StackedMemory):
-            kwargs.setdefault("time_scale", time_scale_for(count("rollout_length", rollout_length)))
+        if training_span is not None and kind in MEMORY_KINDS.values() and issubclass(kind, StackedMemory):
+            kwargs.setdefault("time_scale", time_scale_for(count("training_span", training_span)))
         return cls(kind, kwargs, _critic_mode(given), reset, keys)
 
     def build(self, input_size: int) -> Memory:

@@ -137,11 +137,12 @@ def test_the_users_policy_kwargs_are_left_as_they_were():
 
 
 @pytest.mark.parametrize(
-    ("n_steps", "given", "expected"), [(8, {}, 32), (100, {}, 100), (4096, {}, 2048), (8, {"time_scale": 500}, 500)]
+    ("n_steps", "batch_size", "given", "expected"),
+    [(8, 64, {}, 32), (100, 200, {}, 100), (100, 50, {}, 50), (4096, 4096, {}, 2048), (8, 8, {"time_scale": 500}, 500)],
 )
-def test_the_memorys_time_scale_follows_the_rollout_unless_it_is_given(n_steps, given, expected):
-    memory_kwargs = {"hidden_size": 8} | given
-    model = RecurrentPPO("MlpLstmPolicy", "CartPole-v1", n_steps=n_steps, policy_kwargs={"memory_kwargs": memory_kwargs})
+def test_the_memorys_time_scale_follows_the_rollout_and_minibatch_unless_it_is_given(n_steps, batch_size, given, expected):
+    options = {"memory_kwargs": {"hidden_size": 8} | given}
+    model = RecurrentPPO("MlpLstmPolicy", "CartPole-v1", n_steps=n_steps, batch_size=batch_size, policy_kwargs=options)
     assert [memory.time_scale for memory in model.policy.memories] == [expected, expected]
     assert model.policy_kwargs == {"memory_kwargs": {"hidden_size": 8} | given}
 

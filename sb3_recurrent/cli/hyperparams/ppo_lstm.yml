@@ -102,7 +102,7 @@ popgym-AutoencodeEasy-v0: *popgym
 # With `--gym-packages minigrid`. Normalising the one-hot view makes rare things, such as the key, stand out from the walls.
 MiniGrid-MemoryS9-v0:
   policy: MlpLstmPolicy
-  n_timesteps: !!float 1e6
+  n_timesteps: !!float 2e6
   env_kwargs:
     agent_view_size: 3
   env_wrapper:
