@@ -10,6 +10,7 @@ nav:
   - checkpoints.md
   - deployment.md
   - scaling.md
+  - results.md
   - performance.md
   - troubleshooting.md
   - architecture.md

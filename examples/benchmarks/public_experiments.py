@@ -54,7 +54,7 @@ SUITES = {
     ],
     "popgym": [row for task in POPGYM for row in (Row(task, OURS, 3), Row(task, PPO, 3 if task in POPGYM[4:] else 1))],
     "minigrid": [Row(MINIGRID, OURS, 3)],
-    "comparison": [Row(task, learner, 3) for task in POPGYM[2:4] for learner in COMPARED],
+    "comparison": [Row(task, learner, 2) for task in POPGYM[2:4] for learner in COMPARED],
     "init": [Row(CARTPOLE, learner, 10) for learner in (OURS, TORCH_INIT, SLOWEST_INIT)],
 }
 

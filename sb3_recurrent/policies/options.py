@@ -32,9 +32,7 @@ class MemoryOptions:
     critic_only_keys: tuple[str, ...]
 
     @classmethod
-    def from_policy_kwargs(
-        cls, given: dict[str, Any], default_kind: str, training_span: int | None = None
-    ) -> "MemoryOptions":
+    def from_policy_kwargs(cls, given: dict[str, Any], default_kind: str, training_span: int | None = None) -> "MemoryOptions":
         kind = given.get("memory", default_kind)
         if not (isinstance(kind, type) and issubclass(kind, Memory)):
             if not isinstance(kind, str):
