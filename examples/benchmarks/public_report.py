@@ -69,6 +69,7 @@ def plot(rows: list[Row], path: Path, against_time: bool = False) -> None:
     for task, panel in panels.items():
         panel.set_title(short_name(task), fontsize="medium")
         panel.set(xlabel="Seconds" if against_time else "Thousands of steps", xscale="log" if against_time else "linear")
+        panel.tick_params(which="minor", labelbottom=False)
         panel.spines[["top", "right"]].set_visible(False)
     figure.supylabel("Training return", fontsize="medium")
     figure.legend(*panels[tasks[0]].get_legend_handles_labels(), frameon=False, loc="outside lower center", ncols=4)
