@@ -50,9 +50,9 @@ def test_one_loss_and_gradient_equal_sb3_contribs(actions, options, settings):
     for name, records in zip(("pi", "vf"), 2 * ours.rollout_buffer._states.records, strict=False):
         for part, stored in zip(("hidden", "cell"), records, strict=True):
             getattr(peer.rollout_buffer, f"{part}_states_{name}")[:] = stored.unflatten(1, (12, 3)).transpose(0, 1).numpy()
-    with torch.no_grad():  # Away from the collecting weights, so that clipping acts.
+    with torch.no_grad():  # Away from the collecting weights, so that some steps are clipped and some are not.
         for weight in ours.policy.parameters():
-            weight.add_(0.1 * torch.randn_like(weight))
+            weight.add_((0.03 if settings.get("use_sde") else 0.1) * torch.randn_like(weight))
     renamed = {
         name.replace("actor_memory.rnn", "lstm_actor").replace("critic_memory.rnn", "lstm_critic"): weight
         for name, weight in ours.policy.named_parameters()

@@ -2,14 +2,17 @@
 
 from pathlib import Path
 
+import gymnasium as gym
 import pytest
 import rl_zoo3
 import torch
 import yaml
+from rl_zoo3.utils import get_wrapper_class
 
 from sb3_recurrent import RecurrentPPO, StepSchedule
 from sb3_recurrent.cli.entries import find_entry
 from sb3_recurrent.cli.registration import ALGORITHMS, register
+from sb3_recurrent.cli.runs import import_environments
 from sb3_recurrent.cli.values import evaluated, tidied
 from sb3_recurrent.memory import MEMORY_KINDS
 from sb3_recurrent.rollouts.buffer import RecurrentRolloutBuffer
@@ -171,6 +174,7 @@ def test_every_entry_of_the_zoos_file_reads_as_the_zoo_reads_it():
 @pytest.mark.parametrize("algo", ALGORITHMS)
 def test_every_shipped_entry_builds_its_model(algo):
     register()
+    import_environments(["popgym", "minigrid"])
     for name, values in yaml.safe_load(
         (Path(__file__).parents[2] / f"sb3_recurrent/cli/hyperparams/{algo}.yml").read_text()
     ).items():
@@ -179,4 +183,6 @@ def test_every_shipped_entry_builds_its_model(algo):
         assert entry.values == values
         left_out = {"n_timesteps", "n_envs", "normalize", "env_wrapper", "env_kwargs"}
         arguments = {key: evaluated(key, value) for key, value in values.items() if key not in left_out}
-        ALGORITHMS[algo].model_class(env="CartPole-v1" if name == "default" else name, **arguments)
+        wrap = get_wrapper_class(values) or gym.Wrapper
+        env = gym.make("CartPole-v1" if name == "default" else name, **values.get("env_kwargs", {}))
+        ALGORITHMS[algo].model_class(env=wrap(env), **arguments)
