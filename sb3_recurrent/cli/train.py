@@ -6,6 +6,7 @@ Some YAML values are evaluated as Python, so use only files that you trust.
 
 import argparse
 import importlib
+import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
@@ -48,7 +49,8 @@ def main(argv: Sequence[str]) -> None:
     manager = Experiment if is_main() else FollowingExperiment
     with (
         _replaced(script, argparse=lent_argparse, StoreDict=KeyValues, ExperimentManager=manager),
-        redirect_stdout(sys.stdout if is_main() else None),
+        open(os.devnull, "w") as nowhere,
+        redirect_stdout(sys.stdout if is_main() else nowhere),
     ):
         script.train()
 
