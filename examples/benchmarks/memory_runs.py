@@ -41,13 +41,12 @@ class Learner:
     settings: dict[str, Any] = field(default_factory=dict)
     policy_kwargs: dict[str, Any] = field(default_factory=dict)
     library: str = "sb3_recurrent"
-    normalize: bool = False
     scale_rewards: bool = False
 
     def build(self, task: Task, seed: int) -> BaseAlgorithm:
         env: VecEnv = make_vec_env(task.make_env, self.n_envs, seed=seed)
-        if self.normalize or self.scale_rewards:
-            env = VecNormalize(env, norm_obs=self.normalize, gamma=self.settings.get("gamma", 0.99))
+        if self.scale_rewards:
+            env = VecNormalize(env, norm_obs=False, gamma=self.settings.get("gamma", 0.99))
         arguments = {"policy_kwargs": dict(self.policy_kwargs), "seed": seed, "device": "cpu", **self.settings}
         if self.library == "ppo":
             return PPO("MlpPolicy", env, **arguments)
@@ -61,13 +60,11 @@ class Learner:
 def mean_return(model: BaseAlgorithm, task: Task, seed: int) -> float:
     """Of deterministic play. Every environment plays as many episodes, so that short ones do not count more."""
     env = make_vec_env(task.make_env, min(task.n_episodes, _MOST_TEST_ENVS), seed=seed)
-    normalizer = model.get_vec_normalize_env()
     episodes_left = np.full(env.num_envs, task.n_episodes // env.num_envs)
     observations: Any = env.reset()
     state, starts, total = None, np.ones(env.num_envs, bool), 0.0
     while episodes_left.any():
-        seen = observations if normalizer is None else normalizer.normalize_obs(observations)
-        actions, state = model.predict(seen, state, starts, deterministic=True)
+        actions, state = model.predict(observations, state, starts, deterministic=True)
         observations, rewards, starts, _ = env.step(actions)
         total += float(rewards[episodes_left > 0].sum())
         episodes_left = np.maximum(episodes_left - starts, 0)
