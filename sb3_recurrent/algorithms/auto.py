@@ -56,7 +56,9 @@ def auto_arguments(env: gym.Env | VecEnv, n_envs: int, given: dict[str, Any]) ->
         # A gradient reaches no further back than a minibatch is long, so that must grow with a user's `n_steps`.
         "batch_size": max(_BATCH_SIZE, count("n_steps", given.get("n_steps", 1))),
         "n_epochs": 3,
-        "learning_rate": LinearSchedule(4e-3, 2e-4, 1.0),  # Not to 0, or a `learn` of one rollout would train nothing.
+        # With continuous actions the higher rate can lose a solved task. The rate does not fall to 0, or a `learn` of one
+        # rollout would train nothing.
+        "learning_rate": LinearSchedule(4e-3 if any(is_continuous) else 6e-3, 2e-4, 1.0),
         "ent_coef": 0.0 if all(is_continuous) else LinearSchedule(0.02, 0.0, 1.0),
         "gae_lambda": "auto",
         "normalize_advantage": "rollout",
