@@ -53,7 +53,7 @@ demo: $(READY)
 	$(BIN)/python examples/demo.py
 
 benchmark: $(READY)
-	$(BIN)/python examples/benchmarks/speed.py $(ARGS)
+	$(BIN)/python -m examples.benchmarks speed --results logs/benchmarks/$$(date +%s) $(ARGS)
 
 docs: $(READY)
 	$(BIN)/mkdocs build --strict

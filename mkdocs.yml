@@ -1,27 +1,24 @@
 site_name: sb3_recurrent
 theme: readthedocs
 nav:
-  - index.md
-  - guide.md
-  - auto.md
-  - migrating.md
-  - environments.md
-  - vector.md
-  - games.md
-  - memories.md
-  - understanding.md
-  - command.md
-  - checkpoints.md
-  - deployment.md
-  - scaling.md
-  - results.md
-  - performance.md
-  - troubleshooting.md
-  - architecture.md
-  - Reference:
-      - reference.md
-      - algorithms.md
-      - tasks.md
+  - Start: [index.md, migrating.md]
+  - Guides:
+      - guide.md
+      - environments.md
+      - masks.md
+      - vector.md
+      - games.md
+      - cloning.md
+      - command.md
+      - understanding.md
+      - checkpoints.md
+      - fine_tuning.md
+      - deployment.md
+      - scaling.md
+      - troubleshooting.md
+  - Concepts: [how_it_works.md, memories.md, auto.md, performance.md]
+  - Extending: [extending.md, architecture.md]
+  - Reference: [arguments.md, algorithms.md, metrics.md, tasks.md, format.md, unsupported.md, benchmarks.md, reference.md]
 validation:
   anchors: warn
   omitted_files: warn

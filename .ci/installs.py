@@ -42,9 +42,9 @@ onnxruntime.InferenceSession("model.onnx")
 IMPORT_BENCHMARKS = """
 import importlib, pkgutil, sys
 import minigrid, popgym, scipy
-sys.path.append(sys.argv[1])
-for name in {module.name for module in pkgutil.iter_modules(sys.argv[1:])} - {"skrl_peer"}:  # skrl is in no extra.
-    importlib.import_module(name)
+sys.path.append(sys.argv[1])  # Last, so that the installed package comes before the clone's.
+for name in {module.name for module in pkgutil.iter_modules([f"{sys.argv[1]}/examples/benchmarks"])} - {"skrl_peer"}:
+    importlib.import_module(f"examples.benchmarks.{name}")  # skrl is in no extra.
 """
 # A shipped entry, so that the YAML is needed; and a task that pygame draws.
 TASK = "--env CartPoleHiddenVelocity-v0"
@@ -122,7 +122,7 @@ def check_git_url(clone: Path, environment: Environment) -> None:
     environment.run("python", "-c", TRAIN)
     environment.run(*TRAIN_COMMAND)
     print("git URL: trains from Python and with the command")
-    environment.run("python", "-c", IMPORT_BENCHMARKS, clone / "examples" / "benchmarks")
+    environment.run("python", "-c", IMPORT_BENCHMARKS, clone)
     print("git URL: `benchmarks` is enough to import the benchmarks")
 
 

@@ -1,90 +1,116 @@
-"""The public benchmarks' script: its learners are what they are called, and its tables say what the files hold."""
+"""The benchmark tool: its learners are what they are called, and its tables say what the records hold."""
 
-import importlib
-from dataclasses import replace
-from pathlib import Path
+import sys
 
+import numpy as np
 import pytest
 import sb3_contrib
 from stable_baselines3 import PPO
 
+from examples.benchmarks import __main__ as command
+from examples.benchmarks import report, suites, tasks, timing, training, workloads
+from examples.benchmarks.records import Records
 from sb3_recurrent import RecurrentPPO
-
-ROOT = Path(__file__).parents[1]
-
-
-@pytest.fixture
-def public(monkeypatch):
-    """Imports the script's modules by the ends of their names."""
-    monkeypatch.syspath_prepend(ROOT / "examples" / "benchmarks")
-    return lambda name: importlib.import_module(f"public_{name}")
+from sb3_recurrent.envs import ActionSequence
 
 
-def briefly(learner):
-    return replace(learner, settings=learner.settings | {"n_timesteps": 64, "n_envs": 2, "n_steps": 32, "n_epochs": 1})
+def run_command(monkeypatch, *line):
+    monkeypatch.setattr(sys, "argv", ["benchmarks", *map(str, line)])
+    command.main()
+
+
+def record(task, learner="auto", seed=0, score=1.0, **fields):
+    origin = {"commit": "abc", "machine": "a laptop", "settings": {"n_timesteps": 1000}, "cpu_seconds": 1, "curve": [score]}
+    return {"task": task, "learner": learner, "seed": seed, "score": score} | origin | fields
+
+
+def section(tmp_path, suite, *lines):
+    records = Records(tmp_path)
+    for line in lines:
+        records.add(suite, line)
+    return report.section(suite, records)
+
+
+def test_the_manuals_tables_are_those_of_the_records():
+    page = report.PAGE.read_text(encoding="utf-8")
+    assert report.with_tables(page, Records()) == page
+    assert {path.stem for path in Records().folder.glob("*")} <= report.LAYOUTS.keys()
+
+
+def test_every_cell_names_a_learner_and_a_task_that_exist():
+    for task, learner, _ in (cell for cells in suites.SUITES.values() for cell in cells):
+        assert isinstance(suites.LEARNERS[learner], training.Command) or task in tasks.TASKS
+
+
+def test_a_run_is_scaled_recorded_with_its_origin_and_made_once(monkeypatch, tmp_path, capsys):
+    # One step: 100 for the action 0, or else -10.
+    task = tasks.Task(lambda: ActionSequence("0"), n_steps=400, low=-10, high=100)
+    monkeypatch.setitem(tasks.TASKS, "sequence", task)
+    monkeypatch.setitem(suites.LEARNERS, "auto", training.InPython({"n_steps": 200, "n_epochs": 1}, n_envs=2))
+    line = ["tuning", "--tasks", "sequence", "--seeds", 7, "--results", tmp_path]
+    run_command(monkeypatch, *line)
+    (made,) = Records(tmp_path).read("tuning")
+    assert made["score"] in (0, 1) and 0.4 < made["training_score"] < 0.6  # One rollout of coin tosses.
+    assert (made["seed"], made["settings"]["n_steps"], made["settings"]["gae_lambda"]) == (7, 200, "auto")
+    assert f"at commit {made['commit']}" in capsys.readouterr().out
+    monkeypatch.setattr(command, "run", lambda *_: pytest.fail("The run was made again."))
+    run_command(monkeypatch, *line)
+
+
+def test_a_choice_of_nothing_is_an_error(monkeypatch, tmp_path):
+    with pytest.raises(SystemExit, match=r"select nothing in `one_env`.*twoback"):
+        run_command(monkeypatch, "one_env", "--tasks", "cartpole", "--results", tmp_path)
+
+
+def test_a_curve_puts_each_episode_where_it_ended():
+    # In the order of their times, the episodes end at steps 5, 10, 200 and 201, of a budget of 200.
+    times, lengths, scores = np.array([[3.0, 1.0, 4.0, 2.0], [190, 5, 1, 5], [8.0, 1.0, 100.0, 3.0]])
+    assert training.learning_curve(times, lengths, scores, 200) == {
+        "training_score": 4,
+        "curve": [2, *[None] * 18, 8],
+        "curve_seconds": [2, *[None] * 18, 3],
+    }
+
+
+def test_a_table_shows_seeds_beyond_the_suites(tmp_path):
+    runs = [record("twoback", "auto, one environment", seed, score) for seed, score in ((50, 0.1), (0, 0.5))]
+    assert "| twoback | auto, one environment | **0.30** (0.50, 0.10) |" in section(tmp_path, "one_env", *runs)
 
 
 @pytest.mark.parametrize(
-    ("name", "algorithm", "n_inputs"),
-    [
-        ("sb3_recurrent", RecurrentPPO, 4),
-        ("sb3-contrib", sb3_contrib.RecurrentPPO, 4),
-        ("PPO", PPO, 4),
-        ("PPO, 2 frames", PPO, 8),
-    ],
+    ("other", "error"), [(record("elsewhere"), "which the suite lacks"), (record("first", settings={}), "different settings")]
 )
-def test_every_learner_gets_the_zoos_settings(public, name, algorithm, n_inputs):
-    with public("runs").experiment("CartPoleNoVel-v1", public("experiments").LEARNERS[name], 0) as (model, test_env, budget):
-        assert type(model) is algorithm
-        assert (budget, model.n_envs, model.n_steps, model.batch_size, model.n_epochs) == (100_000, 8, 32, 256, 20)
-        assert model.observation_space.shape == test_env.observation_space.shape == (n_inputs,)
+def test_a_record_that_fits_no_cell_is_an_error(tmp_path, other, error):
+    with pytest.raises(ValueError, match=error):
+        section(tmp_path, "tuning", record("first"), other)
 
 
-@pytest.mark.parametrize("task", ["popgym-AutoencodeEasy-v0", "MiniGrid-MemoryS9-v0"])
-def test_the_shipped_entries_for_public_tasks_train(public, task):
-    with public("runs").experiment(task, briefly(public("runs").Learner(settings={"batch_size": 32})), 0) as (
-        model,
-        _,
-        budget,
-    ):
-        before = model.policy.parameters_to_vector()
-        assert (model.learn(budget).policy.parameters_to_vector() != before).any()
+def test_the_mean_is_over_tasks_and_a_lost_run_is_counted(tmp_path):
+    runs = [record(task) for task in tasks.TUNING] + [record("first", seed=1, score=-1.4, curve=[None, 0.9, 0.2])]
+    text = section(tmp_path, "tuning", *runs)
+    assert "The mean over the tasks is **0.90**. Of the 13 runs, 1 ended" in text  # (11 + (1 - 1.4) / 2) / 12.
 
 
-def test_plain_ppo_trains_on_the_fractions_that_it_acted_on(public):
-    ppo = briefly(public("experiments").LEARNERS["PPO"])
-    ppo.settings["n_envs"] = 8  # One whole minibatch.
-    with public("runs").experiment("popgym-RepeatFirstEasy-v0", ppo, 0) as (model, _, budget):
-        assert (model.learn(budget).rollout_buffer.observations % 1).any()
+def test_popgym_counts_the_tasks_within_the_margin(tmp_path):
+    gaps = [0.3, -0.019, *[-0.021] * 11]
+    runs = [record(task, score=gru + gap) for (task, (gru, _)), gap in zip(tasks.POPGYM_EASY.items(), gaps, strict=True)]
+    assert "on 2 of 13 tasks" in section(tmp_path, "popgym", *runs)
 
 
-def test_the_test_episodes_are_normalised_as_in_training(public, monkeypatch):
-    def count_of_statistics(model, test_env, *_, **__):
-        return [test_env.obs_rms.count], None
-
-    monkeypatch.setattr(public("runs"), "evaluate_policy", count_of_statistics)
-    learner = briefly(public("runs").Learner(settings={"batch_size": 32}))
-    assert public("runs").train_and_test("CartPoleNoVel-v1", learner, 0)["return"] == 64 + 2  # The steps, and two resets.
-
-
-def test_a_run_is_made_once(public, monkeypatch, tmp_path):
-    script, results = public("tasks"), public("results")
-    monkeypatch.setattr(results, "FOLDER", tmp_path)
-    monkeypatch.setattr(public("runs"), "N_TEST_EPISODES", 20)
-    monkeypatch.setitem(script.LEARNERS, "brief", briefly(public("runs").Learner(settings={"batch_size": 32})))
-    script.record_run("CartPoleNoVel-v1", "brief", 0)
-    (result,) = results.results_of(script.Row("CartPoleNoVel-v1", "brief", 3))
-    assert 8 <= result["return"] < 200  # Unscaled steps: the pole takes 8 to fall, and this agent has learnt nothing.
-    monkeypatch.setattr(script, "train_and_test", lambda *_: pytest.fail("The run was made again."))
-    script.record_run("CartPoleNoVel-v1", "brief", 0)
+def test_a_lead_is_taken_within_each_round(tmp_path):
+    rates = {"a": (100, 10), "b": (40, 20), "c": (60, 5)}  # Leads of 10, 2 and 12, where the medians' ratio is 6.
+    samples = [
+        record("default", learner, round=name, value=value)
+        for name, pair in rates.items()
+        for learner, value in zip((timing.OURS, "sb3-contrib"), pair, strict=True)
+    ]
+    assert "| sb3-contrib | 10.00 | **10.00** (2.0 to 12.0) |" in section(tmp_path, "speed", *samples)
 
 
-def test_the_interval_is_students(public):
-    # The standard error of 1, 2, 3 is 1 / sqrt(3), and t with 2 degrees of freedom is 4.303.
-    assert public("report").with_interval([1, 2, 3], digits=2) == "2.00 ± 2.48"
-
-
-def test_the_manuals_tables_are_those_of_the_result_files(public):
-    manual = "".join(page.read_text(encoding="utf-8") for page in (ROOT / "docs").glob("*.md"))
-    for rows in public("experiments").SUITES.values():
-        assert public("report").table(rows) in manual
+@pytest.mark.parametrize(
+    ("library", "algorithm"), [("sb3_recurrent", RecurrentPPO), ("sb3-contrib", sb3_contrib.RecurrentPPO), ("ppo", PPO)]
+)
+def test_every_library_is_timed_on_the_same_work(library, algorithm):
+    model = workloads.learner(library, workloads.WORKLOADS["pendulum"]).func.__self__
+    assert type(model) is algorithm
+    assert (model.n_envs, model.n_steps, model.batch_size, model.n_epochs, model.use_sde) == (4, 1024, 128, 10, True)

@@ -1,7 +1,9 @@
 """The README and the manual are true: their samples run, their commands parse, and their table of metrics is whole."""
 
 import argparse
+import ast
 import importlib
+import inspect
 import re
 import runpy
 import shlex
@@ -16,13 +18,14 @@ from stable_baselines3.common.logger import Logger
 
 from sb3_recurrent import EvalCallback, RecurrentA2C, RecurrentACKTR, RecurrentPPO, RecurrentTRPO, export_onnx
 from sb3_recurrent.cli import main
+from sb3_recurrent.policies.options import MEMORY_OPTIONS
 from tests.test_examples import cut_short
 
 ROOT = Path(__file__).parents[1]
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md"))]
 TESTED_ALONE = ("docs/index.md", "docs/guide.md")
 # A program and its arguments, without the `python`, `torchrun` or shell loop around them.
-COMMAND = re.compile(r"(?<!\S)(sb3[-_]recurrent|rl_zoo3\.\w+|examples/\S+\.py)( [^;#\n]*)")
+COMMAND = re.compile(r"(?<!\S)(sb3[-_]recurrent|rl_zoo3\.\w+|examples/\S+\.py|examples\.benchmarks)( [^;#\n]*)")
 
 
 def text_of(page):
@@ -158,12 +161,27 @@ def test_the_reference_lists_exactly_the_metrics_that_are_logged(algorithm, opti
     model.set_logger(logger := KeyCollector())
     model.learn(8, EvalCallback(make_vec_env(short_pendulum), eval_freq=8, verbose=0), log_interval=1)
 
-    table = text_of("docs/reference.md").split("## Logged metrics")[1].split("\n## ")[0]
+    table = text_of("docs/metrics.md")
     rows = [line.split("|")[1:3] for line in table.splitlines() if line.startswith("| `")]
     names = {"All", algorithm.__name__.removeprefix("Recurrent")}
     assert logger.keys == {
         key for keys, by in rows if names & set(re.findall(r"\w+", by)) for key in re.findall("`(.+?)`", keys)
     }
+
+
+def test_the_tables_of_arguments_have_the_signatures_defaults():
+    def defaults_in(text):
+        return {name: ast.literal_eval(value) for name, value in re.findall(r"^\| `(\w+)` \| `?([^|`]+)`? \|", text, re.M)}
+
+    def defaults_of(function):
+        parameters = inspect.signature(function).parameters.values()
+        return {it.name: it.default for it in parameters if it.default is not it.empty and not it.name.startswith("_")}
+
+    section = text_of("docs/arguments.md").split("## The constructor")[1].split("\n## ")[0]
+    as_in_sb3 = re.findall(r"`(\w+)`", section.rpartition("|")[2])
+    assert defaults_in(section) == {name: it for name, it in defaults_of(RecurrentPPO).items() if name not in as_in_sb3}
+    assert defaults_in(text_of("docs/cloning.md")) == defaults_of(RecurrentPPO.pretrain)
+    assert [name for name in MEMORY_OPTIONS if f"`{name}`" not in text_of("docs/arguments.md")] == []
 
 
 def test_the_readme_links_to_every_page_and_only_to_what_exists():

@@ -1,4 +1,4 @@
-"""Agents learn what only memory can give them. examples/benchmarks/memory_tasks.py has the long versions."""
+"""Agents learn what only memory can give them. examples/benchmarks has the long versions."""
 
 import pytest
 from stable_baselines3.common.env_util import make_vec_env

@@ -16,7 +16,8 @@ from skrl.models.torch import CategoricalMixin, DeterministicMixin, GaussianMixi
 from stable_baselines3.common.preprocessing import preprocess_obs
 from stable_baselines3.common.torch_layers import create_mlp
 from torch import Tensor, nn
-from workloads import Workload
+
+from examples.benchmarks.workloads import Workload
 
 
 class Tower(Model):

@@ -1,136 +1,260 @@
-"""Timing a library on a workload, in a process of its own."""
+"""The suites of timings. Contestants take turns in rounds, so that a busy moment of the machine's hits all alike."""
 
-import multiprocessing
-import resource
+import json
+import os
+import subprocess
 import sys
+import tempfile
 import time
-from collections.abc import Callable
-from contextlib import suppress
+import timeit
+import uuid
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
-from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
-import psutil
-from workloads import WORKLOADS, Workload
+import gymnasium as gym
+import numpy as np
+import torch
+from stable_baselines3.common.env_util import make_vec_env
+from torch.utils.flop_counter import FlopCounterMode
 
-Learn = Callable[[int], Any]
+from examples.benchmarks.records import ROOT, Record
+from examples.benchmarks.workloads import AUTO, EPISODE_PATTERNS, RECIPE, WORKLOADS, Timer, Workload, build
+from sb3_recurrent import Agent, RecurrentPPO, RNNStates, distributed, export_onnx
+from sb3_recurrent.fast import minibatch
+from sb3_recurrent.fast.optimizers import CompiledStep
+from sb3_recurrent.memory import MEMORY_KINDS
+from sb3_recurrent.spaces.distributions import Noise
+from sb3_recurrent.training import learner
+
+OURS, CHECKOUT = "sb3_recurrent", "checkout"
+PEER_WORKLOADS = {"sb3-contrib": list(WORKLOADS), "ppo": ["cartpole", "pendulum"], "skrl": ["pendulum", "popgym"]}
 
 
-def sb3_recurrent_learner(workload: Workload) -> Learn:
-    from sb3_recurrent import RecurrentPPO
-
-    if workload.policy == "auto":
-        return partial(RecurrentPPO.auto(workload.vec_env(), seed=0).learn, reset_num_timesteps=False)
-    return _sb3_learner(RecurrentPPO, workload)
-
-
-def sb3_contrib_learner(workload: Workload) -> Learn:
-    from sb3_contrib import RecurrentPPO
-
-    return _sb3_learner(RecurrentPPO, workload)
+class Options(NamedTuple):
+    repeats: int = 3
+    seconds: float = 3
+    workloads: Sequence[str] | None = None
+    also: Sequence[str] = ()
+    checkout: Path | None = None
 
 
-def ppo_learner(workload: Workload) -> Learn:
-    """SB3's PPO without memory, at RecurrentPPO's settings."""
-    from stable_baselines3 import PPO
+def in_turn(task: str, contestants: dict[str, Callable[[], Record]], repeats: int) -> Iterator[Record]:
+    for _ in range(repeats):
+        round_id = uuid.uuid4().hex[:8]
+        yield from [{"task": task, "learner": name, "round": round_id} | measure() for name, measure in contestants.items()]
 
-    policy_kwargs = {name: value for name, value in workload.policy_kwargs.items() if "lstm" not in name}
-    settings = {"n_steps": 128, "batch_size": 128} | workload.settings
-    return _sb3_learner(
-        PPO, replace(workload, policy=workload.policy.replace("Lstm", ""), policy_kwargs=policy_kwargs, settings=settings)
+
+def training(task: str, contestants: dict[str, tuple[str, Workload]], options: Options) -> Iterator[Record]:
+    """Time each library on its workload, in a process of its own."""
+    with ExitStack() as stack:
+        timers = {name: stack.enter_context(closing(Timer(*pair))) for name, pair in contestants.items()}
+        samplers = {name: partial(timer.sample, options.seconds) for name, timer in timers.items()}
+        yield from in_turn(task, samplers, options.repeats)
+
+
+def chosen_workloads(options: Options) -> dict[str, Workload]:
+    known = WORKLOADS | {"auto": AUTO}
+    if unknown := set(options.workloads or ()) - known.keys():
+        sys.exit(f"There is no workload {', '.join(sorted(unknown))}. Choose from {', '.join(known)}.")
+    return {name: known[name] for name in options.workloads or known}
+
+
+def speed(options: Options) -> Iterator[Record]:
+    """Steps a second and peak memory, beside other libraries."""
+    for name, workload in chosen_workloads(options).items():
+        peers = [peer for peer in ["sb3-contrib", *options.also] if name in PEER_WORKLOADS[peer]]
+        contestants = {library: (library, workload) for library in [OURS, *peers]}
+        if options.checkout:
+            contestants[CHECKOUT] = (str(options.checkout), RECIPE if workload is AUTO else workload)
+        if workload is AUTO:
+            contestants["one LSTM"] = (OURS, RECIPE)
+        yield from training(name, contestants, options)
+
+
+def growth(options: Options) -> Iterator[Record]:
+    """The same, as the rollout grows, with uneven episodes, and for each kind of memory."""
+    base, small = replace(WORKLOADS["popgym"], n_envs=16), WORKLOADS["cartpole"]
+    comparisons = {
+        "popgym": {
+            "16 environments, 128 steps": base,
+            "160 environments": replace(base, n_envs=160),
+            "1,280 steps": replace(base, settings=base.settings | {"n_steps": 1280}),
+        },
+        "pixels": EPISODE_PATTERNS,
+        "cartpole": {kind: replace(small, policy_kwargs=small.policy_kwargs | {"memory": kind}) for kind in MEMORY_KINDS},
+    }
+    for task, workloads in comparisons.items():
+        yield from training(task, {name: (OURS, workload) for name, workload in workloads.items()}, options)
+
+
+def startup(options: Options) -> Iterator[Record]:
+    """Seconds from launching Python to the end of the first update, with an empty cache of kernels and then a full one."""
+
+    def launch(folder: Path, model: str, cache: str) -> Record:
+        # The script reports its own end, so that Python's exit is not counted.
+        script = f"import time; from sb3_recurrent import RecurrentPPO; {model}.learn(1); print(time.time())"
+        start, environment = time.time(), os.environ | {"NUMBA_CACHE_DIR": cache}
+        output = subprocess.check_output([sys.executable, "-c", script], cwd=folder, env=environment, text=True)
+        return {"value": float(output.split()[-1]) - start, "settings": model}
+
+    plain = 'RecurrentPPO("MlpLstmPolicy", "CartPole-v1", seed=0)'
+    models = {OURS: (ROOT, plain), "auto": (ROOT, 'RecurrentPPO.auto("CartPole-v1", seed=0)')}
+    models |= {CHECKOUT: (options.checkout, plain)} if options.checkout else {}
+    for _ in range(options.repeats):
+        with tempfile.TemporaryDirectory() as caches:
+            launches = {name: partial(launch, *pair, f"{caches}/{name}") for name, pair in models.items()}
+            for task in "empty cache", "full cache":
+                yield from in_turn(task, launches, 1)
+
+
+def inference(options: Options) -> Iterator[Record]:
+    """Microseconds of processor time for one step of one environment, on one thread and the same weights."""
+    import sb3_contrib
+
+    from examples.onnx_inference import OnnxAgent
+
+    def microseconds(step: Callable[[], Any]) -> Record:
+        seconds = min(timeit.repeat(step, timer=time.process_time, number=100, repeat=9)) / 100
+        return {"value": 1e6 * seconds, "settings": "CartPoleHiddenVelocity-v0, deterministic"}
+
+    torch.set_num_threads(1)
+    obs, start = np.array([[0.1, -0.02]], np.float32), np.array([False])
+    for size in 64, 256:
+        arguments = {"policy_kwargs": {"lstm_hidden_size": size}, "seed": 0, "device": "cpu"}
+        peer = sb3_contrib.RecurrentPPO("MlpLstmPolicy", "CartPoleHiddenVelocity-v0", **arguments)
+        with tempfile.TemporaryDirectory() as folder:
+            peer.save(f"{folder}/peer.zip")
+            model = RecurrentPPO.load(f"{folder}/peer.zip", device="cpu")
+            export_onnx(model, f"{folder}/agent.onnx")
+            exported = OnnxAgent(f"{folder}/agent.onnx")
+        _, state = peer.predict(obs)
+        steps = {
+            "predict": partial(model.predict, obs, state, start, deterministic=True),
+            "Agent.act": partial(Agent(model).act, obs),
+            "onnxruntime": partial(exported.act, obs, start),
+            "sb3-contrib": partial(peer.predict, obs, state, start, deterministic=True),
+        }
+        contestants = {name: partial(microseconds, step) for name, step in steps.items()}
+        yield from in_turn(f"LSTM of {size}", contestants, options.repeats)
+
+
+def vector(options: Options) -> Iterator[Record]:
+    """Steps a second on CartPole, whose vector entry point steps all environments in one NumPy call."""
+    settings = {"n_steps": 32, "batch_size": 512, "n_epochs": 4, "policy_kwargs": {"lstm_hidden_size": 64}}
+
+    def steps_per_second(make: Callable[[str, int], Any], n_envs: int) -> Record:
+        model, counts = RecurrentPPO("MlpLstmPolicy", make("CartPole-v1", n_envs), seed=0, device="cpu", **settings), []
+
+        def count_real_steps(names: dict[str, Any], _: Any) -> bool:
+            counts.append(np.count_nonzero(names["rewards"]))  # CartPole pays for every step that does not only reset.
+            return True
+
+        model.learn(1)
+        start = time.process_time()
+        model.learn(32_768, count_real_steps)
+        return {"value": sum(counts) / (time.process_time() - start), "settings": settings}
+
+    torch.set_num_threads(1)
+    for n_envs in 16, 256:
+        makers = {"make_vec_env": make_vec_env, "gym.make_vec": gym.make_vec}
+        contestants = {name: partial(steps_per_second, make, n_envs) for name, make in makers.items()}
+        yield from in_turn(f"{n_envs} environments", contestants, options.repeats)
+
+
+def breakdown(options: Options) -> Iterator[Record]:
+    """Each part's percentage of the time, and the arithmetic's percentage of torch's best rate on large matrices."""
+    square = torch.randn(1024, 1024)
+    peak = 2 * 1024**3 / min(timeit.repeat(lambda: square @ square, number=1, repeat=50))
+    for name, workload in chosen_workloads(options).items():
+        model = build(RecurrentPPO, workload).learn(1)
+        spent = time_parts(model, options.seconds)
+        total, update = spent.pop("total"), spent.pop("update")
+        spent["rest of collection"] = total - update - spent["environment"]
+        spent["rest of update"] = update - spent["network and loss"] - spent["optimizer"]
+        spent["arithmetic"] = flops_per_step(model) * (model.num_timesteps - workload.rollout_size) / peak
+        for part in "environment", "rest of collection", "network and loss", "optimizer", "rest of update", "arithmetic":
+            figures = {"value": 100 * spent[part] / total, "peak_gflops": round(peak / 1e9)}
+            yield {"task": name, "learner": part, "settings": workload.describe()} | figures
+
+
+def time_parts(model: RecurrentPPO, seconds: float) -> Counter[str]:
+    """Train for about so long, and return the seconds that each part took."""
+    spent: Counter[str] = Counter()
+    parts = {
+        "total": [(model, "learn")],
+        "environment": [(model.env, "step")],
+        "update": [(model, "train")],
+        "network and loss": [(minibatch, "run_jobs")],
+        "optimizer": [(learner, "compiled_step"), (CompiledStep, "gradient_norm"), (CompiledStep, "take")],
+    }
+
+    def timed(function: Callable[..., Any], part: str) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            start = time.perf_counter()
+            result = function(*args, **kwargs)
+            spent[part] += time.perf_counter() - start
+            return result
+
+        return call
+
+    with ExitStack() as stack:
+        for part, places in parts.items():
+            for owner, name in places:
+                stack.enter_context(patch.object(owner, name, timed(getattr(owner, name), part)))
+        while spent["total"] < seconds:
+            model.learn(1, reset_num_timesteps=False)
+    return spent
+
+
+def flops_per_step(model: RecurrentPPO) -> float:
+    """Count products and convolutions: one forward pass to act, then a forward and a backward pass in each epoch."""
+    policy = model.policy
+    obs, _ = policy.obs_to_tensor(model.observation_space.sample())
+    states = RNNStates(
+        *(tuple(part.requires_grad_(part.is_floating_point()) for part in state) for state in policy.initial_states(1))
     )
+    without_onednn = torch.backends.mkldnn.flags(enabled=False, allow_tf32=None)  # The counter misses its LSTM.
+    with FlopCounterMode(display=False) as counter, without_onednn:
+        decision = policy.act(obs, states, None, policy.draw_noise(1, torch.Generator()) if model.use_sde else Noise())
+        forward = counter.get_total_flops()
+        (decision.values + decision.log_probs).sum().backward()
+    return forward + model.n_epochs * counter.get_total_flops()
 
 
-def skrl_learner(workload: Workload) -> Learn:
-    import skrl_peer
-
-    return skrl_peer.learner(workload)
-
-
-def _sb3_learner(algorithm: Any, workload: Workload) -> Learn:
-    env = workload.vec_env()
-    model = algorithm(workload.policy, env, policy_kwargs=workload.policy_kwargs, seed=0, device="auto", **workload.settings)
-    return lambda n_steps: model.learn(n_steps, reset_num_timesteps=False)
+def scaling(options: Options) -> Iterator[Record]:
+    """Steps a second of two ranks under `torchrun`, beside one rank and two processes that share nothing."""
+    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
+    output = subprocess.check_output([*launch, "-m", __name__, str(options.repeats)], cwd=ROOT, text=True)
+    yield from json.loads(output.splitlines()[-1])
 
 
-LEARNERS = {
-    "sb3_recurrent": sb3_recurrent_learner,
-    "sb3_contrib": sb3_contrib_learner,
-    "ppo": ppo_learner,
-    "skrl": skrl_learner,
-}
+def scaling_on_this_rank(repeats: int) -> None:
+    workload, n_ranks = WORKLOADS["popgym"], distributed.world_size()
+    torch.set_num_threads(1)
+    model = build(RecurrentPPO, workload).learn(1)
+
+    def steps_per_second(n_busy: int, group_size: int) -> Record:
+        distributed.barrier()
+        start = time.perf_counter()
+        if distributed.rank() < n_busy:
+            with patch.dict(os.environ, WORLD_SIZE=str(group_size)):
+                model.learn(2 * group_size * workload.rollout_size, reset_num_timesteps=False)
+        distributed.barrier()
+        return {"value": 2 * n_busy * workload.rollout_size / (time.perf_counter() - start), "settings": workload.describe()}
+
+    ways = {"two ranks": (n_ranks, n_ranks), "one rank": (1, 1), "two independent processes": (n_ranks, 1)}
+    records = list(in_turn("popgym", {name: partial(steps_per_second, *way) for name, way in ways.items()}, repeats))
+    if distributed.is_main():
+        print(json.dumps(records))
 
 
-class Sample(NamedTuple):
-    steps_per_second: float
-    peak_mib: float
-    """The most that the process has held, above the fixed cost of imports and the compiler."""
-    fixed_mib: float
+TIMINGS = {suite.__name__: suite for suite in (speed, growth, breakdown, startup, inference, vector, scaling)}
 
-
-class Timer:
-    """A process that has warmed up for one rollout, and times a whole `learn` call whenever it is asked.
-
-    `library` is one of `LEARNERS`, or the folder of another checkout of this project.
-    """
-
-    def __init__(self, library: str, workload: Workload) -> None:
-        context = multiprocessing.get_context("spawn")
-        self._pipe, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(theirs, library, workload), daemon=True)
-        self._process.start()
-        theirs.close()
-        self._pipe.recv()
-
-    def sample(self, seconds: float) -> Sample:
-        """Time about this many seconds of learning, or one rollout if that takes longer."""
-        self._pipe.send(seconds)
-        return self._pipe.recv()
-
-    def close(self) -> None:
-        self._process.terminate()
-        self._process.join()
-
-
-def _serve(pipe: Connection, library: str, workload: Workload) -> None:
-    if library not in LEARNERS:
-        sys.path.insert(0, library)
-        library = "sb3_recurrent"
-    # A tiny run pays for everything that is imported or compiled on first use.
-    tiny = replace(WORKLOADS["pendulum"], settings={"n_steps": 8, "batch_size": 32, "n_epochs": 1})
-    LEARNERS[library](tiny)(1)
-    workload.make_env()
-    fixed = psutil.Process().memory_info().rss / 2**20
-    with suppress(OSError):  # Linux can forget the peak so far.
-        Path("/proc/self/clear_refs").write_text("5")
-
-    learn = LEARNERS[library](workload)
-    rate = _steps_per_second(learn, workload.rollout_size)
-    pipe.send("ready")
-    while True:
-        n_rollouts = max(round(pipe.recv() * rate / workload.rollout_size), 1)
-        rate = _steps_per_second(learn, n_rollouts * workload.rollout_size)
-        pipe.send(Sample(rate, _peak_mib() - fixed, fixed))
-
-
-def _steps_per_second(learn: Learn, n_steps: int) -> float:
-    start = time.perf_counter()
-    learn(n_steps)
-    return n_steps / (time.perf_counter() - start)
-
-
-def _peak_mib() -> float:
-    if sys.platform == "linux":  # `ru_maxrss` would include the parent's peak.
-        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 2**10
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-
-
-def compare(entries: dict[str, tuple[str, Workload]], repeats: int, seconds: float) -> dict[str, list[Sample]]:
-    """Samples of each entry, taken in turn so that a busy moment of the machine's hits all alike."""
-    timers = {name: Timer(*entry) for name, entry in entries.items()}
-    rounds = [{name: timer.sample(seconds) for name, timer in timers.items()} for _ in range(repeats)]
-    for timer in timers.values():
-        timer.close()
-    return {name: [samples[name] for samples in rounds] for name in entries}
+if __name__ == "__main__":
+    scaling_on_this_rank(int(sys.argv[1]))

@@ -1,12 +1,21 @@
-"""The speed workloads: an environment and the arguments that every library gets."""
+"""The speed workloads, and timing a library on one. sb3_recurrent is imported late, so that it can be another checkout's."""
 
+import multiprocessing
+import resource
+import sys
+import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import partial
+from importlib import import_module
+from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
+import psutil
 from gymnasium import spaces
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
@@ -61,6 +70,8 @@ def popgym_task(name: str = "RepeatPreviousEasy") -> gym.Env:
 
 @dataclass(frozen=True)
 class Workload:
+    """An environment, and the arguments that every library gets."""
+
     make_env: Callable[[], gym.Env]
     n_envs: int
     settings: dict[str, Any] = field(default_factory=dict)
@@ -72,6 +83,10 @@ class Workload:
     @property
     def rollout_size(self) -> int:
         return self.n_envs * self.settings.get("n_steps", 128)
+
+    def describe(self) -> str:
+        scaling = ", VecNormalize" if self.normalize else ""
+        return f"{self.policy}, {self.n_envs} environments{scaling}, {self.settings}, {self.policy_kwargs}"
 
     def vec_env(self) -> VecEnv:
         env = make_vec_env(self.make_env, self.n_envs, seed=0)
@@ -114,4 +129,83 @@ RECIPE = Workload(
 )
 """The settings that release 0.1 advised for a new task, which `auto`'s cost is compared with."""
 
-EPISODE_PATTERNS = {"even": _pixels(even, n_envs=1, n_steps=256), "skewed": _pixels(skewed, n_envs=1, n_steps=256)}
+EPISODE_PATTERNS = {
+    "episodes of 16 steps": _pixels(even, n_envs=1, n_steps=256),
+    "episodes of 1, 2 and 128": _pixels(skewed, n_envs=1, n_steps=256),
+}
+
+
+def build(algorithm: Any, workload: Workload) -> Any:
+    make = algorithm.auto if workload.policy == "auto" else partial(algorithm, workload.policy)
+    return make(workload.vec_env(), policy_kwargs=dict(workload.policy_kwargs), seed=0, **workload.settings)
+
+
+def learner(library: str, workload: Workload) -> Callable[[int], Any]:
+    """Return a function that trains `library`'s agent for so many more steps."""
+    if library == "skrl":
+        return import_module("examples.benchmarks.skrl_peer").learner(workload)
+    if library == "ppo":  # SB3's, without memory, at RecurrentPPO's settings.
+        policy_kwargs = {name: value for name, value in workload.policy_kwargs.items() if "lstm" not in name}
+        settings = {"n_steps": 128, "batch_size": 128} | workload.settings
+        workload = replace(workload, policy="MlpPolicy", policy_kwargs=policy_kwargs, settings=settings)
+        algorithm = import_module("stable_baselines3").PPO
+    else:
+        algorithm = import_module(library.replace("-", "_")).RecurrentPPO
+    return partial(build(algorithm, workload).learn, reset_num_timesteps=False)
+
+
+class Timer:
+    """A process that has warmed up for one rollout, and times a whole `learn` call whenever it is asked.
+
+    `library` is a name that `learner` takes, or the folder of another checkout of this project.
+    """
+
+    def __init__(self, library: str, workload: Workload) -> None:
+        context = multiprocessing.get_context("spawn")
+        self._pipe, theirs = context.Pipe()
+        self._process = context.Process(target=_serve, args=(theirs, library, workload), daemon=True)
+        self._process.start()
+        theirs.close()
+        self._pipe.recv()
+
+    def sample(self, seconds: float) -> dict[str, Any]:
+        """Time about this many seconds of learning, or one rollout if that takes longer."""
+        self._pipe.send(seconds)
+        return self._pipe.recv()
+
+    def close(self) -> None:
+        self._process.terminate()
+        self._process.join()
+
+
+def _serve(pipe: Connection, library: str, workload: Workload) -> None:
+    if library not in ("sb3_recurrent", "sb3-contrib", "ppo", "skrl"):
+        sys.path.insert(0, library)
+        library = "sb3_recurrent"
+    # A tiny run pays for everything that is imported or compiled on first use.
+    learner(library, replace(WORKLOADS["pendulum"], settings={"n_steps": 8, "batch_size": 32, "n_epochs": 1}))(1)
+    workload.make_env()
+    fixed = psutil.Process().memory_info().rss / 2**20
+    with suppress(OSError):  # Linux can forget the peak so far.
+        Path("/proc/self/clear_refs").write_text("5")
+
+    learn = learner(library, workload)
+    rate = _steps_per_second(learn, workload.rollout_size)
+    pipe.send("ready")
+    while True:
+        n_rollouts = max(round(pipe.recv() * rate / workload.rollout_size), 1)
+        rate = _steps_per_second(learn, n_rollouts * workload.rollout_size)
+        memory = {"peak_mib": round(_peak_mib() - fixed, 1), "fixed_mib": round(fixed)}
+        pipe.send({"value": rate, **memory, "settings": workload.describe()})
+
+
+def _steps_per_second(learn: Callable[[int], Any], n_steps: int) -> float:
+    start = time.perf_counter()
+    learn(n_steps)
+    return n_steps / (time.perf_counter() - start)
+
+
+def _peak_mib() -> float:
+    if sys.platform == "linux":  # `ru_maxrss` would include the parent's peak.
+        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 2**10
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20

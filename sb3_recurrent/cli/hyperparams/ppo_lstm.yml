@@ -76,47 +76,26 @@ TwoArmedBandit-v0:
   ent_coef: lin_0.02
   policy_kwargs: "dict(memory_kwargs=dict(hidden_size=32), net_arch=[32])"
 
-# POPGym, with `--gym-packages popgym`. One configuration serves all six tasks.
+# POPGym, with `--gym-packages popgym`.
 popgym-RepeatPreviousEasy-v0: &popgym
-  policy: MlpLstmPolicy
-  n_timesteps: !!float 6e5
-  env_wrapper: gymnasium.wrappers.FlattenObservation
-  normalize: "dict(norm_reward=False)"
-  n_envs: 32
-  n_steps: 128
-  batch_size: 256
-  n_epochs: 2
-  learning_rate: lin_0.003
-  gamma: 0.97
-  gae_lambda: 0.7
-  ent_coef: 0.003
-  normalize_value: true
-  policy_kwargs: "dict(memory='transformer', memory_kwargs=dict(hidden_size=64), critic_memory='shared', net_arch=[64])"
+  auto: true
+  n_timesteps: !!float 1e6
 
-popgym-RepeatPreviousMedium-v0: *popgym
+popgym-RepeatPreviousMedium-v0:
+  auto: true
+
 popgym-RepeatFirstEasy-v0: *popgym
 popgym-CountRecallEasy-v0: *popgym
 popgym-PositionOnlyCartPoleEasy-v0: *popgym
 popgym-AutoencodeEasy-v0: *popgym
 
-# With `--gym-packages minigrid`. Normalising the one-hot view makes rare things, such as the key, stand out from the walls.
+# With `--gym-packages minigrid`. The agent reads the symbols of a 3x3 view, one-hot.
 MiniGrid-MemoryS9-v0:
-  policy: MlpLstmPolicy
-  n_timesteps: !!float 2e6
+  auto: true
+  n_timesteps: !!float 1e6
   env_kwargs:
     agent_view_size: 3
   env_wrapper:
     - minigrid.wrappers.OneHotPartialObsWrapper
     - minigrid.wrappers.ImgObsWrapper
     - gymnasium.wrappers.FlattenObservation
-  normalize: "dict(norm_reward=False)"
-  n_envs: 32
-  n_steps: 128
-  batch_size: 256
-  n_epochs: 3
-  learning_rate: lin_0.002  # At a constant rate, an agent that has learnt the task can lose it again.
-  gae_lambda: 0.9
-  ent_coef: 0.05
-  normalize_value: true
-  policy_kwargs: "dict(features_extractor_class=DenseExtractor, memory_kwargs=dict(hidden_size=64), critic_memory='shared',
-                       net_arch=[64])"

@@ -1,0 +1,113 @@
+"""The suites of learning runs: which learner meets which task, on how many seeds.
+
+Seeds count from 0. Settings were chosen on seeds from 100, and only on the tasks of `tuning` and `delayed`.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from examples.benchmarks.tasks import BSUITE, POPGYM_EASY, POPGYM_HARDER, TUNING
+from examples.benchmarks.training import Command, InPython
+
+KINDS = ("lstm", "gru", "ln_lstm", "linear", "transformer")
+CARTPOLE, PENDULUM = "CartPoleNoVel-v1", "PendulumNoVel-v1"
+
+
+class Cell(NamedTuple):
+    task: str
+    learner: str
+    n_seeds: int = 3
+
+
+def auto_with(**policy_kwargs: Any) -> InPython:
+    return InPython({"policy_kwargs": policy_kwargs})
+
+
+# Each is `auto` without one ingredient, on tasks where that ingredient should matter.
+ABLATIONS = {
+    "normalize_observations=False": (auto_with(normalize_observations=False), ["inventory"]),
+    "scale_actions=False": (auto_with(scale_actions=False), ["inventory"]),
+    "previous_action=False": (auto_with(previous_action=False), ["mines"]),
+    "action_momentum=None": (auto_with(action_momentum=None, log_std_init=0), ["mountaincar"]),
+    "clock=False": (auto_with(clock=False), ["autoencode"]),
+    "encoder_size=None": (auto_with(encoder_size=None), ["count"]),
+    "no gru": (auto_with(memory=["transformer", "sums"]), ["cue100"]),
+    "no transformer": (auto_with(memory=["gru", "sums"]), ["previous"]),
+    "no sums": (auto_with(memory=["gru", "transformer"]), ["count"]),
+    "predict_reward=False": (auto_with(predict_reward=False), ["autoencode"]),
+    "Adam for Soap": (auto_with(optimizer_class=torch.optim.Adam), ["autoencode"]),
+    "gae_lambda=0.95": (InPython({"gae_lambda": 0.95}), ["autoencode"]),
+    "normalize_advantage=True": (InPython({"normalize_advantage": True}), ["mountaincar"]),
+    "normalize_value=True": (InPython({"normalize_value": True}), ["mountaincar"]),
+}
+
+
+def one_memory(memory: str = "lstm", sequence_length: int | None = None, **memory_kwargs: Any) -> InPython:
+    """Return the plain constructor with one memory of 64 units, and the settings of the shipped entry for cue recall."""
+    rollout = {"n_steps": 256, "batch_size": 512, "n_epochs": 4, "sequence_length": sequence_length}
+    loss = {"learning_rate": "lin_0.003", "gae_lambda": 0.8, "ent_coef": 0.2, "normalize_value": True}
+    policy_kwargs = {"memory": memory, "memory_kwargs": {"hidden_size": 64} | memory_kwargs, "net_arch": [64]}
+    return InPython({"policy": "MlpLstmPolicy", "policy_kwargs": policy_kwargs} | rollout | loss, auto=False)
+
+
+def algorithm(name: str, n_timesteps: int, **settings: Any) -> Command:
+    network = "dict(ortho_init=False, activation_fn=nn.ReLU, lstm_hidden_size=64, net_arch=[64])"
+    shared = {"policy": "MlpLstmPolicy", "n_envs": 8, "normalize": True, "gamma": 0.98, "policy_kwargs": network}
+    return Command(f"sb3_recurrent train --algo {name}", shared | {"n_timesteps": n_timesteps} | settings)
+
+
+LEARNERS: dict[str, InPython | Command] = {
+    "auto": InPython(),
+    "auto, one environment": InPython(n_envs=1),
+    "auto, n_steps=1024": InPython({"n_steps": 1024}),
+    **{name: learner for name, (learner, _) in ABLATIONS.items()},
+    "sb3_recurrent": Command("rl_zoo3.train --algo ppo_lstm --gym-packages sb3_recurrent.zoo"),
+    "sb3-contrib": Command("rl_zoo3.train --algo ppo_lstm"),
+    "no memory": Command("sb3_recurrent train --memory none"),
+    **{kind: one_memory(kind) for kind in KINDS},
+    "transformer": one_memory("transformer", window=256),
+    'lstm, init="torch"': one_memory(init="torch"),
+    "lstm, sequence_length=8": one_memory(sequence_length=8),
+    "A2C": algorithm("a2c_lstm", 150_000, n_steps=16, gae_lambda=0.9, learning_rate="lin_0.002"),
+    "ACKTR": algorithm("acktr_lstm", 150_000, n_steps=16, gae_lambda=0.9, kfac_update=10),
+    "TRPO": algorithm("trpo_lstm", 50_000, n_steps=64, sequence_length=16, batch_size=512, gae_lambda=0.8),
+    **{name: Command(f"sb3_recurrent train --algo {name}") for name in ("ppo_lstm", "a2c_lstm", "trpo_lstm", "acktr_lstm")},
+}
+
+_BUNDLED = ("CueRecall", "NBack", "ActionSequence", "PassiveTMaze", "TwoArmedBandit", "PendulumHiddenVelocity")
+
+SUITES = {
+    "popgym": [Cell(task, "auto") for task in POPGYM_EASY],
+    "popgym_harder": [Cell(task, "auto") for task in POPGYM_HARDER],
+    "bsuite": [Cell(task, "auto") for task in BSUITE],
+    "zoo": [
+        Cell(task, learner, n_seeds)
+        for task in (CARTPOLE, PENDULUM)
+        for learner, n_seeds in (("sb3_recurrent", 10), ("sb3-contrib", 5), ("no memory", 3))
+    ],
+    "tuning": [Cell(task, "auto", 10 if task == "cartpole" else 3) for task in TUNING],
+    "delayed": [
+        *(Cell(task, "auto") for task in ("mountaincar", "tmaze", "minigrid")),
+        Cell("cue500", "auto, n_steps=1024"),
+    ],
+    "one_env": [Cell(task, "auto, one environment") for task in ("twoback", "sequence")],
+    "ablation": [Cell(task, name) for name, (_, tasks) in ABLATIONS.items() for task in tasks],
+    "memories": [
+        *(Cell("delay 200", learner) for learner in (*KINDS, 'lstm, init="torch"')),
+        *(
+            Cell(task, learner)
+            for task in ("delay 32", "delay 32, no flag")
+            for learner in ("lstm", 'lstm, init="torch"', "lstm, sequence_length=8")
+        ),
+    ],
+    "algorithms": [Cell(CARTPOLE, name, 5) for name in ("A2C", "ACKTR", "TRPO")],
+    "entries": [
+        *(Cell(f"{name}-v0", "ppo_lstm", 1) for name in _BUNDLED),
+        *(Cell("CartPoleHiddenVelocity-v0", name, 1) for name in ("ppo_lstm", "a2c_lstm", "trpo_lstm", "acktr_lstm")),
+    ],
+}
+
+
+def run(task: str, learner: str, seed: int) -> dict[str, Any]:
+    return {"task": task, "learner": learner, "seed": seed} | LEARNERS[learner].run(task, seed)

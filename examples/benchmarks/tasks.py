@@ -1,0 +1,186 @@
+"""The tasks that agents learn in the benchmarks, with their budgets."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+from gymnasium.wrappers import FlattenObservation, TransformObservation
+
+from examples.inventory import Inventory
+from sb3_recurrent.envs import CueRecall, PassiveTMaze
+
+Step = tuple[Any, float, bool, bool, dict[str, Any]]
+
+
+class TwoBack(gym.Env):
+    """Name the digit of two steps ago, for 1,000 steps. A wrong digit costs its distance from the right one."""
+
+    observation_space = action_space = spaces.Discrete(10)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[int, dict[str, Any]]:
+        super().reset(seed=seed)
+        self.digits, self.time = self.np_random.integers(10, size=1001).tolist(), 0
+        return self.digits[0], {}
+
+    def step(self, action: int) -> Step:
+        error = abs(int(action) - self.digits[self.time - 2]) if self.time >= 2 else 0
+        self.time += 1
+        return self.digits[self.time], -float(error), self.time == 1000, False, {}
+
+
+class Sequence(gym.Env):
+    """Play 0 0 0 0 1 1 1 1 without seeing anything. A wrong action costs 10 and ends the episode."""
+
+    observation_space, action_space = spaces.Discrete(1), spaces.Discrete(2)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[int, dict[str, Any]]:
+        super().reset(seed=seed)
+        self.time = 0
+        return 0, {}
+
+    def step(self, action: int) -> Step:
+        if action != self.time // 4:
+            return 0, -10.0, True, False, {}
+        self.time += 1
+        return 0, 100.0 if self.time == 8 else 1.0, self.time == 8, False, {}
+
+
+class BuriedCue(gym.Env):
+    """Repeat the one marked bit of a stream, at the end. Each of eight sensors mixes the bit, the mark and noise."""
+
+    observation_space, action_space = spaces.Box(-np.inf, np.inf, (8,)), spaces.Discrete(2)
+    mixing = np.linalg.qr(np.random.default_rng(5).normal(size=(8, 8)))[0]
+    offset = np.random.default_rng(6).normal(size=8)
+
+    def __init__(self, delay: int) -> None:
+        self.length = delay + 10
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
+        super().reset(seed=seed)
+        rng, signals = self.np_random, np.zeros((self.length + 1, 8))
+        marked = rng.integers(1, 10)
+        signals[:, 0] = rng.choice([-1, 1], len(signals))
+        signals[:, 3:] = rng.normal(0, 0.3, (len(signals), 5))
+        signals[marked, 1] = signals[-2, 2] = 1
+        self.answer, self.time = signals[marked, 0] > 0, 0
+        self.readings = (signals @ self.mixing + self.offset).astype(np.float32)
+        return self.readings[0], {}
+
+    def step(self, action: int) -> Step:
+        self.time += 1
+        is_over = self.time == self.length
+        return self.readings[self.time], float(is_over and action == self.answer), is_over, False, {}
+
+
+class MemoryLength(gym.Env):
+    """bsuite's `memory_len` as a Gymnasium environment: repeat the first observation's bit after `length` steps, for ±1."""
+
+    observation_space, action_space = spaces.Box(-np.inf, np.inf, (1, 3)), spaces.Discrete(2)
+
+    def __init__(self, length: int) -> None:
+        self.length = length
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
+        from bsuite.environments.memory_chain import MemoryChain
+
+        if seed is not None or not hasattr(self, "chain"):
+            self.chain = MemoryChain(self.length, num_bits=1, seed=seed)
+        return self.chain.reset().observation, {}
+
+    def step(self, action: int) -> Step:
+        step = self.chain.step(action)
+        return step.observation, step.reward, step.last(), False, {}
+
+
+def showing(env_id: str, entries: list[int]) -> gym.Env:
+    """Return a Gymnasium task of whose observation only these entries are shown."""
+    space = spaces.Box(-np.inf, np.inf, (len(entries),))
+    return TransformObservation(gym.make(env_id, disable_env_checker=True), lambda obs: obs[entries], space)
+
+
+def popgym_task(name: str) -> gym.Env:
+    return gym.make(f"popgym:popgym-{name}-v0", disable_env_checker=True)
+
+
+def minigrid_memory() -> gym.Env:
+    from minigrid.wrappers import ImgObsWrapper, OneHotPartialObsWrapper
+
+    env = gym.make("MiniGrid-MemoryS9-v0", agent_view_size=3, disable_env_checker=True)
+    return FlattenObservation(ImgObsWrapper(OneHotPartialObsWrapper(env)))
+
+
+def unflagged_cue(delay: int) -> gym.Env:
+    """Return cue recall with `is_cue` always 0, so that only its coming first sets the cue apart."""
+    env = CueRecall(delay)
+    return TransformObservation(env, lambda obs: obs * np.array([1, 0, 1], np.float32), env.observation_space)
+
+
+class Task(NamedTuple):
+    """An environment and a budget of steps. The return `low` scores 0, and the return `high` scores 1."""
+
+    make_env: Callable[[], gym.Env]
+    n_steps: int = 300_000
+    low: float = 0
+    high: float = 1
+    n_test_episodes: int = 200
+
+
+TUNING = {
+    "twoback": Task(TwoBack, low=-2495, high=0, n_test_episodes=50),
+    "sequence": Task(Sequence, low=-6, high=107, n_test_episodes=50),
+    "cue20": Task(partial(BuriedCue, 20), low=0.5),
+    "cue100": Task(partial(BuriedCue, 100), low=0.5),
+    "cartpole": Task(partial(showing, "CartPole-v1", [0, 2]), low=42, high=500, n_test_episodes=50),
+    "pendulum": Task(partial(showing, "Pendulum-v1", [0, 1]), low=-1100, high=-150, n_test_episodes=100),
+    "inventory": Task(Inventory, low=-58560, high=-9216, n_test_episodes=100),
+    "first": Task(partial(popgym_task, "RepeatFirstEasy"), low=-0.45),
+    "previous": Task(partial(popgym_task, "RepeatPreviousMedium"), low=-0.5, n_test_episodes=100),
+    "count": Task(partial(popgym_task, "CountRecallEasy"), low=-0.9),
+    "autoencode": Task(partial(popgym_task, "AutoencodeEasy"), low=-0.5),
+    "mines": Task(partial(popgym_task, "MineSweeperEasy"), low=-0.2),
+}
+DELAYED = {
+    "mountaincar": Task(partial(showing, "MountainCarContinuous-v0", [0]), high=100, n_test_episodes=50),
+    "tmaze": Task(partial(PassiveTMaze, 50), 500_000),
+    "minigrid": Task(minigrid_memory, 1_000_000),
+    "cue500": Task(partial(BuriedCue, 500), 3_000_000),
+}
+
+# What the POPGym paper (arXiv:2303.01859, table 3) gives for its GRU and for the best of its 13 models.
+POPGYM_EASY = {
+    "AutoencodeEasy": (-0.283, -0.283),
+    "BattleshipEasy": (-0.320, -0.226),
+    "ConcentrationEasy": (-0.039, 0.253),
+    "CountRecallEasy": (0.177, 0.509),
+    "HigherLowerEasy": (0.529, 0.529),
+    "MineSweeperEasy": (0.693, 0.693),
+    "MultiarmedBanditEasy": (0.619, 0.631),
+    "NoisyPositionOnlyCartPoleEasy": (0.995, 0.995),
+    "NoisyPositionOnlyPendulumEasy": (0.894, 0.894),
+    "PositionOnlyCartPoleEasy": (1, 1),
+    "PositionOnlyPendulumEasy": (0.913, 0.913),
+    "RepeatFirstEasy": (1, 1),
+    "RepeatPreviousEasy": (1, 1),
+}
+POPGYM_HARDER = {"RepeatPreviousHard": 0.191, "AutoencodeMedium": -0.420, "CountRecallMedium": -0.519}
+"""The paper's best model."""
+
+# bsuite's budget is 10,000 episodes.
+BSUITE = {f"length {n}": Task(partial(MemoryLength, n), 10_000 * (n + 1), low=-1) for n in (1, 3, 10, 30, 100)}
+CUES = {
+    "delay 32": Task(partial(CueRecall, 32), 150_000),
+    "delay 200": Task(partial(CueRecall, 200), 200_000),
+    "delay 32, no flag": Task(partial(unflagged_cue, 32), 150_000),
+}
+
+TASKS = {
+    **TUNING,
+    **DELAYED,
+    **{name: Task(partial(popgym_task, name), 1_000_000) for name in POPGYM_EASY},
+    **{name: Task(partial(popgym_task, name), 2_000_000) for name in POPGYM_HARDER},
+    **BSUITE,
+    **CUES,
+}

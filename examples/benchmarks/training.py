@@ -1,0 +1,113 @@
+"""One run: train an agent on one thread, then score its final weights on new episodes, with the likeliest actions."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+import warnings
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import yaml
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.monitor import load_results
+
+from examples.benchmarks.tasks import TASKS
+from sb3_recurrent import RecurrentPPO, TrainingWarning, evaluate_policy
+from sb3_recurrent.algorithms.auto import auto_arguments, auto_env
+
+N_CURVE_POINTS, N_TEST_ENVS, TEST_SEED = 20, 50, 10**6
+
+
+@dataclass(frozen=True)
+class InPython:
+    """`RecurrentPPO.auto`, or else the plain constructor, with these arguments, on one of `TASKS`."""
+
+    arguments: dict[str, Any] = field(default_factory=dict)
+    n_envs: int = 16
+    auto: bool = True
+
+    def run(self, name: str, seed: int) -> dict[str, Any]:
+        torch.set_num_threads(1)
+        task = TASKS[name]
+        env = auto_env(task.make_env, self.n_envs) if self.auto else make_vec_env(task.make_env, self.n_envs)
+        arguments = auto_arguments(env, self.n_envs, self.arguments) if self.auto else self.arguments
+        settings = {"n_envs": self.n_envs, "n_timesteps": task.n_steps} | json.loads(json.dumps(arguments, default=repr))
+        model, start = RecurrentPPO(env=env, seed=seed, device="cpu", **arguments), time.process_time()
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", TrainingWarning)
+            model.learn(task.n_steps)
+        seconds = time.process_time() - start
+
+        test_env = auto_env(task.make_env, N_TEST_ENVS)
+        test_env.seed(TEST_SEED)
+        mean_return, _ = evaluate_policy(model, test_env, task.n_test_episodes)
+        times, lengths, returns = (
+            np.concatenate(env.env_method(f"get_episode_{name}")) for name in ("times", "lengths", "rewards")
+        )
+        return {
+            "score": round((float(mean_return) - task.low) / (task.high - task.low), 3),
+            **learning_curve(times, lengths, (returns - task.low) / (task.high - task.low), task.n_steps),
+            "cpu_seconds": round(seconds),
+            "warnings": [str(warning.message) for warning in caught if warning.category is TrainingWarning],
+            "settings": settings,
+        }
+
+
+@dataclass(frozen=True)
+class Command:
+    """A command line that trains on an environment's id, from this YAML `entry` or else from the one that it finds."""
+
+    line: str = "sb3_recurrent train"
+    entry: dict[str, Any] | None = None
+
+    def run(self, env_id: str, seed: int) -> dict[str, Any]:
+        with tempfile.TemporaryDirectory() as folder:
+            flags = ["--env", env_id, "--seed", str(seed), "--eval-freq", "-1", "--device", "cpu", "-f", folder]
+            if self.entry:
+                (path := Path(folder, "entry.yml")).write_text(yaml.safe_dump({env_id: self.entry}))
+                flags += ["--conf-file", str(path)]
+            start = os.times()
+            output = run_module(*self.line.split(), *flags)
+            end = os.times()
+
+            (config,) = Path(folder).glob("*/*/*/config.yml")
+            run, entry = config.parents[1], dict(yaml.unsafe_load(config.read_text()))
+            test = run_module("sb3_recurrent", "evaluate", str(run), "--episodes", "200", "--seed", str(TEST_SEED), "--json")
+            episodes = load_results(str(run))
+        return {
+            "score": round(json.loads(test.stdout)["runs"][0]["mean"], 3),
+            **learning_curve(*(episodes[column].to_numpy() for column in "tlr"), int(entry["n_timesteps"])),
+            "cpu_seconds": round(end.children_user + end.children_system - start.children_user - start.children_system),
+            "warnings": re.findall(r"Diagnosis: .*", output.stderr),
+            "settings": {"command": self.line} | json.loads(json.dumps(entry, default=repr)),
+        }
+
+
+def run_module(*line: str) -> subprocess.CompletedProcess[str]:
+    environment = os.environ | {"OMP_NUM_THREADS": "1"}
+    output = subprocess.run([sys.executable, "-m", *line], env=environment, capture_output=True, text=True)
+    if output.returncode:
+        raise RuntimeError(f"`{' '.join(line)}` failed:\n{output.stderr}")
+    return output
+
+
+def learning_curve(times: np.ndarray, lengths: np.ndarray, scores: np.ndarray, n_steps: int) -> dict[str, Any]:
+    """Summarise the training episodes that lie within the budget: their mean score, and a point for each twentieth.
+
+    A point is the mean score of the episodes that ended in it, and the second at which the last of them did.
+    """
+    order = times.argsort(kind="stable")
+    times, scores, points = times[order], scores[order], (lengths[order].cumsum() - 1) * N_CURVE_POINTS // n_steps
+    members = [points == point for point in range(N_CURVE_POINTS)]
+    return {
+        "training_score": round(float(scores[points < N_CURVE_POINTS].mean()), 3),
+        "curve": [round(float(scores[within].mean()), 3) if within.any() else None for within in members],
+        "curve_seconds": [round(float(times[within].max()), 1) if within.any() else None for within in members],
+    }
