@@ -100,9 +100,17 @@ def tuning(cells: Cells, _: Records) -> str:
 
 
 def ablation(cells: Cells, records: Records) -> str:
-    whole = cells_of("tuning", records) | cells_of("delayed", records)
-    rows = ([learner, task, scores(runs), scores(whole[task, "auto"])] for (task, learner), runs in cells.items())
-    return table(["Change", "Task", "Score with the change", "Score of `auto`"], rows)
+    def average_and_fall(runs: list[Record]) -> list[str]:
+        curves = [np.array([point for point in run["curve"] if point is not None]) for run in runs]
+        falls = [(np.maximum.accumulate(curve) - curve).max() for curve in curves]
+        return [number(mean(map(mean, curves))), number(mean(falls))] if runs else ["", ""]
+
+    whole, rows = cells_of("tuning", records) | cells_of("delayed", records), []
+    for task in dict.fromkeys(task for task, _ in cells):
+        changed = {learner: runs for (theirs, learner), runs in cells.items() if theirs == task}
+        for change, runs in {"None": whole[task, "auto"], **changed}.items():
+            rows.append([task if change == "None" else "", change, scores(runs), *average_and_fall(runs)])
+    return table(["Task", "Change to `auto`", "Score", "Curve's mean", "Deepest fall"], rows)
 
 
 def learning(cells: Cells, _: Records) -> str:

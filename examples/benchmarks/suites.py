@@ -32,14 +32,13 @@ ABLATIONS = {
     "action_momentum=None": (auto_with(action_momentum=None, log_std_init=0), ["mountaincar"]),
     "clock=False": (auto_with(clock=False), ["autoencode"]),
     "encoder_size=None": (auto_with(encoder_size=None), ["count"]),
-    "no gru": (auto_with(memory=["transformer", "sums"]), ["cue100"]),
+    "no gru": (auto_with(memory=["transformer", "sums"]), ["cartpole"]),
     "no transformer": (auto_with(memory=["gru", "sums"]), ["previous"]),
     "no sums": (auto_with(memory=["gru", "transformer"]), ["count"]),
     "predict_reward=False": (auto_with(predict_reward=False), ["autoencode"]),
     "Adam for Soap": (auto_with(optimizer_class=torch.optim.Adam), ["autoencode"]),
     "gae_lambda=0.95": (InPython({"gae_lambda": 0.95}), ["autoencode"]),
-    "normalize_advantage=True": (InPython({"normalize_advantage": True}), ["mountaincar"]),
-    "normalize_value=True": (InPython({"normalize_value": True}), ["mountaincar"]),
+    "usual normalisation": (InPython({"normalize_advantage": True, "normalize_value": True}), ["cartpole", "mountaincar"]),
 }
 
 
