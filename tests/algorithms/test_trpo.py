@@ -109,15 +109,14 @@ def step_by_step(policy, batch):
 
 def explicit_fisher(policy, batch):
     """`mean(E[score score^T])`, from first derivatives alone."""
-    actor, terms = actor_of(policy), []
+    actor, scores = actor_of(policy), []
     for step in step_by_step(policy, batch):
         if isinstance(step, distributions.Categorical):
             weighted = zip(step.probs, step.logits, strict=True)
         else:  # A normal's information is 1 / std^2 about its mean, and 2 about the logarithm of its deviation.
             weighted = [*zip(step.scale**-2, step.loc, strict=True), *((2, log_std) for log_std in step.scale.log())]
-        scores = [(weight, gradient(output, actor)) for weight, output in weighted]
-        terms.append(sum(weight * torch.outer(score, score) for weight, score in scores).detach())
-    return sum(terms) / len(terms)
+        scores += [torch.as_tensor(weight).detach().sqrt() * gradient(output, actor) for weight, output in weighted]
+    return torch.stack(scores).T @ torch.stack(scores) / batch.lengths.sum()
 
 
 def assert_exact_products(model):

@@ -57,7 +57,8 @@ class OffHost(torch.Tensor):
 
 
 def test_masks_may_be_tensors_on_any_device(device):
-    mask = torch.tensor([False, True, False], device=device).as_subclass(OffHost)
+    mask = torch.tensor([False, True, False], device=device)
+    mask = mask.as_subclass(OffHost) if mask.is_cpu else mask
     env = Scripted(action_space=spaces.Discrete(3))
     env.action_masks = lambda: mask
     model = small_model(env, device=device).learn(1)
