@@ -13,7 +13,7 @@ from sb3_recurrent.policies.adapter import HOW_TO_PORT, takes_masks
 from sb3_recurrent.policies.contrib import own_methods
 from sb3_recurrent.policies.foreign import adopt
 from sb3_recurrent.rollouts.buffer import RecurrentRolloutBuffer
-from sb3_recurrent.training.optimizers import parameters_of, prepare_optimizer
+from sb3_recurrent.training.optimizers import critic_groups, parameters_of, prepare_optimizer
 from sb3_recurrent.vec_env.masks import offers_masks
 
 _FOLLOWED = ("learning_rate", "lr_schedule", "gamma", "gae_lambda")
@@ -38,8 +38,10 @@ class Assignments:
             model.policy = model._uncompiled_policy
         adopt(model.policy)
         check_policy(model)
-        if model.critic_learning_rate is not None and len(model.policy.optimizer.param_groups) == 1:
-            prepare_optimizer(model.policy.optimizer, model.policy.critic_parameters())
+        if model.critic_learning_rate is not None:
+            optimizer, critic = model.policy.optimizer, model.policy.critic_parameters()
+            if not critic_groups(optimizer, critic):
+                prepare_optimizer(optimizer, critic)
         if not self._has_own_buffer() or model.rollout_buffer._states.memories != stored_memories(model.policy):
             self._renew_buffer()
         if _shapes(model._last_lstm_states) != _shapes(model.policy.initial_states(model.n_envs)):

@@ -14,7 +14,7 @@ from sb3_recurrent.checks import count, flag
 from sb3_recurrent.envs.nested import FlattenNestedObservation, leaves
 from sb3_recurrent.optimizers.soap import Soap
 from sb3_recurrent.policies.options import is_memoryless
-from sb3_recurrent.spaces.observations import is_large_image
+from sb3_recurrent.spaces.observations import ObservationAdapter, is_large_image
 from sb3_recurrent.vec_env.wrapping import make_env
 
 N_ENVS = 16
@@ -37,6 +37,7 @@ def _one_env(maker: Any) -> gym.Env:
     env = make_env(maker if isinstance(maker, str) else maker())
     if isinstance(env, VecEnv):
         raise TypeError("The function given as `env` must make one environment. Pass a `VecEnv` itself instead.")
+    ObservationAdapter(env.observation_space)  # It explains a space that SB3's `VecEnv` would only trip over.
     return env
 
 

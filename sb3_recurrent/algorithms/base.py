@@ -53,7 +53,7 @@ from sb3_recurrent.spaces.observations import ObservationAdapter, flat_space
 from sb3_recurrent.training.collector import Collector, Position
 from sb3_recurrent.training.diagnosis import Diagnosis
 from sb3_recurrent.training.learner import Learner
-from sb3_recurrent.training.optimizers import prepare_optimizer
+from sb3_recurrent.training.optimizers import critic_groups, prepare_optimizer
 from sb3_recurrent.training.randomness import draw_seed, global_torch_seed
 from sb3_recurrent.vec_env.faults import check_step, dead_worker_named, statistics_protected
 from sb3_recurrent.vec_env.masks import offers_masks
@@ -486,7 +486,9 @@ class RecurrentOnPolicyAlgorithm(OnPolicyAlgorithm):
         number("learning_rate", self.lr_schedule(self._current_progress_remaining), low=0)
         super()._update_learning_rate(optimizers)
         if self.critic_learning_rate is not None:
-            self.policy.optimizer.param_groups[-1]["lr"] = self._learner.scheduled("critic_learning_rate", low=0)
+            rate = self._learner.scheduled("critic_learning_rate", low=0)
+            for group in critic_groups(self.policy.optimizer, self.policy.critic_parameters()):
+                group["lr"] = rate
 
     def _apply_action_std(self) -> None:
         """Set the scheduled deviation. This happens between updates, so that a rollout is replayed as it was collected."""

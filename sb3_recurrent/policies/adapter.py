@@ -105,7 +105,7 @@ def refuse_own_methods(policy: Any, what: str) -> None:
 
 HOW_TO_PORT = (
     "Derive the policy from `sb3_recurrent.RecurrentActorCriticPolicy`, and make the change in `extract_features`, "
-    "`_build_mlp_extractor`, `action_distribution` or a `Memory` subclass: see 'Custom policies' in docs/migrating.md."
+    "`_build_mlp_extractor`, `action_distribution` or a `Memory` subclass: see 'A policy' in docs/extending.md."
 )
 
 

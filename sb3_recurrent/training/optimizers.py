@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -25,6 +26,12 @@ def prepare_optimizer(optimizer: Optimizer, critic_parameters: list[nn.Parameter
             group["params"] = [parameter for parameter in group["params"] if parameter not in critic]
         with without_dynamo():
             optimizer.add_param_group(optimizer.param_groups[0] | {"params": critic_parameters})
+
+
+def critic_groups(optimizer: Optimizer, critic_parameters: list[nn.Parameter]) -> list[dict[str, Any]]:
+    """Return the groups that hold only the critic's parameters. A script may have added others after them."""
+    critic = set(critic_parameters)
+    return [group for group in optimizer.param_groups if group["params"] and critic.issuperset(group["params"])]
 
 
 def parameters_of(optimizer: Optimizer) -> list[nn.Parameter]:

@@ -126,6 +126,11 @@ def test_mistakes_are_explained(env, options, error, message):
         RecurrentPPO.auto(env, **options)
 
 
+def test_copies_of_an_environment_with_an_unsupported_space_name_it():
+    with pytest.raises(TypeError, match=r"MissionSpace.* not supported"):
+        RecurrentPPO.auto("minigrid:MiniGrid-MemoryS9-v0")
+
+
 def test_arguments_override_and_policy_kwargs_are_merged():
     model = RecurrentPPO.auto(CueRecall, 2, n_steps=1024, gamma=0.9, policy_kwargs={"memory_kwargs": {"window": 9}})
     gru, transformer, _ = model.policy.actor_memory.memories

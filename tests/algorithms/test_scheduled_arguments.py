@@ -54,6 +54,16 @@ def test_a_resumed_run_takes_up_the_schedules_where_they_were(memory, allow_code
     assert log["std"] == pytest.approx([0.4, 0.4])
 
 
+def test_the_critics_rate_stays_the_critics_when_a_script_adds_a_group():
+    model = tiny_model(AnyActionRecall(BOX), learning_rate=0.01, critic_learning_rate=0)
+    policy = model.policy
+    policy.action_net = torch.nn.Linear(policy.action_net.in_features, 1)
+    policy.optimizer.add_param_group({"params": list(policy.action_net.parameters())})
+    actor, critic = policy.action_net.weight.clone(), policy.value_net.weight.clone()
+    model.learn(1)
+    assert torch.equal(policy.value_net.weight, critic) and not torch.equal(policy.action_net.weight, actor)
+
+
 def test_a_fixed_deviation_is_that_of_the_actions_and_is_not_trained():
     model = tiny_model(AnyActionRecall(BOX), action_std=0.05, n_steps=500).learn(1)
     assert model.rollout_buffer.actions.std() == pytest.approx(0.05, rel=0.15)
