@@ -50,7 +50,7 @@ def episodes_of(env):
         for *_, reward, _, terminated, truncated in single.log:
             rewards.append(reward)
             if terminated or truncated:
-                episodes.append((sum(rewards), len(rewards)))
+                episodes.append((np.cumsum(rewards)[-1], len(rewards)))  # From Python 3.12, `sum` rounds otherwise.
                 rewards = []
     return sorted(episodes)
 

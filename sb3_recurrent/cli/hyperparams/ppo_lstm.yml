@@ -79,10 +79,13 @@ TwoArmedBandit-v0:
 # POPGym, with `--gym-packages popgym`.
 popgym-RepeatPreviousEasy-v0: &popgym
   auto: true
+  n_envs: 16
   n_timesteps: !!float 1e6
 
 popgym-RepeatPreviousMedium-v0:
   auto: true
+  n_envs: 16
+  n_timesteps: !!float 3e5
 
 popgym-RepeatFirstEasy-v0: *popgym
 popgym-CountRecallEasy-v0: *popgym
@@ -92,6 +95,7 @@ popgym-AutoencodeEasy-v0: *popgym
 # With `--gym-packages minigrid`. The agent reads the symbols of a 3x3 view, one-hot.
 MiniGrid-MemoryS9-v0:
   auto: true
+  n_envs: 16
   n_timesteps: !!float 1e6
   env_kwargs:
     agent_view_size: 3
