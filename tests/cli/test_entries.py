@@ -181,8 +181,9 @@ def test_every_shipped_entry_builds_its_model(algo):
         entry = find_entry(None, algo, name, is_atari=False)
         entry.complete(algo)
         assert entry.values == values
-        left_out = {"n_timesteps", "n_envs", "normalize", "env_wrapper", "env_kwargs"}
+        left_out = {"n_timesteps", "n_envs", "normalize", "env_wrapper", "env_kwargs", "auto"}
         arguments = {key: evaluated(key, value) for key, value in values.items() if key not in left_out}
         wrap = get_wrapper_class(values) or gym.Wrapper
         env = gym.make("CartPole-v1" if name == "default" else name, **values.get("env_kwargs", {}))
-        ALGORITHMS[algo].model_class(env=wrap(env), **arguments)
+        model_class = ALGORITHMS[algo].model_class
+        (model_class.auto if values.get("auto") else model_class)(env=wrap(env), **arguments)
