@@ -203,8 +203,8 @@ def draw(panel: Axes, title: str, curves: dict[str, list[Record]], by_time: bool
 
 
 def picture(name: str, cells: Cells, panels: list[tuple[str, bool]]) -> None:
-    """Draw a panel for each task, against time or against steps."""
-    if not any(cells.values()):
+    """Draw a panel for each task, against time or against steps, once every learner has a run."""
+    if not all(cells.values()):
         return
     figure = Figure(figsize=(9, 3.4), layout="constrained")
     for panel, (task, by_time) in zip(figure.subplots(1, len(panels)), panels, strict=True):
