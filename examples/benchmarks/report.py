@@ -192,10 +192,10 @@ def draw(panel: Axes, title: str, curves: dict[str, list[Record]], by_time: bool
     for index, (label, runs) in enumerate(curves.items()):
         if not runs:
             continue
-        y, minutes = (np.array([run[field] for run in runs], float) for field in ("curve", "curve_seconds"))
+        y, seconds = (np.array([run[field] for run in runs], float) for field in ("curve", "curve_seconds"))
         steps = np.linspace(0, runs[0]["settings"]["n_timesteps"] / 1000, y.shape[1] + 1)[1:]
         known = ~np.isnan(y).any(axis=0)
-        x, y = (minutes / 60 if by_time else np.broadcast_to(steps, y.shape))[:, known], y[:, known]
+        x, y = (seconds / 60 if by_time else np.broadcast_to(steps, y.shape))[:, known], y[:, known]
         panel.plot(x.T, y.T, color=f"C{index}", alpha=0.25, linewidth=0.7)
         panel.plot(x.mean(axis=0), y.mean(axis=0), color=f"C{index}", linewidth=2.2, label=label)
     panel.set(title=title, xlabel="Minutes on one core" if by_time else "Thousands of steps", xlim=(0, None))

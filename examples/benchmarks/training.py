@@ -15,7 +15,6 @@ from typing import Any
 import numpy as np
 import torch
 import yaml
-from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.monitor import load_results
 
 from examples.benchmarks.tasks import TASKS
@@ -36,7 +35,7 @@ class InPython:
     def run(self, name: str, seed: int) -> dict[str, Any]:
         torch.set_num_threads(1)
         task = TASKS[name]
-        env = auto_env(task.make_env, self.n_envs) if self.auto else make_vec_env(task.make_env, self.n_envs)
+        env = auto_env(task.make_env, self.n_envs)
         arguments = auto_arguments(env, self.n_envs, self.arguments) if self.auto else self.arguments
         settings = {"n_envs": self.n_envs, "n_timesteps": task.n_steps} | json.loads(json.dumps(arguments, default=repr))
         model, start = RecurrentPPO(env=env, seed=seed, device="cpu", **arguments), time.process_time()
