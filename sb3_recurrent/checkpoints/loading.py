@@ -13,6 +13,7 @@ from stable_baselines3.common.utils import check_for_correct_spaces, get_system_
 from sb3_recurrent.batches import RNNStates
 from sb3_recurrent.checkpoints.archive import Checkpoint, read_checkpoint
 from sb3_recurrent.checkpoints.load_arguments import merged_attributes, refuse_misspelt_options, refuse_shadowing
+from sb3_recurrent.checkpoints.parameters import misfit_named
 from sb3_recurrent.checks import count, flag, known_names
 from sb3_recurrent.distributed.connection import connection
 from sb3_recurrent.files import File
@@ -60,7 +61,8 @@ def load_model(
     model = cls(policy=data.pop("policy_class"), env=saved_env if env is None else env, device=device, _init_setup_model=False)
     vars(model).update(data)
     _set_up_loaded(model, keep_env_seed=not force_reset and "seed" not in given)
-    _restore_tensors(model, checkpoint)
+    with misfit_named(path):
+        _restore_tensors(model, checkpoint)
     model.policy.requires_masks = bool(requires_masks)
     _restore_position(model, memory)
     _restore_episode_log(model)

@@ -1,19 +1,37 @@
 """Fitting saved state dicts, ours or sb3-contrib's, to a model."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from sb3_recurrent.checkpoints.archive import read_parameters
 from sb3_recurrent.checkpoints.optimizer_state import matched_by_name
 from sb3_recurrent.checkpoints.weights import fitting_weights
 from sb3_recurrent.distributed.connection import connection
+from sb3_recurrent.files import File, name_of
 from sb3_recurrent.policies.foreign import adopt
+
+
+@contextmanager
+def misfit_named(file: File) -> Iterator[None]:
+    """Name the file in an error about tensors that came from it."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{name_of(file)} does not fit the model. {error}") from error
 
 
 def fitting_parameters(model: Any, load_path_or_dict: Any, exact_match: bool) -> dict[str, Any]:
     """Return the state dicts of a dict or a file, checked, and named and ordered as the model's own are."""
-    is_dict = isinstance(load_path_or_dict, dict)
     connection.wait_until_written(load_path_or_dict)
-    params = dict(load_path_or_dict) if is_dict else read_parameters(load_path_or_dict)
+    if isinstance(load_path_or_dict, dict):
+        return _fitted(model, dict(load_path_or_dict), exact_match)
+    params = read_parameters(load_path_or_dict)
+    with misfit_named(load_path_or_dict):
+        return _fitted(model, params, exact_match)
+
+
+def _fitted(model: Any, params: dict[str, Any], exact_match: bool) -> dict[str, Any]:
     expected = set(model._get_torch_save_params()[0])
     if exact_match and params.keys() != expected:
         raise ValueError(

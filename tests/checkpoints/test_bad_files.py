@@ -46,6 +46,7 @@ def read(request):
 
 def test_errors_say_what_the_file_is(read, model, good, tmp_path):
     path = tmp_path / "model.zip"
+    without_optimizer = {name: content for name, content in members_of(good).items() if name != "policy.optimizer.pth"}
     for content, message in [
         (b"", "is empty"),
         (good.getvalue()[:2], "truncated zip"),
@@ -55,6 +56,7 @@ def test_errors_say_what_the_file_is(read, model, good, tmp_path):
         (b"<!DOCTYPE html>", "not a zip.*web page"),
         (pickle.dumps({}), "not a zip.*pickle"),
         (zipped({"model.zip": good.getvalue()}).getvalue(), "not a saved model.*unpack"),
+        (zipped(without_optimizer).getvalue(), "does not fit.*policy.optimizer"),
         (saved(model.policy).getvalue(), r"`policy\.save`"),
         (with_entries(good, _format_version=2).getvalue(), "format 2.*up to 1.*Upgrade"),
         (with_entries(good, _format_version="one").getvalue(), "damaged"),
