@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+import torch
 
 ROOT = Path(__file__).parents[2]
 RESULTS = Path(__file__).with_name("results")
@@ -30,7 +31,7 @@ class Records:
 
 
 def origin() -> Record:
-    """Return the commit, with a `+` if the code differs from it, and the processor."""
+    """Return the commit, with a `+` if the code differs from it, and the machine."""
 
     def git(*arguments: str) -> str:
         return subprocess.run(["git", *arguments], cwd=ROOT, capture_output=True, text=True).stdout.strip()
@@ -39,4 +40,5 @@ def origin() -> Record:
     commit = (git("rev-parse", "--short", "HEAD") or "unknown") + ("+" if is_changed else "")
     cpuinfo = Path("/proc/cpuinfo").read_text() if psutil.LINUX else ""
     processor = cpuinfo.partition("model name")[2].partition("\n")[0].strip("\t: ") or platform.machine()
-    return {"commit": commit, "machine": f"{psutil.cpu_count()} cores of {processor}"}
+    gpu = f" and {torch.cuda.get_device_name()}" if torch.cuda.is_available() else ""
+    return {"commit": commit, "machine": f"{psutil.cpu_count()} cores of {processor}{gpu}"}

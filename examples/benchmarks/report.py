@@ -163,7 +163,7 @@ LAYOUTS = {
     **dict.fromkeys(SUITES, learning),
     **dict.fromkeys(TIMINGS, grid),
     **{layout.__name__: layout for layout in (popgym, popgym_harder, bsuite, tuning, ablation, speed)},
-    **dict.fromkeys(["growth", "scaling"], rates),
+    **dict.fromkeys(["gpu", "growth", "scaling"], rates),
 }
 
 

@@ -77,6 +77,19 @@ def speed(options: Options) -> Iterator[Record]:
         yield from training(name, contestants, options)
 
 
+def gpu(options: Options) -> Iterator[Record]:
+    """Steps a second on CUDA, beside the same machine's CPU and beside sb3-contrib on CUDA."""
+    if not torch.cuda.is_available():
+        sys.exit("The suite `gpu` needs a GPU and a CUDA build of torch.")
+    for name, workload in chosen_workloads(options).items():
+        on_gpu = replace(workload, settings=workload.settings | {"device": "cuda"})
+        contestants = {"GPU": (OURS, on_gpu), "CPU": (OURS, workload)}
+        contestants |= {"sb3-contrib, GPU": ("sb3-contrib", on_gpu)} if name in WORKLOADS else {}
+        for record in training(name, contestants, options):
+            del record["peak_mib"], record["fixed_mib"]  # They count the host's memory alone.
+            yield record
+
+
 def growth(options: Options) -> Iterator[Record]:
     """The same, as the rollout grows, with uneven episodes, and for each kind of memory."""
     base, small = replace(WORKLOADS["popgym"], n_envs=16), WORKLOADS["cartpole"]
@@ -103,8 +116,8 @@ def startup(options: Options) -> Iterator[Record]:
         output = subprocess.check_output([sys.executable, "-c", script], cwd=folder, env=environment, text=True)
         return {"value": float(output.split()[-1]) - start, "settings": model}
 
-    plain = 'RecurrentPPO("MlpLstmPolicy", "CartPole-v1", seed=0)'
-    models = {OURS: (ROOT, plain), "auto": (ROOT, 'RecurrentPPO.auto("CartPole-v1", seed=0)')}
+    plain = 'RecurrentPPO("MlpLstmPolicy", "CartPole-v1", seed=0, device="cpu")'
+    models = {OURS: (ROOT, plain), "auto": (ROOT, 'RecurrentPPO.auto("CartPole-v1", seed=0, device="cpu")')}
     models |= {CHECKOUT: (options.checkout, plain)} if options.checkout else {}
     for _ in range(options.repeats):
         with tempfile.TemporaryDirectory() as caches:
@@ -254,7 +267,7 @@ def scaling_on_this_rank(repeats: int) -> None:
         print(json.dumps(records))
 
 
-TIMINGS = {suite.__name__: suite for suite in (speed, growth, breakdown, startup, inference, vector, scaling)}
+TIMINGS = {suite.__name__: suite for suite in (speed, gpu, growth, breakdown, startup, inference, vector, scaling)}
 
 if __name__ == "__main__":
     scaling_on_this_rank(int(sys.argv[1]))

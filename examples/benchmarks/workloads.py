@@ -137,7 +137,8 @@ EPISODE_PATTERNS = {
 
 def build(algorithm: Any, workload: Workload) -> Any:
     make = algorithm.auto if workload.policy == "auto" else partial(algorithm, workload.policy)
-    return make(workload.vec_env(), policy_kwargs=dict(workload.policy_kwargs), seed=0, **workload.settings)
+    settings = {"seed": 0, "device": "cpu"} | workload.settings
+    return make(workload.vec_env(), policy_kwargs=dict(workload.policy_kwargs), **settings)
 
 
 def learner(library: str, workload: Workload) -> Callable[[int], Any]:
