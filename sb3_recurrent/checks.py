@@ -85,6 +85,13 @@ def choice(name: str, value: Any, choices: Collection[str]) -> str:
     return value
 
 
+def dictionary(name: str, value: Any) -> dict[str, Any]:
+    """Return a copy of a dict, or an empty one for `None`."""
+    if value is not None and not isinstance(value, dict):
+        raise TypeError(f"`{name}` must be a dict, got {value!r}.")
+    return dict(value or {})
+
+
 def all_finite(values: np.ndarray) -> bool:
     """Return whether an array has neither NaN nor an infinity. For a few numbers, Python's own sum is the faster test."""
     return (values.size <= 256 and math.isfinite(sum(values.ravel().tolist()))) or bool(np.isfinite(values).all())

@@ -5,12 +5,13 @@ from typing import Any
 import gymnasium as gym
 from gymnasium import spaces
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import VecEnv
 from torch import nn
 
 from sb3_recurrent.algorithms.policy_checks import POLICY_NAMES
-from sb3_recurrent.checks import count, flag
+from sb3_recurrent.checks import count, dictionary, flag
 from sb3_recurrent.envs.nested import FlattenNestedObservation, leaves
 from sb3_recurrent.optimizers.soap import Soap
 from sb3_recurrent.policies.options import is_memoryless
@@ -24,6 +25,10 @@ _WIDTH, _WINDOW = 64, 128
 
 def auto_env(env: Any, n_envs: int | None) -> gym.Env | VecEnv:
     """Return `n_envs` copies of an environment that is given by its id or by a function. Any other is taken as it is."""
+    if (isinstance(env, str) and env in POLICY_NAMES) or (isinstance(env, type) and issubclass(env, BasePolicy)):
+        raise TypeError("`auto` chooses the policy itself. Give the environment first: `RecurrentPPO.auto(env)`.")
+    if isinstance(env, list | tuple):
+        raise TypeError("`env` must not be a list. Give one function that makes an environment, with `n_envs`, or a `VecEnv`.")
     if isinstance(env, str) or (callable(env) and not isinstance(env, gym.Env | VecEnv)):
         n_envs = N_ENVS if n_envs is None else count("n_envs", n_envs)
         return make_vec_env(lambda: FlattenNestedObservation(_one_env(env)), n_envs)
@@ -34,7 +39,9 @@ def auto_env(env: Any, n_envs: int | None) -> gym.Env | VecEnv:
 
 
 def _one_env(maker: Any) -> gym.Env:
-    env = make_env(maker if isinstance(maker, str) else maker())
+    if (env := maker if isinstance(maker, str) else maker()) is None:
+        raise TypeError("The function given as `env` returned `None`. It must return an environment.")
+    env = make_env(env)
     if isinstance(env, VecEnv):
         raise TypeError("The function given as `env` must make one environment. Pass a `VecEnv` itself instead.")
     ObservationAdapter(env.observation_space)  # It explains a space that SB3's `VecEnv` would only trip over.
@@ -44,9 +51,7 @@ def _one_env(maker: Any) -> gym.Env:
 def auto_arguments(env: gym.Env | VecEnv, n_envs: int, given: dict[str, Any]) -> dict[str, Any]:
     """Return the constructor's arguments for `env`'s spaces: those `given`, and ours for the rest."""
     given = dict(given)
-    policy_kwargs = given.pop("policy_kwargs", None) or {}
-    if not isinstance(policy_kwargs, dict):
-        raise TypeError(f"`policy_kwargs` must be a dict, got {policy_kwargs!r}.")
+    policy_kwargs = dictionary("policy_kwargs", given.pop("policy_kwargs", None))
     is_continuous = [isinstance(part, spaces.Box) for part in leaves(env.action_space).values()]
     use_sde, policy = flag("use_sde", given.get("use_sde", False)), given.get("policy")
     policy_class = POLICY_NAMES.get(policy) if isinstance(policy, str) else policy
@@ -91,15 +96,16 @@ def _policy_kwargs(is_continuous: list[bool], use_sde: bool, has_fixed_memory: b
         "optimizer_class": Soap,
     }
     # Where the user has made a choice in other words, or one that ours cannot go with, ours is left out.
-    can_carry_on = given.get("previous_action", ours["previous_action"]) and given.get("scale_actions", True)
+    can_carry_on = all(flag(name, (ours | given)[name]) for name in ("previous_action", "scale_actions"))
     if any(is_continuous) and can_carry_on and not use_sde:
         ours |= {"action_momentum": 0.9, "log_std_init": -0.5}
     if use_sde:
         ours["log_std_init"] = -2.0  # gSDE adds up the noise of every hidden unit.
     if any(is_continuous) and given.get("optimizer_class", Soap) is Soap:
         # The small costs of moving are learnt at once. They must not end exploration before it has found any reward.
-        given = given | {"optimizer_kwargs": {"warmup_steps": 300} | (given.get("optimizer_kwargs") or {})}
-    has_own_inputs = given.get("critic_only_keys") or not given.get("share_features_extractor", True)
+        ours["optimizer_kwargs"] = {"warmup_steps": 300}
+    shares_extractor = flag("share_features_extractor", given.get("share_features_extractor", True))
+    has_own_inputs = given.get("critic_only_keys") or not shares_extractor
     if not (has_own_inputs or given.keys() & {"shared_lstm", "enable_critic_lstm"}):
         ours["critic_memory"] = "shared"
     if given.get("lstm_kwargs"):
@@ -108,9 +114,8 @@ def _policy_kwargs(is_continuous: list[bool], use_sde: bool, has_fixed_memory: b
         del ours["memory"]
     kinds = given.get("memory", ours.get("memory", "lstm"))
     kinds = kinds if isinstance(kinds, list | tuple) else [kinds]
-    memory_kwargs = {"window": _WINDOW} if "transformer" in kinds else {}
+    ours["memory_kwargs"] = {"window": _WINDOW} if "transformer" in kinds else {}
     if "lstm_hidden_size" not in given and any(isinstance(kind, str) for kind in kinds):
-        memory_kwargs["hidden_size"] = _WIDTH
-    if isinstance(theirs := given.get("memory_kwargs") or {}, dict):
-        given = given | {"memory_kwargs": memory_kwargs | theirs}
-    return ours | given
+        ours["memory_kwargs"]["hidden_size"] = _WIDTH
+    merged = {name: value | dictionary(name, given.get(name)) for name, value in ours.items() if isinstance(value, dict)}
+    return ours | given | merged

@@ -309,9 +309,6 @@ class RecurrentOnPolicyAlgorithm(OnPolicyAlgorithm):
         demonstrations = read_episodes(episodes, self.policy)
         if self._vec_normalize_env is not None:
             normalize(demonstrations, self._vec_normalize_env)
-        for key, moments in self.policy.observation_adapter.running_moments().items():
-            if key in demonstrations[0].observations:
-                moments.update(np.concatenate([episode.observations[key] for episode in demonstrations]))
         self.policy.requires_masks |= self._env_has_masks() or demonstrations[0].masks is not None
         self._critic_warmup = critic_warmup
         self._start_new_episodes()  # The live memory was written by other weights.

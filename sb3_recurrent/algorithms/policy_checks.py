@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from sb3_recurrent.policies.contrib import own_methods
 from sb3_recurrent.policies.foreign import adopt, is_foreign
 from sb3_recurrent.policies.options import MemoryOptions
 from sb3_recurrent.policies.policy import (
+    POLICY_OPTIONS,
     CnnLnLstmPolicy,
     MlpLnLstmPolicy,
     RecurrentActorCriticCnnPolicy,
@@ -118,3 +120,10 @@ def takes_any_keyword(policy_class: type) -> bool:
         return False
     subclasses = itertools.takewhile(lambda kind: kind is not RecurrentActorCriticPolicy, policy_class.__mro__)
     return all(inspect.getfullargspec(vars(kind)["__init__"]).varkw for kind in subclasses if "__init__" in vars(kind))
+
+
+def refuse_policy_options(names: Iterable[str], arguments: Collection[str]) -> None:
+    """Raise an error for a name that is an option of the policy, and not one of the algorithm's `arguments`."""
+    for name in names:
+        if name in POLICY_OPTIONS and name not in arguments:
+            raise TypeError(f"`{name}` is an option of the policy. Put it inside `policy_kwargs`.")

@@ -1,6 +1,7 @@
 """Proximal Policy Optimization (Schulman et al., 2017) with memory."""
 
 from collections.abc import Callable
+from inspect import signature
 from typing import Any, NamedTuple, TypeVar
 
 import gymnasium as gym
@@ -14,6 +15,7 @@ from torch import Tensor
 from sb3_recurrent.algorithms.auto import auto_arguments, auto_env
 from sb3_recurrent.algorithms.base import DEFAULT_TIMESTEPS, RecurrentOnPolicyAlgorithm, shared_arguments
 from sb3_recurrent.algorithms.losses import approximate_kl, clipped_surrogate
+from sb3_recurrent.algorithms.policy_checks import refuse_policy_options
 from sb3_recurrent.batches import SequenceBatch
 from sb3_recurrent.fast.minibatch import fastest_loss
 from sb3_recurrent.rollouts.buffer import RecurrentRolloutBuffer
@@ -91,8 +93,9 @@ class RecurrentPPO(RecurrentOnPolicyAlgorithm):
         Args:
             env: An id or a function that makes an environment; or one environment or a `VecEnv`, which is taken as it is.
             n_envs: How many copies to make of an id or a function. The default is 16.
-            kwargs: Constructor arguments, which override the settings. `policy_kwargs` and its `memory_kwargs` are merged.
+            kwargs: Constructor arguments, which override the settings. `policy_kwargs` is merged with them.
         """
+        refuse_policy_options(kwargs, {*signature(cls).parameters, *signature(RecurrentPPO).parameters})
         env = auto_env(env, n_envs)
         return cls(env=env, **auto_arguments(env, getattr(env, "num_envs", 1), kwargs))
 

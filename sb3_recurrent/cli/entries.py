@@ -19,6 +19,7 @@ from rl_zoo3.exp_manager import ExperimentManager
 from rl_zoo3.hyperparams_opt import HYPERPARAMS_CONVERTER
 
 from sb3_recurrent.algorithms.auto import N_ENVS
+from sb3_recurrent.algorithms.policy_checks import refuse_policy_options
 from sb3_recurrent.checks import flag, known_names, suggestion
 from sb3_recurrent.cli.memory_choice import with_memory
 from sb3_recurrent.cli.registration import ALGORITHMS, DEFAULT_ALGORITHM
@@ -105,13 +106,16 @@ class Entry:
             with self.blaming(key):
                 if key in _FLAGS:
                     raise ValueError(f"`{key}` is not a hyperparameter. Give it on the command line, as {_FLAGS[key]}.")
+                if algo in ALGORITHMS:
+                    refuse_policy_options([key], _known_keys(algo))
                 known_names("key", [key], _known_keys(algo))
         if self.is_auto:
             self.update({key: value for key, value in _AUTO_DEFAULTS.items() if key not in self.values}, self.places["auto"])
             return
         for key, example in ("policy", "MlpLstmPolicy"), ("n_timesteps", "1e5"):
             if key not in self.values:
-                raise ValueError(f"The entry `{self.name}` in {self.source} lacks `{key}`. Add, say, `{key}: {example}`.")
+                entry = f"The entry `{self.name}` in {self.source}" if self.source else "Without `auto`, the default entry"
+                raise ValueError(f"{entry} lacks `{key}`. Add, say, `{key}: {example}`.")
 
     def tidy(self, env_id: str) -> None:
         self.values = self.mapped(partial(tidied, env_id=env_id))

@@ -57,6 +57,8 @@ def _options(value: Any, key: str = "") -> Any:
     """Convert indented keys at any depth to Python's values: classes for their names, and tuples for `*_keywords`."""
     if isinstance(value, dict):
         return {name: _options(item, str(name)) for name, item in value.items()}
+    if key == "memory" and isinstance(value, list):
+        return [_class(key, item) for item in value]
     return tuple(value) if key.endswith("_keywords") and isinstance(value, list) else _class(key, value)
 
 
@@ -66,7 +68,7 @@ def _unquoted(value: Any, key: str = "") -> Any:
     if key.endswith(("_keys", "_keywords")):  # These hold names, even where a Tuple's are digits.
         return [str(name) for name in value] if isinstance(value, list) else value
     if isinstance(value, list):
-        return [_unquoted(item) for item in value]
+        return [_unquoted(item, key) for item in value]
     if isinstance(value, str) and NUMBER_TEXT.fullmatch(value.strip()):
         return read_number(value)
     if isinstance(value, str) and key not in ("memory", "critic_memory"):  # For these, "none" is a name.

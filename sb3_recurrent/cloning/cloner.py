@@ -17,6 +17,7 @@ from sb3_recurrent.training.optimizers import frozen, prepare_optimizer
 from sb3_recurrent.training.randomness import draw_seed, global_torch_seed
 
 _WARMUP_EPOCHS, _WARMUP_BATCH_SIZE = 10, 128
+_LEAST_COUNT = 100_000
 
 
 class CloningLosses(NamedTuple):
@@ -53,6 +54,7 @@ class Cloner:
 
     def fit(self, episodes: list[Demonstration], verbose: int) -> CloningLosses:
         """Hold some episodes out, and train on the others for `n_epochs` epochs."""
+        self._take_statistics(episodes)
         episodes = [episodes[index] for index in self.rng.permutation(len(episodes))]
         n_held_out = min(math.ceil(self.held_out * len(episodes) - 1e-9), len(episodes) - 1)
         losses = CloningLosses([], [])
@@ -68,6 +70,13 @@ class Cloner:
             self.policy.zero_grad()
             self.policy.optimizer.state.clear()  # Its moments belong to the weights before cloning.
         return losses
+
+    def _take_statistics(self, episodes: list[Demonstration]) -> None:
+        for key, moments in self.policy.observation_adapter.running_moments().items():
+            if key in episodes[0].observations:
+                moments.update(np.concatenate([episode.observations[key] for episode in episodes]))
+                # Or one rollout would outweigh a few demonstrations, and shift the clone's inputs faster than it can follow.
+                moments.count.clamp_(min=_LEAST_COUNT)
 
     def _train_epoch(self, episodes: list[Demonstration]) -> float:
         total = 0.0

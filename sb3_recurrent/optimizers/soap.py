@@ -1,6 +1,6 @@
 """SOAP: Adam in the eigenbasis of each weight matrix's gradient covariances (Vyas et al., 2024, arXiv:2409.11321)."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sized
 from typing import Any
 
 import torch
@@ -37,13 +37,15 @@ class Soap(Optimizer):
         max_size: int = 512,
         warmup_steps: int = 100,
     ) -> None:
+        if not isinstance(betas, Sized) or len(betas) != 2:
+            raise ValueError(f"`betas` must be two numbers, such as (0.9, 0.99); got {betas!r}.")
         first, second = (fraction("betas", beta) for beta in betas)
         if max(first, second) == 1:
             raise ValueError(f"`betas` must be below 1, got {betas}.")
         settings = {"lr": number("lr", lr, low=0), "betas": (first, second), "eps": positive("eps", eps)}
         settings["weight_decay"] = number("weight_decay", weight_decay, low=0)
         sizes = {"refresh_every": count("refresh_every", refresh_every), "max_size": count("max_size", max_size)}
-        super().__init__(params, settings | sizes | {"warmup_steps": count("warmup_steps", warmup_steps)})
+        super().__init__(params, settings | sizes | {"warmup_steps": count("warmup_steps", warmup_steps, low=0)})
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Take one step. A `closure` is called first, and its result is returned."""
@@ -82,7 +84,7 @@ class Soap(Optimizer):
 def step_size(group: dict[str, Any], step: int) -> float:
     """Return the learning rate with its warm-up, and with Adam's correction for moments that start at 0."""
     beta1, beta2 = group["betas"]
-    return group["lr"] * min(step / group["warmup_steps"], 1) * (1 - beta2**step) ** 0.5 / (1 - beta1**step)
+    return group["lr"] * min(step / max(group["warmup_steps"], 1), 1) * (1 - beta2**step) ** 0.5 / (1 - beta1**step)
 
 
 def _first_state(gradient: Tensor, max_size: int) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from sb3_recurrent.capacity import require_capacity
-from sb3_recurrent.checks import choice, count, flag, fraction, known_names
+from sb3_recurrent.checks import choice, count, dictionary, flag, fraction, known_names
 from sb3_recurrent.memory import MEMORY_KINDS, Memory
 from sb3_recurrent.memory.composite import CompositeMemory
 from sb3_recurrent.memory.inputs import Clock, Delay
@@ -160,7 +160,7 @@ def _kwargs_of_each(kinds: list[type[Memory]], kwargs: dict[str, Any]) -> list[d
 
 
 def _memory_kwargs(given: dict[str, Any]) -> dict[str, Any]:
-    kwargs, lstm_kwargs = (_dictionary(name, given.get(name)) for name in ("memory_kwargs", "lstm_kwargs"))
+    kwargs, lstm_kwargs = (dictionary(name, given.get(name)) for name in ("memory_kwargs", "lstm_kwargs"))
     for name, reason in _REFUSED_LSTM_KWARGS.items():
         if lstm_kwargs.pop(name, False):
             raise ValueError(f"`lstm_kwargs` cannot set `{name}`: {reason}. Remove it.")
@@ -177,12 +177,6 @@ def _memory_kwargs(given: dict[str, Any]) -> dict[str, Any]:
                 f"`{theirs}={value}` disagrees with `memory_kwargs[{ours!r}]={kwargs[ours]}`. Give only one of them."
             )
     return kwargs
-
-
-def _dictionary(name: str, value: Any) -> dict[str, Any]:
-    if value is not None and not isinstance(value, dict):
-        raise TypeError(f"`{name}` must be a dict, got {value!r}.")
-    return dict(value or {})
 
 
 def _critic_mode(given: dict[str, Any]) -> str:

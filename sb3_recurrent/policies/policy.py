@@ -56,6 +56,7 @@ from sb3_recurrent.spaces.observations import ObservationAdapter
 SelfPolicy = TypeVar("SelfPolicy", bound="RecurrentActorCriticPolicy")
 
 _SWITCHES = ("normalize_observations", "scale_actions", "predict_reward")
+POLICY_OPTIONS = SB3_OPTIONS + MEMORY_OPTIONS + _SWITCHES
 _STOCK_DISTRIBUTIONS = (
     sb3_distributions.CategoricalDistribution,
     sb3_distributions.DiagGaussianDistribution,
@@ -150,7 +151,7 @@ class RecurrentActorCriticPolicy(ContribMethods, ActorCriticPolicy):  # type: ig
         **kwargs: Any,
     ) -> None:
         kwargs = dict(zip(SB3_OPTIONS + CONTRIB_OPTIONS, args, strict=False), **kwargs)
-        known_names("`policy_kwargs` key", kwargs, SB3_OPTIONS + MEMORY_OPTIONS + _SWITCHES)
+        known_names("`policy_kwargs` key", kwargs, POLICY_OPTIONS)
         is_on = {name: flag(name, kwargs.get(name, False)) for name in _SWITCHES}
         self._given_kwargs = kwargs
         self._options = options = MemoryOptions.from_policy_kwargs(kwargs, self._default_memory, training_span)

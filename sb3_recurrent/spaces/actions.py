@@ -188,6 +188,12 @@ class ActionAdapter(nn.Module):
         dtype = np.int64 if all(isinstance(part, _Categories) for part in self.parts.values()) else np.float32
         return spaces.Box(-np.inf, np.inf, (sum(self.widths),), dtype)
 
+    def require_scalable(self) -> None:
+        """Raise an error for bounds that overflow float32 when they are mapped to -1 and 1."""
+        for part in self.parts.values():
+            if isinstance(part, _Continuous) and not (2 * (part.high - part.low)).isfinite().all():
+                raise ValueError(f"The range of {part.space} is too wide to scale. Give the Box the range that makes sense.")
+
     def distribution(self, outputs: Tensor, log_std: Tensor | None, masks: Tensor | None) -> ActionDistribution:
         """Return the distribution that the head's `outputs` stand for, over legal actions only."""
         if not self.is_mixed:

@@ -209,7 +209,8 @@ class Learner:
         """Take the rollout into the observations' statistics. Until now they stood still, so that it replayed exactly."""
         model = self._model
         adapter = model.policy.observation_adapter
-        for key, moments in adapter.running_moments().items():
+        # The critic's warm-up must leave the actor as it is, and so its inputs too.
+        for key, moments in ({} if was_warm_up else adapter.running_moments()).items():
             values = adapter.to_parts(model.rollout_buffer.observations)[key]
             moments.update(model.rollout_buffer.real(values), self._ranks.mean, self._ranks.size)
         self._ranks.broadcast_buffers(model.policy)

@@ -114,7 +114,12 @@ def test_every_form_of_env(env, n_envs, expected):
     [
         (CueRecall(), {"n_envs": 4}, ValueError, "needs an id or a function"),
         (scripted_envs, {}, TypeError, "must make one environment"),
-        (lambda: None, {}, TypeError, "must be a Gymnasium environment"),
+        (lambda: None, {}, TypeError, "returned `None`"),
+        (lambda: 3, {}, TypeError, "must be a Gymnasium environment"),
+        ([CueRecall, CueRecall], {}, TypeError, "Give one function"),
+        ("MlpLstmPolicy", {"n_envs": CueRecall()}, TypeError, "Give the environment first"),
+        (CueRecall, {"memory": "gru"}, TypeError, "Put it inside `policy_kwargs`"),
+        ("Pendulum-v1", {"policy_kwargs": {"optimizer_kwargs": "x"}}, TypeError, "`optimizer_kwargs` must be a dict"),
         (CueRecall, {"policy_kwargs": {"clok": False}}, TypeError, "Did you mean `clock`"),
         (CueRecall, {"policy_kwargs": {"memory_kwargs": {"windw": 3}}}, TypeError, "Did you mean `window`"),
         (CueRecall, {"gae_lambda": "Auto"}, TypeError, "may also be 'auto'"),
@@ -124,6 +129,13 @@ def test_every_form_of_env(env, n_envs, expected):
 def test_mistakes_are_explained(env, options, error, message):
     with pytest.raises(error, match=message):
         RecurrentPPO.auto(env, **options)
+
+
+@pytest.mark.parametrize("options", [{"previous_action": False}, {"scale_actions": False}])
+@pytest.mark.parametrize("low", [-np.finfo(np.float32).max, 0])
+def test_bounds_that_only_stand_for_infinity_are_refused(low, options):
+    with pytest.raises(ValueError, match="too wide to scale"):
+        small_auto(action_space=spaces.Box(low, np.finfo(np.float32).max), policy_kwargs=options)
 
 
 def test_copies_of_an_environment_with_an_unsupported_space_name_it():
@@ -144,6 +156,7 @@ def test_arguments_override_and_policy_kwargs_are_merged():
         ({"memory": "lstm", "lstm_hidden_size": 8, "enable_critic_lstm": False}, {}),
         ({"lstm_kwargs": {"bias": False}, "optimizer_kwargs": {"weight_decay": 0.1}}, {}),
         ({"critic_only_keys": ["secret"], "previous_action": False}, {}),
+        ({"previous_action": "false", "share_features_extractor": "false"}, {}),
         ({"optimizer_class": torch.optim.Adam}, {"use_sde": True}),
     ],
 )
@@ -339,8 +352,11 @@ def test_the_zip_alone_the_policys_file_and_an_agent_act_alike(trained):
     trained.policy.save(alone)
     loaded, policy = RecurrentPPO.load(zipped, allow_code=False), RecurrentActorCriticPolicy.load(alone)
     agent = Agent(loaded)
-    for actions in by_predict(loaded), by_predict(policy), play(lambda obs, start: agent.act(obs, episode_start=start)):
+    for actions in by_predict(loaded), play(lambda obs, start: agent.act(obs, episode_start=start)):
         np.testing.assert_array_equal(actions, expected)
+    # A policy computes in torch and a model in NumPy, so only these two round alike.
+    np.testing.assert_array_equal(by_predict(policy), by_predict(trained.policy))
+    np.testing.assert_allclose(by_predict(policy), expected, rtol=1e-5)
     assert policy.value_scale.is_balanced
 
 
@@ -403,6 +419,17 @@ def test_cloning_learns_from_raw_units():
     model.pretrain(episodes, n_epochs=30, batch_size=60, learning_rate=1e-2)
     agent, (observations, actions) = Agent(model), episodes[0]
     assert np.abs([agent.act(obs) for obs in observations] - actions).mean() < 20  # Always ordering 100 is off by 50.
+
+
+def test_a_clone_keeps_its_inputs_through_the_warm_up_and_then_they_shift_slowly():
+    observations = np.tile([[0.0, 5000, 0], [0.1, 5100, 1e-4]], (5, 1))  # Far from the rollouts' mean of 7,000.
+    model = small_auto()
+    model.pretrain([(observations, np.zeros((10, 2)))], n_epochs=1, critic_warmup=1)
+    cloned = by_predict(model)
+    np.testing.assert_array_equal(by_predict(model.learn(36)), cloned)
+    (moments,) = model.learn(36).policy.observation_adapter.running_moments().values()
+    seen = model.rollout_buffer.observations[..., 1]
+    assert moments.mean[1].item() == pytest.approx((100_000 * 5050 + seen.sum()) / (100_000 + seen.size), abs=0.01)
 
 
 def test_it_learns_to_remember_in_raw_units():

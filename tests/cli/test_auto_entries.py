@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 
 from sb3_recurrent import RecurrentPPO, Soap
+from sb3_recurrent.memory import MEMORY_KINDS
 
 RUN = "logs/ppo_lstm/NestedNoise-v0_{}/NestedNoise-v0.zip"
 BRIEFLY = "--env NestedNoise-v0 -n 32 --eval-freq -1"
@@ -20,12 +21,18 @@ def test_an_environment_without_an_entry_gets_autos_settings_and_can_go_on(comma
 def test_an_entrys_keys_override_autos_and_its_policy_kwargs_are_merged(command):
     Path("own.yml").write_text(
         "default:\n  auto: true\n  n_envs: 2\n  n_steps: 16\n  normalize_advantage: false\n"
-        "  policy_kwargs:\n    memory: [lstm, sums]\n    clock: false\n    optimizer_class: Soap\n"
+        "  policy_kwargs:\n    memory: [lstm, sb3_recurrent.memory.gru.GruMemory]\n"
+        "    clock: false\n    optimizer_class: Soap\n"
     )
     command(f"train {BRIEFLY} --conf-file own.yml")
     model = RecurrentPPO.load(RUN.format(1))
     assert (model.n_envs, model.normalize_advantage, model.normalize_value) == (2, False, "balanced")
-    assert [model.policy_kwargs[name] for name in ("memory", "clock", "previous_action")] == [["lstm", "sums"], False, True]
+    options = [model.policy_kwargs[name] for name in ("memory", "clock", "previous_action")]
+    assert options == [["lstm", MEMORY_KINDS["gru"]], False, True]
+
+
+def test_the_default_entry_without_auto_says_what_it_lacks(command):
+    assert "the default entry lacks `policy`" in command(f"train {BRIEFLY} --hyperparams auto:False", exit_code=1)
 
 
 @pytest.mark.parametrize(

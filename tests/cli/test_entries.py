@@ -73,6 +73,7 @@ def test_a_file_saved_or_spelt_otherwise_gives_the_same_run(command):
         (CLEAN, "- a list", "bad.yml is not a table"),
         (CLEAN, "CueRecall-v0:\n", "line 1: `CueRecall-v0` needs lines"),
         ("n_steps", "n_step", "line 6: Unknown key `n_step`. Did you mean `n_steps`?"),
+        ("n_epochs", "clock", "line 7: `clock` is an option of the policy"),
         ("n_epochs", "n_steps", "line 7: `n_steps` was already given on line 6"),
         ("n_epochs", "seed", "line 7: `seed` is not a hyperparameter"),
         ("CueRecall-v0", "CueRecal-v0", "no entry for CueRecall-v0, and no `default`. Did you mean `CueRecal-v0`?"),

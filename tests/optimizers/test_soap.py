@@ -52,6 +52,7 @@ def test_the_basis_follows_the_gradients_covariance():
 def test_the_rate_rises_during_the_warm_up():
     # With a constant gradient each of Adam's steps is the rate: 0.1 * (1 + 2 + 3 + 4 + 4) / 4.
     assert after_steps(Soap, torch.zeros(1), torch.ones(5, 1), warmup_steps=4).item() == pytest.approx(-0.35)
+    assert after_steps(Soap, torch.zeros(1), torch.ones(5, 1), warmup_steps=0).item() == pytest.approx(-0.5)
 
 
 def test_it_solves_a_regression_on_correlated_inputs_that_adam_does_not():
@@ -70,7 +71,7 @@ def test_it_solves_a_regression_on_correlated_inputs_that_adam_does_not():
     assert distance(Soap, warmup_steps=1) < 0.3 * distance(torch.optim.Adam)
 
 
-@pytest.mark.parametrize("options", [{"betas": (0.9, 1)}, {"eps": 0}, {"refresh_every": 0}, {"lr": -1}])
+@pytest.mark.parametrize("options", [{"betas": (0.9, 1)}, {"betas": 0.9}, {"eps": 0}, {"refresh_every": 0}, {"lr": -1}])
 def test_bad_arguments_are_named(options):
     with pytest.raises(ValueError, match=f"`{next(iter(options))}`"):
         Soap([nn.Parameter(torch.zeros(1))], **options)
