@@ -31,14 +31,17 @@ ABLATIONS = {
     "previous_action=False": (auto_with(previous_action=False), ["mines"]),
     "action_momentum=None": (auto_with(action_momentum=None, log_std_init=0), ["mountaincar"]),
     "clock=False": (auto_with(clock=False), ["autoencode"]),
-    "encoder_size=None": (auto_with(encoder_size=None), ["count"]),
-    "no gru": (auto_with(memory=["transformer", "sums"]), ["cartpole"]),
+    "encoder_size=None": (auto_with(encoder_size=None), ["count", "cue100", "mines", "pendulum", "autoencode"]),
+    "no gru": (auto_with(memory=["transformer", "sums"]), ["cartpole", "pendulum", "cue100"]),
     "no transformer": (auto_with(memory=["gru", "sums"]), ["previous"]),
-    "no sums": (auto_with(memory=["gru", "transformer"]), ["count"]),
+    "no sums": (auto_with(memory=["gru", "transformer"]), ["count", "cue100", "mines"]),
     "predict_reward=False": (auto_with(predict_reward=False), ["autoencode"]),
     "Adam for Soap": (auto_with(optimizer_class=torch.optim.Adam), ["autoencode"]),
-    "gae_lambda=0.95": (InPython({"gae_lambda": 0.95}), ["autoencode"]),
-    "usual normalisation": (InPython({"normalize_advantage": True, "normalize_value": True}), ["cartpole", "mountaincar"]),
+    "gae_lambda=0.95": (InPython({"gae_lambda": 0.95}), ["autoencode", "count", "twoback"]),
+    "usual normalisation": (
+        InPython({"normalize_advantage": True, "normalize_value": True}),
+        ["cartpole", "mountaincar", "tmaze"],
+    ),
 }
 
 
@@ -75,6 +78,7 @@ LEARNERS: dict[str, InPython | Command] = {
 }
 
 _BUNDLED = ("CueRecall", "NBack", "ActionSequence", "PassiveTMaze", "TwoArmedBandit", "PendulumHiddenVelocity")
+_N_SEEDS = {"cartpole": 10}  # Losing a solved task is rare, so it takes more seeds to see.
 
 SUITES = {
     "popgym": [Cell(task, "auto") for task in POPGYM_EASY],
@@ -85,13 +89,13 @@ SUITES = {
         for task in (CARTPOLE, PENDULUM)
         for learner, n_seeds in (("sb3_recurrent", 10), ("sb3-contrib", 5), ("no memory", 3))
     ],
-    "tuning": [Cell(task, "auto", 10 if task == "cartpole" else 3) for task in TUNING],
+    "tuning": [Cell(task, "auto", _N_SEEDS.get(task, 3)) for task in TUNING],
     "delayed": [
         *(Cell(task, "auto") for task in ("mountaincar", "tmaze", "minigrid")),
         Cell("cue500", "auto, n_steps=1024"),
     ],
     "one_env": [Cell(task, "auto, one environment") for task in ("twoback", "sequence")],
-    "ablation": [Cell(task, name) for name, (_, tasks) in ABLATIONS.items() for task in tasks],
+    "ablation": [Cell(task, name, _N_SEEDS.get(task, 3)) for name, (_, tasks) in ABLATIONS.items() for task in tasks],
     "memories": [
         *(Cell("delay 200", learner) for learner in (*KINDS, 'lstm, init="torch"')),
         *(
