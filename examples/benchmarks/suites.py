@@ -24,24 +24,22 @@ def auto_with(**policy_kwargs: Any) -> InPython:
     return InPython({"policy_kwargs": policy_kwargs})
 
 
-# Each is `auto` without one ingredient, on tasks where that ingredient should matter.
+# Each changes one ingredient of `auto`, on tasks where that ingredient should matter.
 ABLATIONS = {
     "normalize_observations=False": (auto_with(normalize_observations=False), ["inventory"]),
     "scale_actions=False": (auto_with(scale_actions=False), ["inventory"]),
     "previous_action=False": (auto_with(previous_action=False), ["mines"]),
     "action_momentum=None": (auto_with(action_momentum=None, log_std_init=0), ["mountaincar"]),
     "clock=False": (auto_with(clock=False), ["autoencode"]),
-    "encoder_size=None": (auto_with(encoder_size=None), ["count", "cue100", "mines", "pendulum", "autoencode"]),
-    "no gru": (auto_with(memory=["transformer", "sums"]), ["cartpole", "pendulum", "cue100"]),
+    "encoder_size=None": (auto_with(encoder_size=None), ["minigrid"]),
+    "encoder_size=64": (auto_with(encoder_size=64), ["twoback", "cue100"]),
+    "no gru": (auto_with(memory=["transformer", "sums"]), ["cartpole", "pendulum", "inventory"]),
     "no transformer": (auto_with(memory=["gru", "sums"]), ["previous"]),
-    "no sums": (auto_with(memory=["gru", "transformer"]), ["count", "cue100", "mines"]),
+    "no sums": (auto_with(memory=["gru", "transformer"]), ["count", "mines"]),
     "predict_reward=False": (auto_with(predict_reward=False), ["autoencode"]),
     "Adam for Soap": (auto_with(optimizer_class=torch.optim.Adam), ["autoencode"]),
-    "gae_lambda=0.95": (InPython({"gae_lambda": 0.95}), ["autoencode", "count", "twoback"]),
-    "usual normalisation": (
-        InPython({"normalize_advantage": True, "normalize_value": True}),
-        ["cartpole", "mountaincar", "tmaze"],
-    ),
+    "gae_lambda=0.95": (InPython({"gae_lambda": 0.95}), ["count"]),
+    "usual normalisation": (InPython({"normalize_advantage": True, "normalize_value": True}), ["cartpole", "tmaze"]),
 }
 
 

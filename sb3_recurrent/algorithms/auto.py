@@ -15,6 +15,7 @@ from sb3_recurrent.checks import count, dictionary, flag
 from sb3_recurrent.envs.nested import FlattenNestedObservation, leaves
 from sb3_recurrent.optimizers.soap import Soap
 from sb3_recurrent.policies.options import is_memoryless
+from sb3_recurrent.spaces.actions import ActionAdapter
 from sb3_recurrent.spaces.observations import ObservationAdapter, is_large_image
 from sb3_recurrent.vec_env.wrapping import make_env
 
@@ -69,7 +70,7 @@ def auto_arguments(env: gym.Env | VecEnv, n_envs: int, given: dict[str, Any]) ->
         "gae_lambda": "auto",
         "normalize_advantage": "rollout",
         "normalize_value": "balanced",
-        "policy_kwargs": _policy_kwargs(is_continuous, use_sde, has_fixed_memory, policy_kwargs),
+        "policy_kwargs": _policy_kwargs(is_continuous, _n_inputs(env), use_sde, has_fixed_memory, policy_kwargs),
     }
     return arguments | given
 
@@ -80,7 +81,15 @@ def _policy_name(space: spaces.Space) -> str:
     return "CnnLstmPolicy" if is_large_image(space) else "MlpLstmPolicy"
 
 
-def _policy_kwargs(is_continuous: list[bool], use_sde: bool, has_fixed_memory: bool, given: dict[str, Any]) -> dict[str, Any]:
+def _n_inputs(env: gym.Env | VecEnv) -> int:
+    """Return how many numbers an observation and an action have, with each category as a one-hot code."""
+    observations, actions = ObservationAdapter(env.observation_space), ActionAdapter(env.action_space)
+    return spaces.flatdim(observations.network_space()) + actions.code_size
+
+
+def _policy_kwargs(
+    is_continuous: list[bool], n_inputs: int, use_sde: bool, has_fixed_memory: bool, given: dict[str, Any]
+) -> dict[str, Any]:
     # The last action and the time are small memories too, so an agent without a memory gets them only if the user asks.
     remembers = not is_memoryless(given.get("memory"))
     ours: dict[str, Any] = {
@@ -88,7 +97,6 @@ def _policy_kwargs(is_continuous: list[bool], use_sde: bool, has_fixed_memory: b
         "scale_actions": True,
         "previous_action": remembers or given.get("action_momentum") is not None,
         "clock": remembers,
-        "encoder_size": _WIDTH,
         "memory": ["gru", "transformer", "sums"],
         "net_arch": [2 * _WIDTH],
         "activation_fn": nn.ReLU,
@@ -114,6 +122,8 @@ def _policy_kwargs(is_continuous: list[bool], use_sde: bool, has_fixed_memory: b
         del ours["memory"]
     kinds = given.get("memory", ours.get("memory", "lstm"))
     kinds = kinds if isinstance(kinds, list | tuple) else [kinds]
+    # A transformer passes its input on to the heads too, so beside one an encoder helps only by narrowing a wide input.
+    ours["encoder_size"] = None if "transformer" in kinds and n_inputs <= _WIDTH else _WIDTH
     ours["memory_kwargs"] = {"window": _WINDOW} if "transformer" in kinds else {}
     if "lstm_hidden_size" not in given and any(isinstance(kind, str) for kind in kinds):
         ours["memory_kwargs"]["hidden_size"] = _WIDTH

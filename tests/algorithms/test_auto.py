@@ -46,7 +46,7 @@ from tests.scripted import (
 RAW = spaces.Box(np.float32([0, 5000, -1e-3]), np.float32([1, 9000, 1e-3]))
 ORDERS = spaces.Box(0, 200, (2,))
 MIXED = spaces.Dict(kind=spaces.Discrete(3, start=1), amount=ORDERS, flags=spaces.MultiBinary(2))
-SMALL = {"encoder_size": 8, "memory_kwargs": {"hidden_size": 8, "window": 4}, "net_arch": [8]}
+SMALL = {"memory_kwargs": {"hidden_size": 8, "window": 4}, "net_arch": [8]}
 SMALL["optimizer_kwargs"] = {"warmup_steps": 1, "refresh_every": 3}
 
 
@@ -86,9 +86,9 @@ def by_predict(model):
     return play(act)
 
 
-@pytest.fixture(scope="module")
-def trained():
-    return small_auto(policy_kwargs={"predict_reward": True}).learn(108)
+@pytest.fixture(scope="module", params=[None, 8], ids=["narrow", "with an encoder"])
+def trained(request):
+    return small_auto(policy_kwargs={"predict_reward": True, "encoder_size": request.param}).learn(108)
 
 
 # What it takes.
@@ -165,6 +165,21 @@ def test_a_users_choice_displaces_those_that_cannot_go_with_it(policy_kwargs, se
     assert_replays_while_training(RecurrentPPO.auto(env, n_steps=6, seed=0, policy_kwargs=policy_kwargs, **settings))
 
 
+@pytest.mark.parametrize(
+    ("observation_space", "memory", "size"),
+    [
+        (spaces.Discrete(62), ["gru", "transformer"], None),  # With the action's two numbers, as wide as the memory.
+        (spaces.Discrete(63), ["gru", "transformer"], 64),
+        (spaces.Dict(a=spaces.Box(0, 1, (6, 10)), b=spaces.MultiBinary(3)), "transformer", 64),
+        (spaces.Discrete(2), "gru", 64),
+        (spaces.Discrete(2), "none", 64),
+    ],
+)
+def test_the_encoder_is_left_out_only_for_a_narrow_input_to_a_transformer(observation_space, memory, size):
+    env = scripted_envs(observation_space=observation_space, action_space=ORDERS)
+    assert RecurrentPPO.auto(env, policy_kwargs={"memory": memory}).policy_kwargs["encoder_size"] == size
+
+
 def test_a_policy_name_with_a_memory_of_its_own_keeps_it():
     (memory,) = RecurrentPPO.auto(CueRecall(), policy="MlpLnLstmPolicy").policy.actor_memory.memories
     assert type(memory) is MEMORY_KINDS["ln_lstm"]
@@ -224,8 +239,10 @@ def test_every_action_space_replays(name, device):
 
 
 @pytest.mark.parametrize("critic", CRITIC_MODES)
-def test_every_critic_mode_replays_with_refreshed_states(critic):
-    assert_replays_while_training(small_auto(policy_kwargs={"critic_memory": critic}, refresh_states=True, n_epochs=2))
+@pytest.mark.parametrize("encoder_size", [None, 8])
+def test_every_critic_mode_replays_with_refreshed_states(critic, encoder_size):
+    options = {"critic_memory": critic, "encoder_size": encoder_size}
+    assert_replays_while_training(small_auto(policy_kwargs=options, refresh_states=True, n_epochs=2))
 
 
 def test_tuples_and_masks_need_no_wrapper():
@@ -336,6 +353,7 @@ def test_the_unit_of_the_rewards_does_not_change_what_is_learnt(unit):
 def test_the_other_algorithms_take_the_options(algorithm):
     options = SMALL | {"memory": ["transformer", MEMORY_KINDS["sums"]], "previous_action": True, "clock": True}
     options |= {"normalize_observations": True, "predict_reward": algorithm is RecurrentA2C, "optimizer_kwargs": {}}
+    options["encoder_size"] = 8
     model = small_model(algorithm=algorithm, policy_kwargs=options, n_steps=12, gae_lambda="auto", normalize_value="balanced")
     before = model.policy.actor_memory.encoder[0].weight.clone()
     assert_replays_while_training(model)
