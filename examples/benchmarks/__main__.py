@@ -38,7 +38,7 @@ def missing_runs(suite: str, records: Records, args: argparse.Namespace) -> list
         pairs = "; ".join(f"{task} with {learner}" for task, learner, _ in SUITES[suite])
         sys.exit(f"--tasks and --learners select nothing in `{suite}`, which has: {pairs}.")
     recorded = {(record["task"], record["learner"], record["seed"]) for record in records.read(suite)}
-    wanted = dict.fromkeys((task, learner, seed) for task, learner, n in cells for seed in args.seeds or range(n))
+    wanted = dict.fromkeys((task, learner, seed) for task, learner, seeds in cells for seed in args.seeds or seeds)
     return sorted((key for key in wanted if key not in recorded), key=lambda key: key[2])
 
 

@@ -1,6 +1,7 @@
 """The suites of learning runs: which learner meets which task, on how many seeds.
 
-Seeds count from 0. Settings were chosen on seeds from 100, and only on the tasks of `tuning` and `delayed`.
+Settings were chosen only on the tasks of `tuning` and `delayed`, and on seeds below 10 and from 100. So on those tasks the
+seeds count from 10, and elsewhere from 0.
 """
 
 from typing import Any, NamedTuple
@@ -17,7 +18,12 @@ CARTPOLE, PENDULUM = "CartPoleNoVel-v1", "PendulumNoVel-v1"
 class Cell(NamedTuple):
     task: str
     learner: str
-    n_seeds: int = 3
+    seeds: range = range(3)
+
+
+def on_new_seeds(task: str, learner: str) -> Cell:
+    """Return a cell for a task that `auto` was tuned on. CartPole gets ten seeds, to show how often a solved task is lost."""
+    return Cell(task, learner, range(10, 20 if task == "cartpole" else 13))
 
 
 def auto_with(**policy_kwargs: Any) -> InPython:
@@ -76,24 +82,23 @@ LEARNERS: dict[str, InPython | Command] = {
 }
 
 _BUNDLED = ("CueRecall", "NBack", "ActionSequence", "PassiveTMaze", "TwoArmedBandit", "PendulumHiddenVelocity")
-_N_SEEDS = {"cartpole": 10}  # Losing a solved task is rare, so it takes more seeds to see.
 
 SUITES = {
     "popgym": [Cell(task, "auto") for task in POPGYM_EASY],
     "popgym_harder": [Cell(task, "auto") for task in POPGYM_HARDER],
     "bsuite": [Cell(task, "auto") for task in BSUITE],
     "zoo": [
-        Cell(task, learner, n_seeds)
+        Cell(task, learner, range(n_seeds))
         for task in (CARTPOLE, PENDULUM)
         for learner, n_seeds in (("sb3_recurrent", 10), ("sb3-contrib", 5), ("no memory", 3))
     ],
-    "tuning": [Cell(task, "auto", _N_SEEDS.get(task, 3)) for task in TUNING],
+    "tuning": [on_new_seeds(task, "auto") for task in TUNING],
     "delayed": [
-        *(Cell(task, "auto") for task in ("mountaincar", "tmaze", "minigrid")),
-        Cell("cue500", "auto, n_steps=1024"),
+        *(on_new_seeds(task, "auto") for task in ("mountaincar", "tmaze", "minigrid")),
+        on_new_seeds("cue500", "auto, n_steps=1024"),
     ],
-    "one_env": [Cell(task, "auto, one environment") for task in ("twoback", "sequence")],
-    "ablation": [Cell(task, name, _N_SEEDS.get(task, 3)) for name, (_, tasks) in ABLATIONS.items() for task in tasks],
+    "one_env": [on_new_seeds(task, "auto, one environment") for task in ("twoback", "sequence")],
+    "ablation": [on_new_seeds(task, name) for name, (_, tasks) in ABLATIONS.items() for task in tasks],
     "memories": [
         *(Cell("delay 200", learner) for learner in (*KINDS, 'lstm, init="torch"')),
         *(
@@ -102,10 +107,10 @@ SUITES = {
             for learner in ("lstm", 'lstm, init="torch"', "lstm, sequence_length=8")
         ),
     ],
-    "algorithms": [Cell(CARTPOLE, name, 5) for name in ("A2C", "ACKTR", "TRPO")],
+    "algorithms": [Cell(CARTPOLE, name, range(5)) for name in ("A2C", "ACKTR", "TRPO")],
     "entries": [
-        *(Cell(f"{name}-v0", "ppo_lstm", 1) for name in _BUNDLED),
-        *(Cell("CartPoleHiddenVelocity-v0", name, 1) for name in ("ppo_lstm", "a2c_lstm", "trpo_lstm", "acktr_lstm")),
+        *(Cell(f"{name}-v0", "ppo_lstm", range(1)) for name in _BUNDLED),
+        *(Cell("CartPoleHiddenVelocity-v0", name, range(1)) for name in ("ppo_lstm", "a2c_lstm", "trpo_lstm", "acktr_lstm")),
     ],
 }
 

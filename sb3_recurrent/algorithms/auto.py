@@ -67,6 +67,7 @@ def auto_arguments(env: gym.Env | VecEnv, n_envs: int, given: dict[str, Any]) ->
         # rollout would train nothing.
         "learning_rate": LinearSchedule(4e-3 if any(is_continuous) else 6e-3, 2e-4, 1.0),
         "ent_coef": 0.0 if all(is_continuous) else LinearSchedule(0.02, 0.0, 1.0),
+        "target_kl": 0.2,  # Ten times a usual update's: it stops only one that runs away.
         "gae_lambda": "auto",
         "normalize_advantage": "rollout",
         "normalize_value": "balanced",

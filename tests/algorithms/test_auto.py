@@ -185,6 +185,11 @@ def test_a_policy_name_with_a_memory_of_its_own_keeps_it():
     assert type(memory) is MEMORY_KINDS["ln_lstm"]
 
 
+@pytest.mark.parametrize(("learning_rate", "is_stopped"), [(1e-4, False), (1.0, True)])
+def test_only_an_update_that_runs_away_is_stopped(learning_rate, is_stopped):
+    assert (small_auto(learning_rate=learning_rate, n_epochs=5).learn(36)._n_updates < 5) == is_stopped
+
+
 def test_a_single_rollout_trains():
     model = RecurrentPPO.auto(Scripted(), n_steps=16)
     before = model.policy.action_net.weight.clone()
