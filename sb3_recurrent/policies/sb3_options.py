@@ -74,7 +74,7 @@ def check_spaces(
     is_scaled = all(getattr(part, "is_squashed", True) for part in actions.parts.values())
     if options.action_momentum is not None and not (options.previous_action and is_scaled):
         raise ValueError("`action_momentum` needs `previous_action=True` and `scale_actions=True` in `policy_kwargs`.")
-    if is_scaled or options.previous_action:
+    if options.previous_action or (is_scaled and not kwargs.get("squash_output")):  # SB3's own option takes any bounds.
         actions.require_scalable()
     _check_critic_only_keys(options.critic_only_keys, list(observations.parts) if observations.is_dict else [])
 
