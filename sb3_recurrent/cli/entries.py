@@ -102,13 +102,14 @@ class Entry:
 
     def complete(self, algo: str) -> None:
         """Check the keys, and add those that an entry with `auto: true` may leave out."""
+        known = _known_keys(algo)
         for key in self.values:
             with self.blaming(key):
                 if key in _FLAGS:
                     raise ValueError(f"`{key}` is not a hyperparameter. Give it on the command line, as {_FLAGS[key]}.")
                 if algo in ALGORITHMS:
-                    refuse_policy_options([key], _known_keys(algo))
-                known_names("key", [key], _known_keys(algo))
+                    refuse_policy_options([key], known)
+                known_names("key", [key], known)
         if self.is_auto:
             self.update({key: value for key, value in _AUTO_DEFAULTS.items() if key not in self.values}, self.places["auto"])
             return
