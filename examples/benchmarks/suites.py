@@ -44,7 +44,7 @@ ABLATIONS = {
     "no sums": (auto_with(memory=["gru", "transformer"]), ["count", "mines"]),
     "predict_reward=False": (auto_with(predict_reward=False), ["autoencode"]),
     "Adam for Soap": (auto_with(optimizer_class=torch.optim.Adam), ["autoencode"]),
-    "gae_lambda=0.95": (InPython({"gae_lambda": 0.95}), ["count"]),
+    "gae_lambda=0.95": (InPython({"gae_lambda": 0.95}), ["count", "twoback"]),
     "usual normalisation": (InPython({"normalize_advantage": True, "normalize_value": True}), ["cartpole", "tmaze"]),
 }
 
