@@ -34,6 +34,15 @@ from sb3_recurrent.training import learner
 
 OURS, CHECKOUT = "sb3_recurrent", "checkout"
 PEER_WORKLOADS = {"sb3-contrib": list(WORKLOADS), "ppo": ["cartpole", "pendulum"], "skrl": ["pendulum", "popgym"]}
+# The suite `inference`'s timing of `predict`, for another checkout to run in its own process.
+_TIME_PREDICT = """
+import sys, time, timeit, numpy as np, torch, sb3_recurrent
+torch.set_num_threads(1)
+predict = sb3_recurrent.RecurrentPPO.load(sys.argv[1], device="cpu").predict
+obs, start = np.array([[0.1, -0.02]], np.float32), np.array([False])
+_, state = predict(obs)
+print(1e4 * min(timeit.repeat(lambda: predict(obs, state, start, True), timer=time.process_time, number=100, repeat=9)))
+"""
 
 
 class Options(NamedTuple):
@@ -103,7 +112,10 @@ def growth(options: Options) -> Iterator[Record]:
         "cartpole": {kind: replace(small, policy_kwargs=small.policy_kwargs | {"memory": kind}) for kind in MEMORY_KINDS},
     }
     for task, workloads in comparisons.items():
-        yield from training(task, {name: (OURS, workload) for name, workload in workloads.items()}, options)
+        contestants = {name: (OURS, workload) for name, workload in workloads.items()}
+        if options.checkout and task == "popgym":
+            contestants |= {f"{CHECKOUT}, {name}": (str(options.checkout), workload) for name, workload in workloads.items()}
+        yield from training(task, contestants, options)
 
 
 def startup(options: Options) -> Iterator[Record]:
@@ -132,9 +144,14 @@ def inference(options: Options) -> Iterator[Record]:
 
     from examples.onnx_inference import OnnxAgent
 
+    settings = "CartPoleHiddenVelocity-v0, deterministic"
+
     def microseconds(step: Callable[[], Any]) -> Record:
-        seconds = min(timeit.repeat(step, timer=time.process_time, number=100, repeat=9)) / 100
-        return {"value": 1e6 * seconds, "settings": "CartPoleHiddenVelocity-v0, deterministic"}
+        return {"value": 1e4 * min(timeit.repeat(step, timer=time.process_time, number=100, repeat=9)), "settings": settings}
+
+    def in_checkout(path: str) -> Record:
+        output = subprocess.check_output([sys.executable, "-c", _TIME_PREDICT, path], cwd=options.checkout, text=True)
+        return {"value": float(output.split()[-1]), "settings": settings}
 
     torch.set_num_threads(1)
     obs, start = np.array([[0.1, -0.02]], np.float32), np.array([False])
@@ -142,19 +159,19 @@ def inference(options: Options) -> Iterator[Record]:
         arguments = {"policy_kwargs": {"lstm_hidden_size": size}, "seed": 0, "device": "cpu"}
         peer = sb3_contrib.RecurrentPPO("MlpLstmPolicy", "CartPoleHiddenVelocity-v0", **arguments)
         with tempfile.TemporaryDirectory() as folder:
-            peer.save(f"{folder}/peer.zip")
-            model = RecurrentPPO.load(f"{folder}/peer.zip", device="cpu")
+            peer.save(path := f"{folder}/peer.zip")
+            model = RecurrentPPO.load(path, device="cpu")
             export_onnx(model, f"{folder}/agent.onnx")
-            exported = OnnxAgent(f"{folder}/agent.onnx")
-        _, state = peer.predict(obs)
-        steps = {
-            "predict": partial(model.predict, obs, state, start, deterministic=True),
-            "Agent.act": partial(Agent(model).act, obs),
-            "onnxruntime": partial(exported.act, obs, start),
-            "sb3-contrib": partial(peer.predict, obs, state, start, deterministic=True),
-        }
-        contestants = {name: partial(microseconds, step) for name, step in steps.items()}
-        yield from in_turn(f"LSTM of {size}", contestants, options.repeats)
+            _, state = peer.predict(obs)
+            steps = {
+                "predict": partial(model.predict, obs, state, start, deterministic=True),
+                "Agent.act": partial(Agent(model).act, obs),
+                "onnxruntime": partial(OnnxAgent(f"{folder}/agent.onnx").act, obs, start),
+                "sb3-contrib": partial(peer.predict, obs, state, start, deterministic=True),
+            }
+            contestants = {name: partial(microseconds, step) for name, step in steps.items()}
+            contestants |= {f"{CHECKOUT}'s predict": partial(in_checkout, path)} if options.checkout else {}
+            yield from in_turn(f"LSTM of {size}", contestants, options.repeats)
 
 
 def vector(options: Options) -> Iterator[Record]:
