@@ -134,7 +134,8 @@ def rates(cells: Cells, _: Records) -> str:
     for (task, learner), samples in cells.items():
         ratios = leads(cells, task, learner)
         lead = f"**{median(ratios):.2f}** ({min(ratios):.1f} to {max(ratios):.1f})" if task in seen else ""
-        peak = [f"{max(sample['peak_mib'] for sample in samples):,.0f}"] if "peak_mib" in samples[0] else []
+        peaks = [sample["peak_mib"] for sample in samples if "peak_mib" in sample]
+        peak = [f"{max(peaks):,.0f}"] if peaks else []
         rows.append(["" if task in seen else task, learner, number(median(it["value"] for it in samples)), lead, *peak])
         seen.add(task)
     return table(["Workload", "Contestant", "Steps a second", "First row's lead", "Peak MiB"][: len(rows[0])], rows)
