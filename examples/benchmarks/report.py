@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from examples.benchmarks.records import ROOT, Record, Records
-from examples.benchmarks.suites import CARTPOLE, PENDULUM, SUITES
+from examples.benchmarks.suites import ABLATIONS, CARTPOLE, PENDULUM, SUITES
 from examples.benchmarks.tasks import POPGYM_EASY, POPGYM_HARDER
 from examples.benchmarks.timing import CHECKOUT, TIMINGS
 from examples.benchmarks.workloads import WORKLOADS
@@ -105,10 +105,11 @@ def ablation(cells: Cells, records: Records) -> str:
         falls = [(np.maximum.accumulate(curve) - curve).max() for curve in curves]
         return [number(mean(map(mean, curves))), number(mean(falls))] if runs else ["", ""]
 
-    whole, rows = cells_of("tuning", records) | cells_of("delayed", records), []
+    everything, rows = cells_of("tuning", records) | cells_of("delayed", records) | cells, []
+    whole = {task: runs for (task, learner), runs in everything.items() if learner not in ABLATIONS}
     for task in dict.fromkeys(task for task, _ in cells):
-        changed = {learner: runs for (theirs, learner), runs in cells.items() if theirs == task}
-        for change, runs in {"None": whole[task, "auto"], **changed}.items():
+        changed = {learner: runs for (theirs, learner), runs in cells.items() if theirs == task and learner in ABLATIONS}
+        for change, runs in {"None": whole[task], **changed}.items():
             rows.append([task if change == "None" else "", change, scores(runs), *average_and_fall(runs)])
     return table(["Task", "Change to `auto`", "Score", "Curve's mean", "Deepest fall"], rows)
 

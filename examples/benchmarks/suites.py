@@ -39,9 +39,10 @@ ABLATIONS = {
     "clock=False": (auto_with(clock=False), ["autoencode"]),
     "encoder_size=None": (auto_with(encoder_size=None), ["minigrid"]),
     "encoder_size=64": (auto_with(encoder_size=64), ["twoback", "cue100"]),
-    "no gru": (auto_with(memory=["transformer", "sums"]), ["cartpole", "pendulum", "inventory"]),
+    "no gru": (auto_with(memory=["transformer", "sums"]), ["cartpole", "pendulum", "inventory", "switch"]),
     "no transformer": (auto_with(memory=["gru", "sums"]), ["previous"]),
     "no sums": (auto_with(memory=["gru", "transformer"]), ["count", "mines"]),
+    "no sums, n_steps=1024": (InPython({"n_steps": 1024, "policy_kwargs": {"memory": ["gru", "transformer"]}}), ["cue500"]),
     "predict_reward=False": (auto_with(predict_reward=False), ["autoencode"]),
     "Adam for Soap": (auto_with(optimizer_class=torch.optim.Adam), ["autoencode"]),
     "gae_lambda=0.95": (InPython({"gae_lambda": 0.95}), ["count", "twoback"]),
@@ -98,7 +99,10 @@ SUITES = {
         on_new_seeds("cue500", "auto, n_steps=1024"),
     ],
     "one_env": [on_new_seeds(task, "auto, one environment") for task in ("twoback", "sequence")],
-    "ablation": [on_new_seeds(task, name) for name, (_, tasks) in ABLATIONS.items() for task in tasks],
+    "ablation": [
+        *(on_new_seeds(task, name) for name, (_, tasks) in ABLATIONS.items() for task in tasks),
+        on_new_seeds("switch", "auto"),
+    ],
     "memories": [
         *(Cell("delay 200", learner) for learner in (*KINDS, 'lstm, init="torch"')),
         *(

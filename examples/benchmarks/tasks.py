@@ -75,6 +75,27 @@ class BuriedCue(gym.Env):
         return self.readings[self.time], float(is_over and action == self.answer), is_over, False, {}
 
 
+class Switch(gym.Env):
+    """Say whether an unseen light is on. Each of 100 steps brings nothing, a press of its switch, or the question.
+
+    Without a question only action 2 is paid, so the agent cannot keep the answer in its own last action.
+    """
+
+    observation_space = action_space = spaces.Discrete(3)
+    NOTHING, PRESS, QUESTION = range(3)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[int, dict[str, Any]]:
+        super().reset(seed=seed)
+        self.event, self.is_on, self.time = self.NOTHING, False, 0
+        return self.event, {}
+
+    def step(self, action: int) -> Step:
+        is_right = action == (self.is_on if self.event == self.QUESTION else 2)
+        self.event, self.time = int(self.np_random.integers(3)), self.time + 1
+        self.is_on ^= self.event == self.PRESS
+        return self.event, float(is_right) / 100, self.time == 100, False, {}
+
+
 class MemoryLength(gym.Env):
     """bsuite's `memory_len` as a Gymnasium environment: repeat the first observation's bit after `length` steps, for ±1."""
 
@@ -179,6 +200,7 @@ CUES = {
 TASKS = {
     **TUNING,
     **DELAYED,
+    "switch": Task(Switch, low=5 / 6),
     **{name: Task(partial(popgym_task, name), 1_000_000) for name in POPGYM_EASY},
     **{name: Task(partial(popgym_task, name), 2_000_000) for name in POPGYM_HARDER},
     **BSUITE,

@@ -15,6 +15,7 @@ CartPoleHiddenVelocity-v0:
   sequence_length: 16
   gamma: 0.98
   gae_lambda: 0.8
+  target_kl: 0.003  # With the default of 0.01, the agent often loses the task again.
   cg_max_steps: 10
   cg_damping: 0.01
   n_critic_updates: 5
