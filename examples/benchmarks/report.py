@@ -105,7 +105,7 @@ def ablation(cells: Cells, records: Records) -> str:
         falls = [(np.maximum.accumulate(curve) - curve).max() for curve in curves]
         return [number(mean(map(mean, curves))), number(mean(falls))] if runs else ["", ""]
 
-    everything, rows = cells_of("tuning", records) | cells_of("delayed", records) | cells, []
+    everything, rows = cells_of("tuning", records) | cells_of("delayed", records) | cells_of("popgym", records) | cells, []
     whole = {task: runs for (task, learner), runs in everything.items() if learner not in ABLATIONS}
     for task in dict.fromkeys(task for task, _ in cells):
         changed = {learner: runs for (theirs, learner), runs in cells.items() if theirs == task and learner in ABLATIONS}

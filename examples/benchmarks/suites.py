@@ -23,7 +23,7 @@ class Cell(NamedTuple):
 
 def on_new_seeds(task: str, learner: str) -> Cell:
     """Return a cell for a task that `auto` was tuned on. CartPole gets ten seeds, to show how often a solved task is lost."""
-    return Cell(task, learner, range(10, 20 if task == "cartpole" else 13))
+    return Cell(task, learner) if task in POPGYM_EASY else Cell(task, learner, range(10, 20 if task == "cartpole" else 13))
 
 
 def auto_with(**policy_kwargs: Any) -> InPython:
@@ -47,6 +47,7 @@ ABLATIONS = {
     "Adam for Soap": (auto_with(optimizer_class=torch.optim.Adam), ["autoencode"]),
     "gae_lambda=0.95": (InPython({"gae_lambda": 0.95}), ["count", "twoback"]),
     "usual normalisation": (InPython({"normalize_advantage": True, "normalize_value": True}), ["cartpole", "tmaze"]),
+    "bootstrap_time_limits=True": (InPython({"bootstrap_time_limits": True}), ["MineSweeperEasy"]),
 }
 
 

@@ -51,6 +51,7 @@ class RecurrentA2C(RecurrentOnPolicyAlgorithm):
         normalize_value: bool | str = False,
         critic_learning_rate: float | Schedule | None = None,
         action_std: float | Schedule | None = None,
+        bootstrap_time_limits: bool | str = True,
     ) -> None:
         self.rms_prop_eps = rms_prop_eps
         self.use_rms_prop = use_rms_prop

@@ -63,6 +63,7 @@ class RecurrentACKTR(RecurrentOnPolicyAlgorithm):
         normalize_value: bool | str = False,
         critic_learning_rate: float | Schedule | None = None,
         action_std: float | Schedule | None = None,
+        bootstrap_time_limits: bool | str = True,
     ) -> None:
         self.vf_fisher_coef = number("vf_fisher_coef", vf_fisher_coef, low=0)
         self.kfac_clip = positive("kfac_clip", kfac_clip)

@@ -93,6 +93,7 @@ _CHECKS: dict[str, Check] = {
     "normalize_advantage": _or_word("rollout", flag),
     "normalize_value": _or_word("balanced", flag),
     "refresh_states": flag,
+    "bootstrap_time_limits": _or_word("auto", flag),
     "use_sde": flag,
     "sde_sample_freq": partial(count, low=-1),
     "_stats_window_size": _optional(partial(count, low=0)),

@@ -71,6 +71,7 @@ def auto_arguments(env: gym.Env | VecEnv, n_envs: int, given: dict[str, Any]) ->
         "gae_lambda": "auto",
         "normalize_advantage": "rollout",
         "normalize_value": "balanced",
+        "bootstrap_time_limits": "auto",
         "policy_kwargs": _policy_kwargs(is_continuous, _n_inputs(env), use_sde, has_fixed_memory, policy_kwargs),
     }
     return arguments | given

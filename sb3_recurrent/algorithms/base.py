@@ -55,6 +55,7 @@ from sb3_recurrent.training.diagnosis import Diagnosis
 from sb3_recurrent.training.learner import Learner
 from sb3_recurrent.training.optimizers import critic_groups, prepare_optimizer
 from sb3_recurrent.training.randomness import draw_seed, global_torch_seed
+from sb3_recurrent.training.time_limits import TimeLimits
 from sb3_recurrent.vec_env.faults import check_step, dead_worker_named, statistics_protected
 from sb3_recurrent.vec_env.masks import offers_masks
 from sb3_recurrent.vec_env.normalization import warn_if_statistics_are_missing
@@ -82,6 +83,8 @@ class RecurrentOnPolicyAlgorithm(OnPolicyAlgorithm):
             keeps the critic's loss as strong as the actor's when the advantages become small.
         critic_learning_rate: A number or schedule for the parameters that no action depends on, if not `learning_rate`.
         action_std: A number or schedule that replaces the learned deviation of continuous actions.
+        bootstrap_time_limits: Pay an episode that a time limit cuts off the value of its last observation. `"auto"` stops
+            paying positive values once finishing has proved better than running out of time.
     """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = POLICY_NAMES
@@ -89,6 +92,7 @@ class RecurrentOnPolicyAlgorithm(OnPolicyAlgorithm):
     """The optimizer's class if `policy_kwargs` names none. `None` leaves the choice to the policy."""
     policy: RecurrentActorCriticPolicy
     rollout_buffer: RecurrentRolloutBuffer
+    bootstrap_time_limits: bool | str = True
     _collector: Collector | None = None
     """The collector of the rollout in progress."""
     _critic_warmup = 0
@@ -105,6 +109,7 @@ class RecurrentOnPolicyAlgorithm(OnPolicyAlgorithm):
         normalize_value: bool | str = False,
         critic_learning_rate: float | Schedule | None = None,
         action_std: float | Schedule | None = None,
+        bootstrap_time_limits: bool | str = True,
         use_sde: bool = False,
         verbose: int = 0,
         _init_setup_model: bool = True,
@@ -131,6 +136,7 @@ class RecurrentOnPolicyAlgorithm(OnPolicyAlgorithm):
         self.normalize_value = normalize_value
         self.critic_learning_rate = critic_learning_rate
         self.action_std = action_std
+        self.bootstrap_time_limits = bootstrap_time_limits
         if _init_setup_model:
             self._setup_model()
 
@@ -214,6 +220,7 @@ class RecurrentOnPolicyAlgorithm(OnPolicyAlgorithm):
         variables = {"self": self, "env": env, "callback": callback, "rollout_buffer": buffer, "n_rollout_steps": length}
         variables |= {"policy": self.policy, "device": self.device}
         needs_rewards = self.policy.predicts_reward or self.gae_lambda == "auto"
+        time_limits = TimeLimits(self.bootstrap_time_limits, vars(self).setdefault("_best_returns", {}))
         for n_steps in range(length):
             timestep = self.num_timesteps + env.num_envs * self._learner._ranks.size
             step = collector.step(timestep)
@@ -226,7 +233,8 @@ class RecurrentOnPolicyAlgorithm(OnPolicyAlgorithm):
                 return False
             self._update_info_buffer(step.infos, step.dones)
 
-            rewards = collector.bootstrapped_rewards(step, self.gamma, timestep)
+            time_limits.record(step.dones, step.infos)
+            rewards = collector.bootstrapped_rewards(step, self.gamma, timestep, time_limits)
             extras = {} if step.action_masks is None else {"action_masks": step.action_masks}
             if needs_rewards:
                 extras["rewards"] = step.rewards.astype(np.float32)  # Without the values that time limits add.
@@ -453,6 +461,8 @@ class RecurrentOnPolicyAlgorithm(OnPolicyAlgorithm):
         self.policy.requires_masks = has_masks
         self._learner._ranks.synchronize(self, total_timesteps, reset_num_timesteps)
         callback, progress_bar = self._learner._ranks.own_callbacks(callback, progress_bar)
+        if reset_num_timesteps:
+            self._best_returns: dict[str, float] = {}  # A new run may have a new task.
         if reset_num_timesteps or self._last_obs is None:
             drain_replies(self.env)
             self._start_new_episodes()

@@ -73,6 +73,7 @@ class RecurrentPPO(RecurrentOnPolicyAlgorithm):
         normalize_value: bool | str = False,
         critic_learning_rate: float | Schedule | None = None,
         action_std: float | Schedule | None = None,
+        bootstrap_time_limits: bool | str = True,
         rollout_buffer_class: type[RecurrentRolloutBuffer] | None = None,
         rollout_buffer_kwargs: dict[str, Any] | None = None,
     ) -> None:

@@ -82,6 +82,7 @@ class RecurrentTRPO(RecurrentOnPolicyAlgorithm):
         normalize_value: bool | str = False,
         critic_learning_rate: None = None,
         action_std: float | Schedule | None = None,
+        bootstrap_time_limits: bool | str = True,
     ) -> None:
         self.batch_size = batch_size
         self.cg_max_steps = cg_max_steps

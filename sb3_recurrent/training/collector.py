@@ -18,6 +18,7 @@ from sb3_recurrent.policies.adapter import for_collection
 from sb3_recurrent.policies.cleaning import cleans
 from sb3_recurrent.spaces.distributions import Noise
 from sb3_recurrent.spaces.masks import check_masks
+from sb3_recurrent.training.time_limits import TimeLimits
 from sb3_recurrent.vec_env.faults import EnvironmentFault, check_step
 from sb3_recurrent.vec_env.masks import read_masks
 
@@ -131,7 +132,7 @@ class Collector:
             log_probs=log_probs,
         )
 
-    def bootstrapped_rewards(self, step: Transition, gamma: float, timestep: int) -> np.ndarray:
+    def bootstrapped_rewards(self, step: Transition, gamma: float, timestep: int, time_limits: TimeLimits) -> np.ndarray:
         """Return the step's rewards. Where a time limit ended an episode, add the discounted value of its last observation."""
         truncated = [
             env
@@ -151,7 +152,7 @@ class Collector:
             with torch.no_grad():
                 values = self.policy.step_critic(obs_as_tensor(obs, self._device), state)
         rewards = step.rewards.astype(np.float32)
-        rewards[truncated] += gamma * values.cpu().numpy().ravel()
+        rewards[truncated] += gamma * time_limits.paid(values.cpu().numpy().ravel())
         return rewards
 
     def final_position(self) -> Position:
