@@ -97,6 +97,27 @@ def test_popgym_counts_the_tasks_within_the_margin(tmp_path):
     assert "on 2 of 13 tasks" in section(tmp_path, "popgym", *runs)
 
 
+def test_an_ablation_stands_under_the_whole_agent_from_whichever_suite_has_it(tmp_path):
+    Records(tmp_path).add("tuning", record("previous", score=0.9))
+    lines = record("previous", "no transformer", score=0.1), record("switch", score=0.8), record("switch", "no gru", score=0.2)
+    text = section(tmp_path, "ablation", *lines)
+    assert "| previous | None | **0.90** | 0.90 | 0.00 |\n|  | no transformer | **0.10** |" in text
+    assert "| switch | None | **0.80** | 0.80 | 0.00 |\n|  | no gru | **0.20** |" in text
+
+
+@pytest.mark.parametrize(("counts_presses", "score"), [(True, 1), (False, 0)])
+def test_the_switch_scores_1_for_counting_presses_and_0_for_guessing(counts_presses, score):
+    task, total = tasks.TASKS["switch"], 0
+    env = task.make_env()
+    for seed in range(200):
+        event, n_presses, is_over = env.reset(seed=seed)[0], 0, False
+        while not is_over:
+            n_presses += counts_presses and event == env.PRESS
+            event, reward, is_over, *_ = env.step(n_presses % 2 if event == env.QUESTION else 2)
+            total += reward
+    assert (total / 200 - task.low) / (task.high - task.low) == pytest.approx(score, abs=0.1)
+
+
 def test_a_lead_is_taken_within_each_round(tmp_path):
     rates = {"a": (100, 10), "b": (40, 20), "c": (60, 5)}  # Leads of 10, 2 and 12, where the medians' ratio is 6.
     samples = [

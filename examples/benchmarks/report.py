@@ -49,7 +49,9 @@ def scores(runs: list[Record], field: str = "score") -> str:
     if not runs:
         return "Not run"
     values = [run[field] for run in runs]
-    return f"**{number(mean(values))}**" + (f" ({', '.join(map(number, values))})" if len(values) > 1 else "")
+    figures = [number(value) for value in values]
+    each = ", ".join(figures) if len(set(figures)) > 1 else f"all {len(figures)}"
+    return f"**{number(mean(values))}**" + (f" ({each})" if len(values) > 1 else "")
 
 
 def means(cells: Cells) -> dict[str, float] | None:
