@@ -53,6 +53,7 @@ class Assignments:
 
     def before_rollout(self) -> None:
         model = self._model
+        check_argument(model, "bootstrap_time_limits")
         if model.rollout_buffer.buffer_size != model.n_steps:
             check_argument(model, "n_steps")
             self._renew_buffer()

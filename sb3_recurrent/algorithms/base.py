@@ -83,8 +83,8 @@ class RecurrentOnPolicyAlgorithm(OnPolicyAlgorithm):
             keeps the critic's loss as strong as the actor's when the advantages become small.
         critic_learning_rate: A number or schedule for the parameters that no action depends on, if not `learning_rate`.
         action_std: A number or schedule that replaces the learned deviation of continuous actions.
-        bootstrap_time_limits: Pay an episode that a time limit cuts off the value of its last observation. `"auto"` stops
-            paying positive values once finishing has proved better than running out of time.
+        bootstrap_time_limits: When a time limit ends an episode, add its last observation's value to the reward. `"auto"`
+            adds only negative values while finishing has proved better than running out of time.
     """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = POLICY_NAMES
@@ -93,6 +93,8 @@ class RecurrentOnPolicyAlgorithm(OnPolicyAlgorithm):
     policy: RecurrentActorCriticPolicy
     rollout_buffer: RecurrentRolloutBuffer
     bootstrap_time_limits: bool | str = True
+    _returns_by_ending: dict[str, Any]
+    """What `TimeLimits` has seen of this run."""
     _collector: Collector | None = None
     """The collector of the rollout in progress."""
     _critic_warmup = 0
@@ -220,7 +222,7 @@ class RecurrentOnPolicyAlgorithm(OnPolicyAlgorithm):
         variables = {"self": self, "env": env, "callback": callback, "rollout_buffer": buffer, "n_rollout_steps": length}
         variables |= {"policy": self.policy, "device": self.device}
         needs_rewards = self.policy.predicts_reward or self.gae_lambda == "auto"
-        time_limits = TimeLimits(self.bootstrap_time_limits, vars(self).setdefault("_best_returns", {}))
+        time_limits = TimeLimits(env, self.bootstrap_time_limits, vars(self).setdefault("_returns_by_ending", {}))
         for n_steps in range(length):
             timestep = self.num_timesteps + env.num_envs * self._learner._ranks.size
             step = collector.step(timestep)
@@ -233,7 +235,7 @@ class RecurrentOnPolicyAlgorithm(OnPolicyAlgorithm):
                 return False
             self._update_info_buffer(step.infos, step.dones)
 
-            time_limits.record(step.dones, step.infos)
+            time_limits.record(step.starts, step.rewards, step.dones, step.infos)
             rewards = collector.bootstrapped_rewards(step, self.gamma, timestep, time_limits)
             extras = {} if step.action_masks is None else {"action_masks": step.action_masks}
             if needs_rewards:
@@ -374,6 +376,7 @@ class RecurrentOnPolicyAlgorithm(OnPolicyAlgorithm):
         if env.num_envs != self.n_envs:
             self.rollout_buffer = self._new_buffer(env.num_envs)
         if env is not self.env and self.num_timesteps:
+            self._returns_by_ending = {}
             self._diagnosis.start_over()
         self.env, self.n_envs, self._vec_normalize_env = env, env.num_envs, unwrap_vec_normalize(env)
         if force_reset:
@@ -462,7 +465,7 @@ class RecurrentOnPolicyAlgorithm(OnPolicyAlgorithm):
         self._learner._ranks.synchronize(self, total_timesteps, reset_num_timesteps)
         callback, progress_bar = self._learner._ranks.own_callbacks(callback, progress_bar)
         if reset_num_timesteps:
-            self._best_returns: dict[str, float] = {}  # A new run may have a new task.
+            self._returns_by_ending = {}  # A new run may have a new task.
         if reset_num_timesteps or self._last_obs is None:
             drain_replies(self.env)
             self._start_new_episodes()

@@ -139,7 +139,7 @@ class Collector:
             for env in step.dones.nonzero()[0].tolist()
             if step.infos[env].get("TimeLimit.truncated") and step.infos[env].get("terminal_observation") is not None
         ]
-        if not truncated:
+        if not (truncated and time_limits.bootstrap):
             return step.rewards
         adapter = self.policy.observation_adapter
         finals = [adapter.to_parts(step.infos[env]["terminal_observation"]) for env in truncated]
@@ -152,7 +152,7 @@ class Collector:
             with torch.no_grad():
                 values = self.policy.step_critic(obs_as_tensor(obs, self._device), state)
         rewards = step.rewards.astype(np.float32)
-        rewards[truncated] += gamma * time_limits.paid(values.cpu().numpy().ravel())
+        rewards[truncated] += gamma * values.cpu().numpy().ravel().clip(max=time_limits.highest_value)
         return rewards
 
     def final_position(self) -> Position:
