@@ -11,7 +11,7 @@ from sb3_recurrent import envs
 
 import_module(f"{__name__}.moved").keep_importable()
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Agent",

@@ -1,6 +1,7 @@
 """Files that earlier releases wrote. If one fails, mend the reader: never make the file again."""
 
 import json
+import shutil
 import sys
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from stable_baselines3.common.save_util import load_from_zip_file
 
 from sb3_recurrent import DenseExtractor, RecurrentA2C, RecurrentActorCriticPolicy, RecurrentPPO, RecurrentTRPO
 from sb3_recurrent.checkpoints.archive import FORMAT_VERSION
+from sb3_recurrent.cli import main
 from sb3_recurrent.memory import MEMORY_KINDS
 from tests.checkpoints.data.make_checkpoints import MAKERS
 from tests.checkpoints.data.users_algorithm import PolicyGradient
@@ -173,3 +175,14 @@ def test_an_algorithm_of_the_users_script_that_overrides_update(path, allow_code
     assert model.steps_taken == 3 * [True, True, True, True, False, False]
     assert "train/ent_coef" in model.logger.name_to_value
     assert_acts_as_recorded(RecurrentPPO.load(path, device="cpu", allow_code=allow_code), path)
+
+
+def test_a_run_of_the_command_plays_with_its_statistics_and_resumes(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(sys, "path", sys.path.copy())  # The command adds the working folder.
+    run = shutil.copytree(DATA / "runs_0.1", tmp_path / "logs") / "ppo_lstm" / "CartPoleHiddenVelocity-v0_1"
+    assert main(["evaluate", str(run), "--episodes", "2", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["runs"][0]["returns"] == [500, 500]
+
+    # Its 100,000 steps took 391 rollouts of 8 x 32, which make 100,096.
+    assert main(["train", "--resume", str(run), "-n", "100200"]) == 0
+    assert RecurrentPPO.load(run / "CartPoleHiddenVelocity-v0.zip").num_timesteps == 100_096 + 256

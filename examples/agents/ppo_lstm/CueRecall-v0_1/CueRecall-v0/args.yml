@@ -25,6 +25,8 @@
     - -1
   - - max_total_trials
     - null
+  - - memory
+    - null
   - - n_eval_envs
     - 1
   - - n_evaluations
@@ -45,14 +47,18 @@
     - null
   - - optimize_hyperparameters
     - false
+  - - optimize_memory
+    - null
   - - progress
     - false
   - - pruner
     - median
+  - - resume
+    - null
   - - sampler
     - tpe
   - - save_freq
-    - -1
+    - null
   - - save_replay_buffer
     - false
   - - seed

@@ -1,0 +1,26 @@
+!!python/object/apply:collections.OrderedDict
+- - - batch_size
+    - 256
+  - - clip_range
+    - lin_0.2
+  - - gae_lambda
+    - 0.8
+  - - gamma
+    - 0.98
+  - - learning_rate
+    - lin_0.001
+  - - n_envs
+    - 8
+  - - n_epochs
+    - 20
+  - - n_steps
+    - 32
+  - - n_timesteps
+    - 100000
+  - - normalize
+    - true
+  - - policy
+    - MlpLstmPolicy
+  - - policy_kwargs
+    - dict(memory_kwargs=dict(hidden_size=64), net_arch=[64], activation_fn=nn.ReLU,
+      ortho_init=False)
