@@ -8,9 +8,13 @@ python examples/onnx_inference.py agent.onnx
 import argparse
 import json
 
-import gymnasium as gym
 import numpy as np
 import onnxruntime
+
+
+def numpy_type(port: onnxruntime.NodeArg) -> np.dtype:
+    name = port.type.removeprefix("tensor(").removesuffix(")")
+    return np.dtype("float32" if name == "float" else name)
 
 
 class OnnxAgent:
@@ -25,16 +29,20 @@ class OnnxAgent:
         for index, values in enumerate(json.loads(self.session.get_modelmeta().custom_metadata_map["initial_state"])):
             port = ports[f"state_{index}"]
             shape = [n_envs if size == "n_envs" else size for size in port.shape]
-            dtype = port.type.removeprefix("tensor(").removesuffix(")")
-            self.state[port.name] = np.full(shape, values, "float32" if dtype == "float" else dtype)
+            self.state[port.name] = np.full(shape, values, numpy_type(port))
+        self.obs_type = numpy_type(ports["obs"])
 
-    def act(self, obs: np.ndarray, episode_start: np.ndarray) -> np.ndarray:
+    def act(self, obs: np.ndarray, episode_start: np.ndarray | bool) -> np.ndarray:
+        """Return the actions for a batch of `n_envs` observations."""
+        obs, episode_start = np.asarray(obs, self.obs_type), np.full(len(obs), episode_start, bool)
         action, *state = self.session.run(None, {"obs": obs, "episode_start": episode_start, **self.state})
         self.state = dict(zip(self.state, state, strict=True))
         return action
 
 
 if __name__ == "__main__":
+    import gymnasium as gym  # Only this demonstration needs it.
+
     parser = argparse.ArgumentParser(description="Play CartPole without its velocities, with an exported agent.")
     parser.add_argument("path", help="the .onnx file")
     agent, env = OnnxAgent(parser.parse_args().path), gym.make("CartPole-v1")
@@ -43,6 +51,6 @@ if __name__ == "__main__":
         episode_start, done, total = True, False, 0.0
         while not done:
             positions = obs[None, ::2]  # A batch of one, without the velocities.
-            obs, reward, terminated, truncated, _ = env.step(agent.act(positions, np.array([episode_start]))[0])
+            obs, reward, terminated, truncated, _ = env.step(agent.act(positions, episode_start)[0])
             episode_start, done, total = False, terminated or truncated, total + float(reward)
         print(f"Episode {episode}: return {total:g}")

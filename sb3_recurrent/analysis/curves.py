@@ -79,7 +79,7 @@ def plot_learning_curves(
         for index, (label, level) in enumerate(levels.items()):
             dashes = (0, (6, 2, *[1, 2] * index))
             panel.axhline(level, color="0.25", linewidth=1, linestyle=dashes).set_label(label)
-        y_label = f"{quantity.label} in evaluation" if evaluations else f"{quantity.label}, mean of {window} episodes"
+        y_label = f"{quantity.label} in " + ("evaluation" if evaluations else f"training,\nmean of {window} episodes")
         panel.set_title(wrapped(title, 50), **LITERAL)
         panel.set(xlabel=X_AXES[x_axis], ylabel=y_label)
         if x_axis != "time":

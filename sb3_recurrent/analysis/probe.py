@@ -79,7 +79,9 @@ class MemoryProbe:
             return f"The agent makes no real use of its memory: that is worth {worth:.2g} of a return of {full:,.6g}."
         if self.horizon == 0:
             return f"In {len(self.full_returns)} episodes, the agent is not clearly worse without its memory."
-        return f"The agent uses its memory: its last {self.horizon} step(s) are enough."
+        loss = self.full_returns - self.returns[self.horizon]
+        limit = f" for {1 - _NEGLIGIBLE_SHARE:.0%} of the gain" if loss.mean() > 2 * _standard_error(loss) else ""
+        return f"The agent uses its memory: its last {self.horizon} step(s) are enough{limit}."
 
     def plot(self, path: str | os.PathLike | None = None) -> Any:
         """Draw return against `k`, with two standard errors. Returns the matplotlib figure, saved to `path` if given."""

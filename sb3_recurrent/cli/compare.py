@@ -31,12 +31,13 @@ _PASSED_ON = ("env", "algo", "conf_file", "hyperparams", "env_kwargs", "gym_pack
 
 
 def _parser() -> Parser:
-    examples = ["--env CartPoleHiddenVelocity-v0", "--env MyTask-v0 --gym-packages my_tasks -n 3e5 --seed 0 1 2 3 4 -o my.png"]
+    examples = ["--env CartPoleHiddenVelocity-v0", "--env MyTask-v0 --gym-packages my_tasks -n 3e5 --frames 8 -o my.png"]
     parser = command_parser("compare", "--env ID", __doc__, examples)
     add, two_or_more = parser.add_argument, partial(whole_number, low=2)
     add("--env", required=True, metavar="ID", help="environment id")
     add("-n", "--n-timesteps", type=whole_above_0, metavar="STEPS", help="for each run (default: the entry's)")
-    add("--seed", nargs="+", type=whole_number, default=[0, 1, 2], help="each agent trains once with each (default: 0 1 2)")
+    # Environment i of a run gets seed + i, so neighbouring seeds would train on much the same episodes.
+    add("--seed", nargs="+", type=whole_number, default=[0, 100, 200], help="each agent trains on each (default: 0 100 200)")
     add("-o", "--output", type=Path, metavar="FILE", help=".png, .svg or .pdf (default: curves.png, beside the runs)")
     add("-f", "--log-folder", default="logs", metavar="FOLDER", help="the runs go in FOLDER/compare/ID (default: logs)")
     add("--frames", type=two_or_more, default=4, metavar="N", help="observations to stack (default: 4)")

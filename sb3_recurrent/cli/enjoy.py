@@ -8,6 +8,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 import numpy as np
+from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_recurrent.cli.arguments import Parser, add_playing_arguments, add_run_arguments, command_parser, whole_above_0
 from sb3_recurrent.cli.episodes import Episode, Player
@@ -40,8 +41,8 @@ def _parser() -> Parser:
 
 def main(argv: Sequence[str]) -> None:
     args = _parser().parse_args(argv)
-    run, render_mode = Run(args), _render_mode(args)
-    with closing(run.make_env(args.n_envs, render_mode, args.reward_log or None)) as env:
+    run = Run(args)
+    with closing(_make_env(run, args)) as env:
         player = Player(run, env)
         recorder = GifRecorder(env, args.gif_width) if args.gif else None
         episodes = _play(player, args, recorder.capture if recorder else lambda: None)
@@ -50,6 +51,18 @@ def main(argv: Sequence[str]) -> None:
     if recorder:
         recorder.save(args.gif)
         print(f"Wrote {args.gif} ({args.gif.stat().st_size / 1000:.0f} kB)")
+
+
+def _make_env(run: Run, args: argparse.Namespace) -> VecEnv:
+    try:
+        return run.make_env(args.n_envs, _render_mode(args), args.reward_log or None)
+    except TypeError as error:
+        if "unexpected keyword argument 'render_mode'" not in str(error):
+            raise
+        raise ValueError(
+            f"{run.env_id} cannot be drawn. Give it a `render_mode` argument and a `render()` method, or play it with "
+            "--no-render and no --gif. `probe --trace FILE` draws an episode of any environment."
+        ) from error
 
 
 def _render_mode(args: argparse.Namespace) -> str | None:

@@ -116,7 +116,8 @@ class Entry:
         for key, example in ("policy", "MlpLstmPolicy"), ("n_timesteps", "1e5"):
             if key not in self.values:
                 entry = f"The entry `{self.name}` in {self.source}" if self.source else "Without `auto`, the default entry"
-                raise ValueError(f"{entry} lacks `{key}`. Add, say, `{key}: {example}`.")
+                auto = "`auto: true` to start from `auto`'s settings, or " if algo == DEFAULT_ALGORITHM else ""
+                raise ValueError(f"{entry} lacks `{key}`. Add {auto}a line such as `{key}: {example}`.")
 
     def tidy(self, env_id: str) -> None:
         self.values = self.mapped(partial(tidied, env_id=env_id))

@@ -27,7 +27,9 @@ def main(argv: Sequence[str]) -> None:
     graph = onnx.load(path).graph
     for direction, ports in ("input", graph.input), ("output", graph.output):
         for port in ports:
-            print(f"  {direction:<7}{port.name}: {onnx.helper.printable_type(port.type)}")
+            tensor = port.type.tensor_type
+            shape = ", ".join(size.dim_param or str(size.dim_value) for size in tensor.shape.dim)
+            print(f"  {direction:<7}{port.name}: {onnx.TensorProto.DataType.Name(tensor.elem_type)} [{shape}]")
     if wrappers := _wrappers(run.settings.hyperparams):
         print("These wrappers of the run are not in the file. Do what they do, to observations and to actions, yourself:")
         print("\n".join(f"  {wrapper}" for wrapper in wrappers))

@@ -100,7 +100,7 @@ def _resumed(folder: Path, settings: Settings, typed: argparse.Namespace, given:
 def _refuse_changes(folder: Path, saved: dict[str, Any], requested: dict[str, Any]) -> None:
     for name, value in requested.items():
         if value != saved.get(name) and yaml.dump(value) != yaml.dump(saved.get(name)):  # Schedules have no `==`.
+            before = f"with `{name}` as {saved[name]!r}" if saved.get(name) is not None else f"without setting `{name}`"
             raise ValueError(
-                f"{folder} was started with `{name}` as {saved.get(name)!r}, so it cannot go on with {value!r}. "
-                "Keep the setting, or use another folder."
+                f"{folder} was started {before}, so it cannot go on with {value!r}. Keep the setting, or use another folder."
             )

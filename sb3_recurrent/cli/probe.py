@@ -15,7 +15,7 @@ def main(argv: Sequence[str]) -> None:
     parser = command_parser("probe", "[RUN]", __doc__, examples)
     add = parser.add_argument
     add("-k", "--horizons", nargs="+", type=whole_number, metavar="K", help="the values of k (default: search for the least)")
-    add("--n-episodes", type=whole_above_0, default=50, metavar="N", help="episodes for each k (default: 50)")
+    add("--n-episodes", "--episodes", type=whole_above_0, default=50, metavar="N", help="for each k (default: 50)")
     add("--n-envs", type=whole_above_0, default=25, metavar="N", help="environments side by side (default: 25)")
     add("--trial-length", type=whole_above_0, metavar="N", help="episodes in a row (default: 1; 50 if memory spans episodes)")
     add("--max-steps", type=whole_above_0, default=10_000, metavar="N", help="where an episode is cut off (default: 10000)")

@@ -22,6 +22,7 @@ from sb3_recurrent.envs import FlattenNestedObservation
 from sb3_recurrent.extras import require
 
 _DEFAULT_ENV = "CartPole-v1"
+_WHERE_TO_RUN = "Run the command in the folder that holds the module's file, or add that folder to PYTHONPATH."
 
 
 @dataclass(frozen=True)
@@ -134,11 +135,18 @@ class Run:
 
 def import_environments(modules: Iterable[str], env_id: str | None = None) -> None:
     for module in "rl_zoo3.import_envs", *modules:
-        importlib.import_module(module)
+        try:
+            importlib.import_module(module)
+        except ModuleNotFoundError as error:
+            if not f"{module}.".startswith(f"{error.name}."):
+                raise  # The module was found, and something that it imports was not.
+            fix = "Leave out `.py`." if module.endswith(".py") else _WHERE_TO_RUN
+            raise ValueError(f"The module `{module}`, from --gym-packages, was not found. {fix}") from error
     if env_id is not None and env_id not in gym.registry:
         hint = suggestion(env_id, gym.registry)
         raise ValueError(
-            f"No environment {env_id} is registered.{hint} Name the module that registers it with --gym-packages."
+            f"No environment {env_id} is registered.{hint} Name the module that registers it with --gym-packages. "
+            + _WHERE_TO_RUN
         )
 
 

@@ -29,7 +29,7 @@ from sb3_recurrent.cli.tuning import Tuning
 from sb3_recurrent.distributed import is_main, world_size
 
 _EXAMPLES = [
-    "--env CartPoleHiddenVelocity-v0 --seed 0 1 2",
+    "--env CartPoleHiddenVelocity-v0 --seed 0 100 200",
     "--env MyTask-v0 --gym-packages my_tasks --conf-file my_tasks.yml",
     "--env CueRecall-v0 --env-kwargs delay:32 --hyperparams sequence_length:64 ent_coef:lin_0.01",
     "--resume logs/ppo_lstm/CueRecall-v0_1 -n 4e5",

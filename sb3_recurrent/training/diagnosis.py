@@ -22,7 +22,7 @@ _PATIENCE = 20_000  # Steps in which rewards need not vary.
 _LONG_EPISODE = 5000  # Steps to wait for a first episode's end, which may bring the only reward.
 _LEAST_EXPLORATION = 0.05
 _UNSCALING_EXTRACTORS = (FlattenExtractor, CombinedExtractor, NatureCNN, DenseExtractor)
-_AUTO = "or use `RecurrentPPO.auto`"
+_AUTO = "or use `RecurrentPPO.auto` (in YAML, `auto: true`)"
 
 
 class Diagnosis:

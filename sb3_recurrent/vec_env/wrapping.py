@@ -1,5 +1,6 @@
 """Turning what a user passes as `env` into a `VecEnv` that is ready to be reset."""
 
+import warnings
 from typing import Any
 
 import gymnasium as gym
@@ -16,7 +17,10 @@ def make_env(env: Any, verbose: int = 0) -> Any:
     """Return the environment that `env` is or names. Raise an error for a kind that cannot be used."""
     if isinstance(env, gym.vector.VectorEnv):
         return GymnasiumVecEnv.of(env)
-    env = maybe_make_env(env, verbose)
+    if isinstance(env, str):
+        with warnings.catch_warnings():  # It is SB3 that asks for pictures, and not the user.
+            warnings.filterwarnings("ignore", ".*render_mode='rgb_array' that is not in the possible render_modes")
+            env = maybe_make_env(env, verbose)
     if not isinstance(env, type | VecEnv | gym.Env) and hasattr(env, "possible_agents"):
         raise TypeError(
             "Got a PettingZoo game, which has several agents. Let one policy play them all, each as one environment:\n"
@@ -26,7 +30,8 @@ def make_env(env: Any, verbose: int = 0) -> Any:
             "examples/self_play.py."
         )
     if isinstance(env, type) or not hasattr(env, "observation_space"):
-        raise TypeError(f"`env` must be a Gymnasium environment, its id, or an SB3 `VecEnv`; got {env!r}.")
+        fix = " SB3's `make_vec_env(env, n_envs)` makes one from a class or a function." if callable(env) else ""
+        raise TypeError(f"`env` must be a Gymnasium environment, its id, or an SB3 `VecEnv`; got {env!r}.{fix}")
     return env if isinstance(env, VecEnv) else _patch_env(env)  # As in SB3, shimmy converts an OpenAI Gym environment.
 
 

@@ -105,7 +105,7 @@ def test_bad_policy_kwargs_are_explained(policy_kwargs, message):
         ("MlpLstmPolicy", Scripted(action_space=spaces.Box(-np.inf, np.inf, (1,))), "finite bounds"),
         ("MlpLstmPolicy", Scripted(action_space=spaces.Text(5)), "not supported"),
         ("MlpLstmPolicy", Scripted(observation_space=spaces.Text(5)), "not supported"),
-        ("MlpLstmPolicy", Scripted, "must be a Gymnasium environment"),
+        ("MlpLstmPolicy", Scripted, "must be a Gymnasium environment.*make_vec_env"),
         ("MlpLstmPolicy", None, r"RecurrentPPO\.load"),
     ],
 )

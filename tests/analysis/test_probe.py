@@ -78,6 +78,8 @@ def test_table_verdict_and_plot(tmp_path):
         ["all", "11", "1"],
     ]
     assert list(probe.plot(tmp_path / "probe.svg").axes[0].lines[1].get_ydata()) == [3, 10, 10.75]
+    assert str(probe).endswith("its last 4 step(s) are enough for 95% of the gain.")
+    assert str(MemoryProbe({0: full - 8, 4: full}, full)).endswith("its last 4 step(s) are enough.")
     assert "needs more than its last 2" in str(MemoryProbe({0: full - 8, 2: full - 1}, full))
     # Losses of 3 and -1 have the mean 1 and the standard error 2.
     assert MemoryProbe({0: full - [3, -1]}, full).horizon == 0

@@ -35,11 +35,16 @@ def test_the_default_entry_without_auto_says_what_it_lacks(command):
     assert "the default entry lacks `policy`" in command(f"train {BRIEFLY} --hyperparams auto:False", exit_code=1)
 
 
+def test_an_algorithm_without_auto_is_not_advised_to_use_it(command):
+    Path("own.yml").write_text("default:\n  n_steps: 8\n")
+    assert "lacks `policy`. Add a line" in command(f"train {BRIEFLY} --conf-file own.yml --algo a2c_lstm", exit_code=1)
+
+
 @pytest.mark.parametrize(
     ("value", "algo", "message"),
     [
         ("maybe", "ppo_lstm", "line 2: `auto` must be True"),
-        ("false", "ppo_lstm", "lacks `policy`"),
+        ("false", "ppo_lstm", "lacks `policy`. Add `auto: true`"),
         ("true", "a2c_lstm", "`auto`"),
     ],
 )

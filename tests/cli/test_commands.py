@@ -5,6 +5,7 @@ import runpy
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import onnxruntime
@@ -134,6 +135,21 @@ def test_statistics_away_from_their_model_are_missed_and_can_be_named(command, c
     assert "warning: The model was trained under `VecNormalize`" in capsys.readouterr().err
 
 
+def test_a_module_that_is_not_found_is_told_from_one_that_fails(command):
+    Path("needy.py").write_text("import absent_dependency")
+    line = f"{TRAIN} --env CueRecall-v0 --gym-packages"
+    assert "add that folder to PYTHONPATH" in command(f"{line} absent.tasks", exit_code=1)
+    Path("harmless.py").touch()
+    assert "Leave out `.py`" in command(f"{line} harmless.py", exit_code=1)
+    message = command(f"{line} needy", exit_code=1)
+    assert "absent_dependency" in message and "PYTHONPATH" not in message
+
+
+def test_enjoy_says_that_an_environment_cannot_be_drawn(command):
+    command(f"{TRAIN} --env NestedNoise-v0 -params policy:MultiInputLstmPolicy")
+    assert "NestedNoise-v0 cannot be drawn" in command("enjoy --env NestedNoise-v0 --gif agent.gif", exit_code=1)
+
+
 def test_enjoy_has_every_flag_of_the_zoos(command):
     theirs = set(re.findall(r'"(--?[a-zA-Z][\w-]*)"', Path(rl_zoo3.__file__).with_name("enjoy.py").read_text()))
     assert "--load-best" in theirs and theirs <= set(re.findall(r"[\w-]+", command("enjoy --help")))
@@ -151,14 +167,15 @@ def test_a_checkpoint_is_exported_with_its_statistics_and_the_example_plays_it_w
     command(f"{TRAIN} --env CartPoleHiddenVelocity-v0 --save-freq 8 --hyperparams normalize:True")
     run = Path("logs/ppo_lstm/CartPoleHiddenVelocity-v0_1")
     assert "rl_model_64_steps.zip" in command(f"enjoy {run} --load-last-checkpoint --no-render -n 1")
-    assert "obs: FLOAT" in command(f"export {run} --load-checkpoint 8")
+    assert "obs: FLOAT [n_envs, 2]" in command(f"export {run} --load-checkpoint 8")
     path = str(run / "rl_model_8_steps.onnx")
 
     agent = Agent(RecurrentPPO.load(run / "rl_model_8_steps.zip"), run / "rl_model_vecnormalize_8_steps.pkl")
-    exported, env = runpy.run_path(EXAMPLE)["OnnxAgent"](path), CartPoleHiddenVelocity()
+    with mock.patch.dict(sys.modules, gymnasium=None):
+        exported, env = runpy.run_path(EXAMPLE)["OnnxAgent"](path), CartPoleHiddenVelocity()
     (obs, _), done, length = env.reset(seed=0), False, 0
     while not done:
-        exported.act(obs[None], np.array([length == 0]))
+        exported.act(obs[None].astype(np.float64), length == 0)
         obs, _, done, _, _ = env.step(agent.act(obs))
         np.testing.assert_allclose(list(exported.state.values()), agent.state, atol=1e-5)
         length += 1

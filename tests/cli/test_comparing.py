@@ -131,7 +131,7 @@ def test_compare_trains_three_agents_and_goes_on_where_it_stopped(command):
     assert (again.count("Already trained"), again.count("Training")) == (3, 3)
     assert command(f"{line} --seed 0 -n 64").count("from 32 to 64 steps") == 3
     assert "is a run of 64 steps" in command(f"{line} --seed 0 -n 32", exit_code=1)
-    assert "was started with `gamma`" in command(f"{line} gamma:0.5 --seed 0 -n 64", exit_code=1)
+    assert "was started without setting `gamma`" in command(f"{line} gamma:0.5 --seed 0 -n 64", exit_code=1)
 
 
 def test_compare_carries_masks_and_takes_the_entrys_own_frames_from_the_baseline(command):

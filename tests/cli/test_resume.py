@@ -152,8 +152,13 @@ def test_one_command_line_starts_a_job_and_resumes_it(command, killed):
     assert "Resuming at step 32 of 64" in command(job)
     before = contents("job[1]")
     assert "has trained 64 steps of 64" in command(job)
-    for change, name in ("--seed 2", "seed"), ("-params gamma:0.5", "gamma"), ("--memory gru", "policy_kwargs"):
-        assert f"was started with `{name}`" in command(f"{job} -n 128 {change}", exit_code=1)
+    refusals = {
+        "--seed 2": "with `seed` as 1",
+        "-params gamma:0.5": "without setting `gamma`",
+        "--memory gru": "with `policy_kwargs`",
+    }
+    for change, refusal in refusals.items():
+        assert f"was started {refusal}" in command(f"{job} -n 128 {change}", exit_code=1)
     assert contents("job[1]") == before
 
 

@@ -2,7 +2,9 @@
 
 import sys
 import types
+import warnings
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -25,6 +27,14 @@ def test_an_openai_gym_environment_goes_through_shimmy_before_its_spaces_are_rea
     with pytest.warns(UserWarning, match="OpenAI Gym"):
         small_model(OldEnv()).learn(1)
     assert len(OldEnv.unwrapped.log) == 12
+
+
+def test_an_id_of_an_environment_that_cannot_be_drawn_gives_no_warning(monkeypatch):
+    monkeypatch.setitem(gym.registry, "Undrawn-v0", gym.envs.registration.EnvSpec("Undrawn-v0", Scripted))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        RecurrentPPO("MlpLstmPolicy", "Undrawn-v0")
+    assert not [warning for warning in caught if "render_mode" in str(warning.message)]
 
 
 def test_a_pettingzoo_game_is_shown_the_way_in():
