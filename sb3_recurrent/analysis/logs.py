@@ -3,14 +3,14 @@
 import csv
 import io
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-MONITOR_FILES = "[!.]*monitor.csv"  # Skips the hidden files that macOS and editors leave.
+MONITOR_FILES = "*monitor.csv"
 RANKS_FILE = "n_ranks.txt"
 """In the folder of a data-parallel run, whose `Monitor` files list only the first rank's share of the episodes."""
 _WORDS = {"true": 1.0, "false": 0.0, "": np.nan}
@@ -26,12 +26,17 @@ class Episodes(NamedTuple):
     """The column that was asked for."""
 
 
+def visible(files: Iterable[Path]) -> list[Path]:
+    """Return the files in order, without the hidden ones that macOS and editors leave."""
+    return sorted(file for file in files if not file.name.startswith("."))
+
+
 def read_episodes(folder: Path, column: str = "r") -> Episodes:
     """Merge the `Monitor` files in a folder.
 
     SB3's reader would take the folder's name for a pattern, and its errors name no file.
     """
-    if not (files := sorted(folder.glob(MONITOR_FILES))):
+    if not (files := visible(folder.glob(MONITOR_FILES))):
         raise ValueError(f"{folder} holds no `*monitor.csv`, the file in which `Monitor` lists episodes.")
     starts, rows = [], []
     for file in files:

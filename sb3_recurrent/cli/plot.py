@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from sb3_recurrent.analysis.curves import X_AXES, Y_AXES, plot_learning_curves
-from sb3_recurrent.analysis.logs import MONITOR_FILES, count_ranks, read_episodes
+from sb3_recurrent.analysis.logs import MONITOR_FILES, count_ranks, read_episodes, visible
 from sb3_recurrent.checks import number
 from sb3_recurrent.cli.arguments import command_parser, whole_above_0
 from sb3_recurrent.cli.runs import Settings
@@ -70,7 +70,7 @@ def _reference(text: str) -> tuple[str, float]:
 def _find_curves(folders: list[Path], envs: list[str] | None, evaluations: bool) -> dict[_Curve, list[Path]]:
     runs: dict[Path, None] = {}
     for folder in folders:
-        if not (files := sorted(folder.rglob("evaluations.npz" if evaluations else MONITOR_FILES))):
+        if not (files := visible(folder.rglob("evaluations.npz" if evaluations else MONITOR_FILES))):
             name = "evaluations.npz" if evaluations else "*monitor.csv"
             raise FileNotFoundError(f"Found no run, that is no `{name}`, under {folder}.")
         runs |= dict.fromkeys(file.parent.resolve() for file in files)

@@ -1,6 +1,7 @@
+import gymnasium as gym
 import numpy as np
 import pytest
-from stable_baselines3.common.monitor import load_results
+from stable_baselines3.common.monitor import Monitor, load_results
 
 from sb3_recurrent.analysis import plot_learning_curves
 from sb3_recurrent.analysis.logs import read_episodes
@@ -69,6 +70,15 @@ def test_a_legend_covers_no_panel_and_stays_in_the_image(tmp_path, n_panels, n_c
         assert legend.count_overlaps(legends) == 1 and not legend.count_overlaps([panel.bbox for panel in figure.axes])
     assert all(min(panel.bbox.size) > 2.5 * figure.dpi for panel in figure.axes)
     assert len({(line.get_color(), line.get_linestyle()) for line in figure.axes[0].lines}) == n_curves
+
+
+@pytest.mark.parametrize("name", ["", "0", "monitor.csv", "my.monitor.csv"])
+def test_every_name_that_monitor_gives_its_file_is_found(tmp_path, name):
+    with Monitor(gym.make("CartPole-v1", max_episode_steps=3), str(tmp_path / name)) as env:
+        env.reset(seed=0)
+        for _ in range(3):
+            env.step(0)
+    assert read_episodes(tmp_path).values.tolist() == [3]  # CartPole pays 1 a step.
 
 
 def test_monitor_files_are_merged_as_sb3_does_however_they_were_saved(tmp_path):
