@@ -176,7 +176,8 @@ def section(suite: str, records: Records) -> str:
     cells = cells_of(suite, records)
     if not (runs := [run for cell in cells.values() for run in cell]):
         return f"The suite `{suite}` has not been run."
-    commits, machines = (", ".join(dict.fromkeys(run[field] for run in runs)) for field in ("commit", "machine"))
+    commits = ", ".join(dict.fromkeys(run["commit"] for run in runs))
+    machines = " or ".join(dict.fromkeys(re.sub(r"\(R\)| Processor| @ \S+", "", run["machine"]) for run in runs))
     n_warned = sum(bool(run.get("warnings")) for run in runs)
     warned = f" `learn` gave a warning in {n_warned} of {len(runs)} runs." if n_warned else ""
     return f"{LAYOUTS[suite](cells, records)}\n\n*Suite `{suite}`, at commit {commits}, on {machines}.{warned}*"
