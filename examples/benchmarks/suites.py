@@ -106,6 +106,7 @@ SUITES = {
     ],
     "memories": [
         *(Cell("delay 200", learner) for learner in (*KINDS, 'lstm, init="torch"')),
+        Cell("delay 200, no flag", "lstm"),
         *(
             Cell(task, learner)
             for task in ("delay 32", "delay 32, no flag")

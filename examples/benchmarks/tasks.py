@@ -195,6 +195,7 @@ CUES = {
     "delay 32": Task(partial(CueRecall, 32), 150_000),
     "delay 200": Task(partial(CueRecall, 200), 200_000),
     "delay 32, no flag": Task(partial(unflagged_cue, 32), 150_000),
+    "delay 200, no flag": Task(partial(unflagged_cue, 200), 200_000),
 }
 
 TASKS = {
