@@ -69,6 +69,7 @@ LEARNERS: dict[str, InPython | Command] = {
     "auto": InPython(),
     "auto, one environment": InPython(n_envs=1),
     "auto, n_steps=1024": InPython({"n_steps": 1024}),
+    'auto, learning_rate="lin_0.001"': InPython({"learning_rate": "lin_0.001"}),
     **{name: learner for name, (learner, _) in ABLATIONS.items()},
     "sb3_recurrent": Command("rl_zoo3.train --algo ppo_lstm --gym-packages sb3_recurrent.zoo"),
     "sb3-contrib": Command("rl_zoo3.train --algo ppo_lstm"),
@@ -87,6 +88,7 @@ _BUNDLED = ("CueRecall", "NBack", "ActionSequence", "PassiveTMaze", "TwoArmedBan
 
 SUITES = {
     "popgym": [Cell(task, "auto") for task in POPGYM_EASY],
+    "popgym_lower_rate": [Cell(task, 'auto, learning_rate="lin_0.001"') for task in ("BattleshipEasy", "ConcentrationEasy")],
     "popgym_harder": [Cell(task, "auto") for task in POPGYM_HARDER],
     "bsuite": [Cell(task, "auto") for task in BSUITE],
     "zoo": [
