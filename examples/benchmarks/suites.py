@@ -46,6 +46,7 @@ ABLATIONS = {
     "predict_reward=False": (auto_with(predict_reward=False), ["autoencode"]),
     "Adam for Soap": (auto_with(optimizer_class=torch.optim.Adam), ["autoencode"]),
     "gae_lambda=0.95": (InPython({"gae_lambda": 0.95}), ["count", "twoback"]),
+    'learning_rate="lin_0.001"': (InPython({"learning_rate": "lin_0.001"}), ["autoencode", "count"]),
     "usual normalisation": (InPython({"normalize_advantage": True, "normalize_value": True}), ["cartpole", "tmaze"]),
     "bootstrap_time_limits=True": (InPython({"bootstrap_time_limits": True}), ["MineSweeperEasy"]),
 }
@@ -85,10 +86,18 @@ LEARNERS: dict[str, InPython | Command] = {
 }
 
 _BUNDLED = ("CueRecall", "NBack", "ActionSequence", "PassiveTMaze", "TwoArmedBandit", "PendulumHiddenVelocity")
+_BEHIND_THE_GRU = (
+    "BattleshipEasy",
+    "ConcentrationEasy",
+    "MultiarmedBanditEasy",
+    "NoisyPositionOnlyCartPoleEasy",
+    "NoisyPositionOnlyPendulumEasy",
+    "PositionOnlyPendulumEasy",
+)
 
 SUITES = {
     "popgym": [Cell(task, "auto") for task in POPGYM_EASY],
-    "popgym_lower_rate": [Cell(task, 'auto, learning_rate="lin_0.001"') for task in ("BattleshipEasy", "ConcentrationEasy")],
+    "popgym_lower_rate": [Cell(task, 'auto, learning_rate="lin_0.001"') for task in _BEHIND_THE_GRU],
     "popgym_harder": [Cell(task, "auto") for task in POPGYM_HARDER],
     "bsuite": [Cell(task, "auto") for task in BSUITE],
     "zoo": [
