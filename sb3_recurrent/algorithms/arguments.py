@@ -1,5 +1,6 @@
 """The algorithms' arguments, checked in one place that the constructor, `load` and `learn` all pass through."""
 
+import inspect
 import math
 import os
 from collections.abc import Callable
@@ -117,6 +118,11 @@ def check_arguments(model: Any) -> None:
         check_argument(model, name)
     for name in {"use_sde", "normalize_value"} & model.policy_kwargs.keys():
         raise TypeError(f"`{name}` is an argument of {type(model).__name__} itself. Move it out of `policy_kwargs`.")
+    buffer_class = model.rollout_buffer_class or RecurrentRolloutBuffer
+    try:
+        inspect.signature(buffer_class).bind_partial(**model.rollout_buffer_kwargs)
+    except TypeError as error:
+        raise TypeError(f"`rollout_buffer_kwargs` must hold arguments of {buffer_class.__name__}, which {error}.") from error
 
 
 def check_action_std(model: Any) -> None:

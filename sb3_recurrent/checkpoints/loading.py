@@ -61,11 +61,11 @@ def load_model(
     model = cls(policy=data.pop("policy_class"), env=saved_env if env is None else env, device=device, _init_setup_model=False)
     vars(model).update(data)
     _set_up_loaded(model, keep_env_seed=not force_reset and "seed" not in given)
+    _restore_episode_log(model)
     with misfit_named(path):
         _restore_tensors(model, checkpoint)
     model.policy.requires_masks = bool(requires_masks)
     _restore_position(model, memory)
-    _restore_episode_log(model)
     if random_state is not None and "seed" not in given:
         _restore_random_state(model, random_state)
     return model

@@ -88,4 +88,12 @@ def play(model, n_steps=6):
 def assert_same_parameters(model, other):
     ours, theirs = model.get_parameters(), other.get_parameters()
     torch.testing.assert_close(ours["policy"], theirs["policy"], rtol=0, atol=0)
-    torch.testing.assert_close(ours["policy.optimizer"]["state"], theirs["policy.optimizer"]["state"], rtol=0, atol=0)
+    torch.testing.assert_close(moments_by_name(ours), moments_by_name(theirs), rtol=0, atol=0)
+
+
+def moments_by_name(parameters):
+    """The optimizer's state. A parameter's position in it depends on whether the critic has a group of its own."""
+    optimizer = parameters["policy.optimizer"]
+    groups = optimizer["param_groups"]
+    names = {at: name for group in groups for at, name in zip(group["params"], group["param_names"], strict=True)}
+    return {names[at]: moments for at, moments in optimizer["state"].items()}

@@ -1,9 +1,9 @@
 import io
+import itertools
 import json
 import pickle
 import sys
 import types
-import warnings
 
 import pytest
 import torch
@@ -142,17 +142,15 @@ def test_damaged_bytes_give_a_clear_error_or_the_right_model(model, good, data, 
         assert (loaded.num_timesteps, loaded.policy_kwargs) == (model.num_timesteps, model.policy_kwargs)
 
 
-@seeded
-@given(data=st.data())
-def test_a_damaged_entry_gives_a_clear_error_or_the_right_weights(model, good, data):
-    name = data.draw(st.sampled_from(list(json.loads(members_of(good)["data"]))))
-    value = data.draw(st.sampled_from([None, -1, 0.5, "text", [], [[1]], {}, {"a": 1}, {"Box": [1]}, {"tuple": []}]))
-    entry = data.draw(st.sampled_from([value, {":serialized:": "", ":plain:": value}]))
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("value", [None, -1, 0.5, "text", [], [[1]], {}, {"a": 1}, {"Box": [1]}, {"tuple": []}], ids=repr)
+def test_a_damaged_entry_gives_a_clear_error_or_the_right_weights(model, good, value):
+    for name, entry in itertools.product(
+        json.loads(members_of(good)["data"]), [value, {":serialized:": "", ":plain:": value}]
+    ):
+        try:
             loaded = RecurrentPPO.load(with_entries(good, **{name: entry}), make_env(), force_reset=False, allow_code=False)
-    except (ValueError, TypeError) as error:
-        assert "`" in str(error) or "damaged" in str(error)
-    else:
-        assert_same_parameters(loaded, model)
+        except (ValueError, TypeError) as error:
+            assert "`" in str(error) or "damaged" in str(error), name
+        else:
+            assert_same_parameters(loaded, model)

@@ -41,6 +41,11 @@ def test_a_subclass_can_add_a_field():
     assert next(model.rollout_buffer.get()).number.tolist() == list(range(100, 112))
 
 
+def test_an_argument_that_the_buffer_lacks_is_named():
+    with pytest.raises(TypeError, match=r"`rollout_buffer_kwargs` must hold arguments of RecurrentRolloutBuffer.*'first'"):
+        small_model(rollout_buffer_kwargs={"first": 100})
+
+
 def test_an_unfinished_rollout_is_refused():
     with pytest.raises(ValueError, match="holds 0 of 12 steps"):
         small_model().rollout_buffer.get()
