@@ -1,6 +1,7 @@
 """Collection on arrays, against the policy's own methods."""
 
 import copy
+import inspect
 from functools import partial
 
 import numpy as np
@@ -219,11 +220,14 @@ def test_rollouts_of_every_kind_of_observation(name, normalize, monkeypatch):
     assert_collects_alike(lambda: unsettled_model(options, observation_space=space), monkeypatch)
 
 
-@pytest.mark.parametrize(
-    "space", [*ACTION_SPACES.values(), spaces.Box(0, 9, (2,), np.int32), spaces.Discrete(3, dtype=np.int8)]
-)
+@pytest.mark.parametrize("space", [*ACTION_SPACES.values(), spaces.Box(0, 9, (2,), np.int32)])
 def test_rollouts_of_every_kind_of_action(space, monkeypatch):
     assert_collects_alike(lambda: like_auto(space), monkeypatch)
+
+
+@pytest.mark.skipif("dtype" not in inspect.signature(spaces.Discrete).parameters, reason="This Discrete is always int64")
+def test_rollouts_of_discrete_actions_in_a_narrow_dtype(monkeypatch):
+    assert_collects_alike(lambda: like_auto(spaces.Discrete(3, dtype=np.int8)), monkeypatch)
 
 
 @pytest.mark.parametrize("options", [{}, {"squash_output": True}, {"use_expln": True}, {"full_std": False}])

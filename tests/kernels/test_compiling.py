@@ -68,6 +68,7 @@ def test_a_processor_without_vector_extensions_compiles_once_and_aloud(tmp_path)
     assert ANNOUNCEMENT not in stderr_of(CHECK, **variables)
 
 
+@pytest.mark.skipif(not hasattr(numba.config, "CACHE_LOCATOR_CLASSES"), reason="This numba always tries its other folders")
 def test_kernels_work_with_nowhere_to_write_a_cache(tmp_path):
     # Not even the superuser can make a folder inside a file.
     (tmp_path / "file").touch()

@@ -136,6 +136,7 @@ def test_episodes_are_logged_and_evaluated_as_they_were_played(mode):
     assert set(zip(returns, lengths, strict=True)) <= set(episodes_of(env))
 
 
+@pytest.mark.skipif(gym.__version__ == "1.0.0", reason="Its DictInfoToList fails on its own episode statistics")
 def test_infos_may_already_be_a_list():
     def episodes(wrap):
         env = wrap(gym.wrappers.vector.RecordEpisodeStatistics(gym.make_vec("CartPole-v1", 2, "sync")))
