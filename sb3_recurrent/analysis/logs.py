@@ -31,12 +31,16 @@ def visible(files: Iterable[Path]) -> list[Path]:
     return sorted(file for file in files if not file.name.startswith("."))
 
 
+def monitor_files(folder: Path) -> list[Path]:
+    return visible(folder.glob(MONITOR_FILES))
+
+
 def read_episodes(folder: Path, column: str = "r") -> Episodes:
     """Merge the `Monitor` files in a folder.
 
     SB3's reader would take the folder's name for a pattern, and its errors name no file.
     """
-    if not (files := visible(folder.glob(MONITOR_FILES))):
+    if not (files := monitor_files(folder)):
         raise ValueError(f"{folder} holds no `*monitor.csv`, the file in which `Monitor` lists episodes.")
     starts, rows = [], []
     for file in files:

@@ -10,7 +10,7 @@ from stable_baselines3.common.callbacks import EvalCallback
 from stable_baselines3.common.logger import configure
 from stable_baselines3.common.monitor import ResultsWriter
 
-from sb3_recurrent.analysis.logs import MONITOR_FILES, read_episodes, visible
+from sb3_recurrent.analysis.logs import monitor_files, read_episodes
 
 
 def rewind_monitors(folder: Path, sizes: dict[str, int], most_steps: float) -> None:
@@ -20,7 +20,7 @@ def rewind_monitors(folder: Path, sizes: dict[str, int], most_steps: float) -> N
         sizes: Each file's size at that time. The zoo and release 0.1 noted none.
         most_steps: How many steps each environment had taken by then, which decides for a file without a size.
     """
-    for file in visible(folder.glob(MONITOR_FILES)):
+    for file in monitor_files(folder):
         with file.open("r+b") as stream:
             lines = stream.read(sizes.get(file.name, -1)).split(b"\n")[:-1]
             if file.name not in sizes:

@@ -69,9 +69,9 @@ def _reference(text: str) -> tuple[str, float]:
 
 def _find_curves(folders: list[Path], envs: list[str] | None, evaluations: bool) -> dict[_Curve, list[Path]]:
     runs: dict[Path, None] = {}
+    name = "evaluations.npz" if evaluations else MONITOR_FILES
     for folder in folders:
-        if not (files := visible(folder.rglob("evaluations.npz" if evaluations else MONITOR_FILES))):
-            name = "evaluations.npz" if evaluations else "*monitor.csv"
+        if not (files := visible(folder.rglob(name))):
             raise FileNotFoundError(f"Found no run, that is no `{name}`, under {folder}.")
         runs |= dict.fromkeys(file.parent.resolve() for file in files)
     curves: dict[_Curve, list[Path]] = {}

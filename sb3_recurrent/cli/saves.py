@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from stable_baselines3.common.callbacks import BaseCallback
 
-from sb3_recurrent.analysis.logs import MONITOR_FILES, visible
+from sb3_recurrent.analysis.logs import monitor_files
 from sb3_recurrent.checkpoints.statistics import write_statistics
 from sb3_recurrent.cli.statistics import BEST_STATISTICS
 from sb3_recurrent.files import write_file
@@ -84,7 +84,7 @@ class Saves:
         earlier = notes.get("log_sizes", {})
         needed = {str(_steps_in(path)) for path in (self.final, self.folder / "best_model.zip") if path.is_file()}
         needed |= {path.name.split("_")[-2] for path in self.folder.glob("*_steps.zip")}
-        sizes = {file.name: file.stat().st_size for file in visible(self.folder.glob(MONITOR_FILES))}
+        sizes = {file.name: file.stat().st_size for file in monitor_files(self.folder)}
         notes["log_sizes"] = {key: earlier[key] for key in earlier.keys() & needed} | {str(model.num_timesteps): sizes}
         if model.tensorboard_log and hasattr(model, "_logger"):
             notes["tensorboard"] = model.logger.dir
