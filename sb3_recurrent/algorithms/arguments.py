@@ -1,6 +1,5 @@
 """The algorithms' arguments, checked in one place that the constructor, `load` and `learn` all pass through."""
 
-import inspect
 import math
 import os
 from collections.abc import Callable
@@ -9,6 +8,7 @@ from typing import Any
 
 from stable_baselines3.common.utils import LinearSchedule
 
+from sb3_recurrent.algorithms.buffer_setup import check_buffer_kwargs
 from sb3_recurrent.checks import count, flag, fraction, number, positive
 from sb3_recurrent.rollouts.buffer import RecurrentRolloutBuffer
 
@@ -118,11 +118,7 @@ def check_arguments(model: Any) -> None:
         check_argument(model, name)
     for name in {"use_sde", "normalize_value"} & model.policy_kwargs.keys():
         raise TypeError(f"`{name}` is an argument of {type(model).__name__} itself. Move it out of `policy_kwargs`.")
-    buffer_class = model.rollout_buffer_class or RecurrentRolloutBuffer
-    try:
-        inspect.signature(buffer_class).bind_partial(**model.rollout_buffer_kwargs)
-    except TypeError as error:
-        raise TypeError(f"`rollout_buffer_kwargs` must hold arguments of {buffer_class.__name__}, which {error}.") from error
+    check_buffer_kwargs(model)
 
 
 def check_action_std(model: Any) -> None:

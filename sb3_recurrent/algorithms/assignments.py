@@ -5,6 +5,7 @@ from typing import Any
 from sb3_contrib.common.recurrent import buffers as contrib
 
 from sb3_recurrent.algorithms.arguments import check_argument
+from sb3_recurrent.algorithms.buffer_setup import new_buffer, stored_memories
 from sb3_recurrent.algorithms.policy_checks import check_policy
 from sb3_recurrent.algorithms.subclasses import reads_padded_batches
 from sb3_recurrent.checks import warn_user
@@ -108,7 +109,7 @@ class Assignments:
 
     def _renew_buffer(self) -> None:
         model, old = self._model, self._model.rollout_buffer
-        model.rollout_buffer = model._new_buffer(model.n_envs)
+        model.rollout_buffer = new_buffer(model, model.n_envs)
         model.rollout_buffer.gamma, model.rollout_buffer.gae_lambda = old.gamma, old.gae_lambda
 
     def _report_fixed_settings(self) -> None:
@@ -151,12 +152,6 @@ class Assignments:
         if text not in self._said:
             self._said.add(text)
             warn_user(text)
-
-
-def stored_memories(policy: Any) -> list[Memory]:
-    """Return the memories whose states the buffer keeps. A policy's own methods may use the critic's state for anything."""
-    memories = policy.memories
-    return [memories[0], memories[-1]] if own_methods(policy) else memories
 
 
 def _shapes(states: Any) -> list[list[tuple[int, ...]]]:

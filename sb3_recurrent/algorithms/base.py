@@ -18,7 +18,8 @@ from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 from torch import Tensor
 
 from sb3_recurrent.algorithms.arguments import check_action_std, check_arguments
-from sb3_recurrent.algorithms.assignments import Assignments, stored_memories
+from sb3_recurrent.algorithms.assignments import Assignments
+from sb3_recurrent.algorithms.buffer_setup import new_buffer
 from sb3_recurrent.algorithms.callback_checks import check_callbacks
 from sb3_recurrent.algorithms.policy_checks import (
     POLICY_NAMES,
@@ -374,7 +375,7 @@ class RecurrentOnPolicyAlgorithm(OnPolicyAlgorithm):
         elif self._collector is not None:
             raise ValueError(_NO_RESET_WHILE_LEARNING)
         if env.num_envs != self.n_envs:
-            self.rollout_buffer = self._new_buffer(env.num_envs)
+            self.rollout_buffer = new_buffer(self, env.num_envs)
         if env is not self.env and self.num_timesteps:
             self._returns_by_ending = {}
             self._diagnosis.start_over()
@@ -403,7 +404,7 @@ class RecurrentOnPolicyAlgorithm(OnPolicyAlgorithm):
             self.policy.reset_noise()  # On the policy's device.
         check_action_std(self)
         prepare_optimizer(self.policy.optimizer, [] if self.critic_learning_rate is None else self.policy.critic_parameters())
-        self.rollout_buffer = self._new_buffer(self.n_envs)
+        self.rollout_buffer = new_buffer(self, self.n_envs)
         self._last_lstm_states = self.policy.initial_states(self.n_envs)
         self._apply_action_std()
         self._assignments = Assignments(self)
@@ -420,23 +421,6 @@ class RecurrentOnPolicyAlgorithm(OnPolicyAlgorithm):
         if self.default_optimizer is not None:
             options["optimizer_class"] = self.default_optimizer
         return options | self.policy_kwargs | ({"normalize_value": self.normalize_value} if self.normalize_value else {})
-
-    def _new_buffer(self, n_envs: int) -> RecurrentRolloutBuffer:
-        buffer_class: Any = self.rollout_buffer_class or RecurrentRolloutBuffer
-        buffer = buffer_class(
-            self.n_steps,
-            self.policy.observation_adapter.space,
-            self.policy.action_adapter.stored_space,
-            device=self.device,
-            gamma=self.gamma,
-            gae_lambda=self.gae_lambda,
-            n_envs=n_envs,
-            memories=stored_memories(self.policy),
-            reset_memory=self.policy.reset_memory,
-            **self.rollout_buffer_kwargs,
-        )
-        buffer.pads = getattr(vars(self).get("rollout_buffer"), "pads", False)  # A script may have set it on the last one.
-        return buffer
 
     def _setup_learn(
         self,
