@@ -6,7 +6,6 @@ steps `[N, ...]` of whole sequences, in training.
 
 import copy
 import inspect
-import math
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import Any, ClassVar, NamedTuple, TypeVar
@@ -39,13 +38,8 @@ from sb3_recurrent.policies.contrib import ContribMethods, own_methods
 from sb3_recurrent.policies.dict_keys import extractor_for
 from sb3_recurrent.policies.options import CONTRIB_OPTIONS, MEMORY_OPTIONS, MemoryOptions
 from sb3_recurrent.policies.policy_file import read_policy, write_policy
-from sb3_recurrent.policies.prediction import (
-    OUTPUT_NOT_FINITE,
-    DroppedStateWatch,
-    check_action_masks,
-    check_episode_start,
-    check_state,
-)
+from sb3_recurrent.policies.predict_in_torch import predict_in_torch
+from sb3_recurrent.policies.prediction import DroppedStateWatch
 from sb3_recurrent.policies.reward_predictor import RewardPredictor
 from sb3_recurrent.policies.sb3_options import SB3_OPTIONS, check_spaces, checked_sb3_kwargs
 from sb3_recurrent.policies.value_scale import ValueScale
@@ -457,29 +451,7 @@ class RecurrentActorCriticPolicy(ContribMethods, ActorCriticPolicy):  # type: ig
         """Return the action for one observation or a batch of them, and the state to pass to the next call."""
         if own_methods(self):
             return ContribAdapter(self).predict(observation, state, episode_start, deterministic, action_masks)
-        if self.training:
-            self.set_training_mode(False)
-        batch, is_batch = self.observation_adapter.to_batch(observation, self.critic_only_keys, partial(cleans, self))
-        n_envs = len(next(iter(batch.values())) if isinstance(batch, dict) else batch)
-        starts = check_episode_start(episode_start, n_envs)
-        memory_state = initial = self.initial_states(n_envs).pi
-        device = initial[0].device
-        if state is not None:
-            memory_state = check_state(state, initial)
-            if self.reset_memory and starts.any():
-                memory_state = reset_where(torch.as_tensor(starts, device=device), initial, memory_state)
-        masks = check_action_masks(self, action_masks, n_envs, is_batch)
-        with torch.no_grad():
-            distribution, memory_state = self.step_actor(obs_as_tensor(batch, device), memory_state, masks)
-            chosen = self._choose(distribution, n_envs, deterministic)
-            if not math.isfinite(distribution.log_prob(chosen).sum()):
-                raise ValueError(OUTPUT_NOT_FINITE)
-            actions, memory_state = self.action_adapter.to_env(chosen), self.remember_action(memory_state, chosen)
-        next_state = tuple(part.cpu().numpy() for part in memory_state)
-        self._dropped_state_watch.note(state is None and not starts.all(), next_state[0])
-        if is_batch:
-            return actions, next_state
-        return (actions[0] if self.action_adapter.is_mixed else actions.squeeze(0)), next_state
+        return predict_in_torch(self, observation, state, episode_start, deterministic, action_masks)
 
     def _choose(self, distribution: ActionDistribution, n_rows: int, deterministic: bool) -> Tensor:
         return distribution.mode() if deterministic else distribution.sample(self._prediction_noise(n_rows))
