@@ -360,9 +360,11 @@ class RecurrentOnPolicyAlgorithm(OnPolicyAlgorithm):
         parameters["policy.optimizer"] = with_names(self.policy.optimizer, self._uncompiled_policy)
         return parameters
 
-    def set_parameters(self, load_path_or_dict: Any, exact_match: bool = True, device: torch.device | str = "auto") -> None:
+    def set_parameters(
+        self, load_path_or_dict: Any, exact_match: bool = True, device: torch.device | str = "auto", *, allow_code: bool = True
+    ) -> None:
         """Take the weights and optimizer state of a dict from `get_parameters` or of a saved model, ours or sb3-contrib's."""
-        super().set_parameters(fitting_parameters(self, load_path_or_dict, exact_match), exact_match, device)
+        super().set_parameters(fitting_parameters(self, load_path_or_dict, exact_match, allow_code), exact_match, device)
         self.policy.requires_masks |= self._env_has_masks()  # Weights do not say whether they were trained with masks.
         self._diagnosis.start_over()
 

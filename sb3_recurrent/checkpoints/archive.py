@@ -63,9 +63,9 @@ def read_checkpoint(
     return Checkpoint(algorithm, data, params, variables)
 
 
-def read_parameters(file: File) -> dict[str, Any]:
+def read_parameters(file: File, allow_code: bool) -> dict[str, Any]:
     """Return only the state dicts, of any recurrent algorithm. No attribute is unpickled."""
-    return _read(file, allow_code=True, print_system_info=False)[1]
+    return _read(file, allow_code, print_system_info=False)[1]
 
 
 def _is_this_python(system_info: str) -> bool:

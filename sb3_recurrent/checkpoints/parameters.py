@@ -21,12 +21,12 @@ def misfit_named(file: File) -> Iterator[None]:
         raise ValueError(f"{name_of(file)} does not fit the model. {error}") from error
 
 
-def fitting_parameters(model: Any, load_path_or_dict: Any, exact_match: bool) -> dict[str, Any]:
+def fitting_parameters(model: Any, load_path_or_dict: Any, exact_match: bool, allow_code: bool) -> dict[str, Any]:
     """Return the state dicts of a dict or a file, checked, and named and ordered as the model's own are."""
     connection.wait_until_written(load_path_or_dict)
     if isinstance(load_path_or_dict, dict):
         return _fitted(model, dict(load_path_or_dict), exact_match)
-    params = read_parameters(load_path_or_dict)
+    params = read_parameters(load_path_or_dict, allow_code)
     with misfit_named(load_path_or_dict):
         return _fitted(model, params, exact_match)
 
