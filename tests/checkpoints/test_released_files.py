@@ -5,19 +5,32 @@ import shutil
 import sys
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+from gymnasium import spaces
 from stable_baselines3.common.save_util import load_from_zip_file
 
-from sb3_recurrent import DenseExtractor, RecurrentA2C, RecurrentActorCriticPolicy, RecurrentPPO, RecurrentTRPO
+from sb3_recurrent import (
+    Agent,
+    DenseExtractor,
+    RecurrentA2C,
+    RecurrentACKTR,
+    RecurrentActorCriticPolicy,
+    RecurrentPPO,
+    RecurrentTRPO,
+)
 from sb3_recurrent.checkpoints.archive import FORMAT_VERSION
 from sb3_recurrent.cli import main
 from sb3_recurrent.memory import MEMORY_KINDS
 from tests.checkpoints.data.make_checkpoints import MAKERS
+from tests.checkpoints.data.make_release_files import Noise
 from tests.checkpoints.data.users_algorithm import PolicyGradient
 
 DATA = Path(__file__).parent / "data"
+RELEASE_0_2 = DATA / "release_0.2"
+needs_python_3_11 = pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="the file holds Python 3.11's bytecode")
 either_way = pytest.mark.parametrize("allow_code", [True, False])
 
 
@@ -146,7 +159,7 @@ def test_an_included_object_needs_code_unless_it_is_replaced(path):
     assert trained_by_one_rollout(model) == {"actor", "critic"}
 
 
-@pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="the file holds Python 3.11's bytecode")
+@needs_python_3_11
 @each_file("own_policy.zip")
 def test_a_policy_class_of_the_users_script(path):
     model = RecurrentPPO.load(path, "Pendulum-v1", "cpu")
@@ -186,3 +199,58 @@ def test_a_run_of_the_command_plays_with_its_statistics_and_resumes(tmp_path, ca
     # Its 100,000 steps took 391 rollouts of 8 x 32, which make 100,096.
     assert main(["train", "--resume", str(run), "-n", "100200"]) == 0
     assert RecurrentPPO.load(run / "CartPoleHiddenVelocity-v0.zip").num_timesteps == 100_096 + 256
+
+
+def assert_plays_as_in_0_2(model, name, vec_normalize=None):
+    expected, agent = json.loads((RELEASE_0_2 / f"{name}.json").read_text()), Agent(model, vec_normalize)
+    for step in expected["steps"]:
+        action = agent.act(np.float32(step["obs"]))
+        np.testing.assert_allclose(spaces.flatten(model.action_space, action), step["action"], atol=1e-4)
+    np.testing.assert_allclose(agent.state[0].ravel(), expected["last_state"], atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["auto_discrete", "auto_continuous", "auto_mixed", "acktr"])
+def test_a_model_of_0_2_plays_the_same_and_trains_on(name):
+    algorithm = RecurrentACKTR if name == "acktr" else RecurrentPPO
+    model = algorithm.load(RELEASE_0_2 / name, device="cpu", allow_code=False, learning_rate=0.01)
+    assert_plays_as_in_0_2(model, name)
+    model.set_env(Noise(model.action_space))
+    assert trained_by_one_rollout(model) == {"actor", "critic"}
+
+
+@needs_python_3_11
+def test_a_function_as_schedule_of_0_2():
+    model = RecurrentPPO.load(RELEASE_0_2 / "function_schedule", Noise(), "cpu", allow_code=True)
+    assert_plays_as_in_0_2(model, "function_schedule")
+    assert (model.lr_schedule(0.5), model.lr_schedule(0.25)) == (1e-2, 1e-3 * 0.25)
+
+
+def test_a_model_of_0_2_with_its_vecnormalize_file():
+    model = RecurrentPPO.load(RELEASE_0_2 / "normalized", device="cpu")
+    assert_plays_as_in_0_2(model, "normalized", RELEASE_0_2 / "normalized.pkl")
+
+
+def test_a_policy_of_0_2():
+    assert_plays_as_in_0_2(RecurrentActorCriticPolicy.load(RELEASE_0_2 / "autos_policy.pt", "cpu"), "autos_policy")
+
+
+@needs_python_3_11
+def test_an_extractor_of_the_users_script_of_0_2():
+    assert_plays_as_in_0_2(RecurrentPPO.load(RELEASE_0_2 / "own_extractor", device="cpu", allow_code=True), "own_extractor")
+    policy = RecurrentActorCriticPolicy.load(RELEASE_0_2 / "own_extractors_policy.pt", "cpu")
+    assert_plays_as_in_0_2(policy, "own_extractors_policy")
+
+
+def test_a_run_of_0_2_earns_the_same_and_resumes(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    run = shutil.copytree(RELEASE_0_2 / "runs", tmp_path / "logs") / "ppo_lstm" / "Pendulum-v1_1"
+    agent = Agent(RecurrentPPO.load(run / "Pendulum-v1.zip", device="cpu"), run / "Pendulum-v1" / "vecnormalize.pkl")
+    env = gym.make("Pendulum-v1")
+    obs, total = env.reset(seed=0)[0], 0.0
+    for _ in range(200):
+        obs, reward, *_ = env.step(agent.act(obs))
+        total += reward
+    assert total == pytest.approx(json.loads((RELEASE_0_2 / "run.json").read_text())["runs"][0]["returns"][0], abs=0.1)
+
+    assert main(["train", "--resume", str(run), "-n", "128"]) == 0
+    assert RecurrentPPO.load(run / "Pendulum-v1.zip").num_timesteps == 128
