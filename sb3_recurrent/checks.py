@@ -98,10 +98,18 @@ def all_finite(values: np.ndarray) -> bool:
 
 
 def warn_user(text: str, category: type[Warning] = UserWarning) -> None:
-    """Warn at the nearest line that is neither ours nor SB3's, which is the one that the user can change."""
+    """Give advice, at the nearest line that is neither ours nor SB3's, which is the one that the user can change.
+
+    A filter that makes warnings errors only shows it, since advice must not end a run. Some packages set one on import.
+    """
     modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(inspect.currentframe()))
     inside = itertools.takewhile(lambda name: name.partition(".")[0] in (__package__, "stable_baselines3"), modules)
-    warnings.warn(text, category, stacklevel=1 + len(list(inside)))
+    depth = len(list(inside))
+    try:
+        warnings.warn(text, category, stacklevel=1 + depth)
+    except category as warning:
+        caller = traceback.extract_stack(limit=1 + depth)[0]
+        warnings.showwarning(warning, category, caller.filename, caller.lineno or 0)
 
 
 def known_names(what: str, names: Iterable[str], known: Collection[str]) -> None:

@@ -1,12 +1,14 @@
 import gc
 import pkgutil
+import warnings
 from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from sb3_recurrent import kernels
+from sb3_recurrent import checks, kernels
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
@@ -39,3 +41,11 @@ def set_threads():
     before = torch.get_num_threads()
     yield torch.set_num_threads
     torch.set_num_threads(before)
+
+
+@pytest.fixture(autouse=True)
+def advice_counts_as_a_warning(request, monkeypatch):
+    """An "error" filter does not raise our advice. A test that is marked with one must fail on it all the same."""
+    if any(mark.args[0].startswith("error") for mark in request.node.iter_markers("filterwarnings")):
+        strict = SimpleNamespace(warn=warnings.warn, showwarning=lambda warning, *_: pytest.fail(str(warning)))
+        monkeypatch.setattr(checks, "warnings", strict)

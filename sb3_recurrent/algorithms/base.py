@@ -2,7 +2,6 @@
 
 import inspect
 import math
-import warnings
 from collections.abc import Iterable, Iterator
 from functools import cached_property, partial
 from typing import Any, ClassVar, TypeVar
@@ -35,7 +34,7 @@ from sb3_recurrent.checkpoints.loading import load_model
 from sb3_recurrent.checkpoints.optimizer_state import with_names
 from sb3_recurrent.checkpoints.parameters import fitting_parameters
 from sb3_recurrent.checkpoints.saving import save_model
-from sb3_recurrent.checks import count, number, positive, verbosity
+from sb3_recurrent.checks import count, number, positive, verbosity, warn_user
 from sb3_recurrent.cloning.cloner import Cloner, CloningLosses, warm_up_critic
 from sb3_recurrent.cloning.demonstrations import normalize, read_episodes
 from sb3_recurrent.distributed.connection import connection
@@ -61,6 +60,7 @@ from sb3_recurrent.vec_env.faults import check_step, dead_worker_named, statisti
 from sb3_recurrent.vec_env.masks import offers_masks
 from sb3_recurrent.vec_env.normalization import warn_if_statistics_are_missing
 from sb3_recurrent.vec_env.resetting import check_autoreset, resetting_steps_marked
+from sb3_recurrent.vec_env.seeding import seed_for_training, spread_pending_seed
 from sb3_recurrent.vec_env.wrapping import drain_replies, make_env, refuse_other_count, wrap_env
 
 SelfAlgorithm = TypeVar("SelfAlgorithm", bound="RecurrentOnPolicyAlgorithm")
@@ -130,6 +130,8 @@ class RecurrentOnPolicyAlgorithm(OnPolicyAlgorithm):
             ActionAdapter(env.action_space)
         policy_class = resolve_policy_class(policy, self.policy_aliases)
         super().__init__(policy_class, env, use_sde=False, verbose=verbose, _init_setup_model=False, **kwargs)
+        if self.env is not None:
+            spread_pending_seed(self.env)
         if env is not None and is_nested(env.observation_space):
             self.observation_space = env.observation_space
         self.device = connection.own_device(self.device)
@@ -353,7 +355,11 @@ class RecurrentOnPolicyAlgorithm(OnPolicyAlgorithm):
             allow_code: `False` runs no code from the file, and refuses a file that cannot be opened that way.
             kwargs: Constructor arguments to change, such as `n_steps`.
         """
-        return load_model(cls, path, env, device, custom_objects, print_system_info, force_reset, allow_code, kwargs)
+        model = load_model(cls, path, env, device, custom_objects, print_system_info, force_reset, allow_code, kwargs)
+        has_saved_seed = model.seed is not None and "seed" not in kwargs | (custom_objects or {})
+        if has_saved_seed and force_reset and model.env is not None:
+            seed_for_training(model.env, model.seed, timestep=model.num_timesteps)  # Not the run's first episodes again.
+        return model
 
     def get_parameters(self) -> dict[str, dict]:
         parameters = super().get_parameters()
@@ -378,6 +384,8 @@ class RecurrentOnPolicyAlgorithm(OnPolicyAlgorithm):
             raise ValueError(_NO_RESET_WHILE_LEARNING)
         if env.num_envs != self.n_envs:
             self.rollout_buffer = new_buffer(self, env.num_envs)
+        if env is not self.env:
+            spread_pending_seed(env)
         if env is not self.env and self.num_timesteps:
             self._returns_by_ending = {}
             self._diagnosis.start_over()
@@ -386,8 +394,10 @@ class RecurrentOnPolicyAlgorithm(OnPolicyAlgorithm):
             self._start_new_episodes()
 
     def set_random_seed(self, seed: int | None = None) -> None:
-        """Seed the model's own generator, and as in SB3 the global ones and the environment."""
+        """Seed the model's own generator, the global ones as in SB3, and the environments, apart from other runs'."""
         super().set_random_seed(seed)
+        if seed is not None and self.env is not None:
+            seed_for_training(self.env, seed)
         if seed is not None or "_rng" not in vars(self):  # A subclass's own `_setup_model` has made none.
             self._rng = np.random.default_rng(seed)
 
@@ -444,9 +454,7 @@ class RecurrentOnPolicyAlgorithm(OnPolicyAlgorithm):
         has_masks = self._env_has_masks()
         check_callbacks(callback, self.env, has_masks)
         if self.policy.requires_masks and not has_masks:
-            warnings.warn(
-                "The model was trained with action masks, but this environment has no `action_masks()`.", stacklevel=5
-            )
+            warn_user("The model was trained with action masks, but this environment has no `action_masks()`.")
         self.policy.requires_masks = has_masks
         self._learner._ranks.synchronize(self, total_timesteps, reset_num_timesteps)
         callback, progress_bar = self._learner._ranks.own_callbacks(callback, progress_bar)

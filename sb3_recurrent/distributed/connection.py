@@ -3,7 +3,6 @@
 import atexit
 import io
 import os
-import warnings
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
@@ -13,6 +12,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from sb3_recurrent.checks import warn_user
 
 T = TypeVar("T")
 _LONGEST_SAVE = timedelta(minutes=2)
@@ -83,10 +84,9 @@ class Connection:
             try:
                 self._store.wait([self._saved_key(path)], _LONGEST_SAVE)
             except dist.DistError:
-                warnings.warn(
+                warn_user(
                     f"Only rank 0 saves, and rank {self.rank} has waited in vain for it to write {path}. "
-                    "Give every rank the same path, for instance with `distributed.share(path)`.",
-                    stacklevel=3,
+                    "Give every rank the same path, for instance with `distributed.share(path)`."
                 )
 
     def close(self) -> None:

@@ -1,7 +1,6 @@
 """Giving the ranks of a data-parallel run one model, and separate random numbers."""
 
 import io
-import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,8 +8,10 @@ import numpy as np
 import torch
 from stable_baselines3.common.utils import set_random_seed
 
+from sb3_recurrent.checks import warn_user
 from sb3_recurrent.distributed.connection import connection
 from sb3_recurrent.distributed.statistics import running_statistics
+from sb3_recurrent.vec_env.seeding import pending_seed, seed_for_training
 
 # These decide how many collectives a rank takes part in, and which.
 _SAME_EVERYWHERE = (
@@ -60,10 +61,9 @@ def checksum(model: Any) -> int:
 def undo_drift(model: Any, checksums: Iterable[float]) -> None:
     """Copy rank 0's model, with a warning, if the ranks' weights differ."""
     if len(set(checksums)) > 1:
-        warnings.warn(
+        warn_user(
             "The ranks' weights have drifted apart, so all take rank 0's. Give every rank the same arguments, such as "
-            "`learning_rate`, and have callbacks change the model alike on each. Different processors can cause this too.",
-            stacklevel=1,
+            "`learning_rate`, and have callbacks change the model alike on each. Different processors can cause this too."
         )
         copy_main_model(model)
 
@@ -71,11 +71,10 @@ def undo_drift(model: Any, checksums: Iterable[float]) -> None:
 def separate_randomness(model: Any, resets_env: bool) -> None:
     """Give each rank its own generators and environment seeds. They run one script, so they arrive with the same ones."""
     rank = connection.rank
-    # SB3 holds the seeds of `make_vec_env` and of the model here until the next reset.
-    pending = getattr(model.env.unwrapped, "_seeds", [None])[0]
+    pending = pending_seed(model.env)
     first_seed = connection.broadcast(int(model._rng.integers(2**30)) if pending is None else pending)
-    if resets_env:
-        model.env.seed(first_seed + rank * model.n_envs)
+    if resets_env and (rank or pending is None):
+        seed_for_training(model.env, first_seed, rank=rank)
     if rank:
         model._rng = np.random.default_rng([model._rng.integers(2**63), rank])
         set_random_seed(int(model._rng.integers(2**32)))  # Some environments draw from the global generators.

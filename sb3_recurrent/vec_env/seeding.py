@@ -28,6 +28,13 @@ def seed_for_evaluation(env: VecEnv, seed: int, first: int = 0) -> None:
     env.seed(int(np.random.default_rng(seed).integers(*_EVALUATION_SEEDS)) + first)
 
 
+def spread_pending_seed(env: VecEnv) -> None:
+    """Take a seed that the environment comes with, as from `make_vec_env(seed=...)`, for a run's seed."""
+    seed = pending_seed(env)
+    if seed is not None:
+        seed_for_training(env, seed)
+
+
 def pending_seed(env: VecEnv) -> int | None:
     """Return the seed that `env.seed` or `make_vec_env` has left for the first environment's next reset."""
     return getattr(env.unwrapped, "_seeds", [None])[0]

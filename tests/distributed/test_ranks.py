@@ -18,6 +18,7 @@ from sb3_recurrent.batches import SequenceBatch
 from sb3_recurrent.distributed.connection import connection
 from sb3_recurrent.distributed.parallel import DataParallel
 from sb3_recurrent.memory.base import join_states
+from sb3_recurrent.vec_env.seeding import seed_for_training
 from tests.distributed import worker
 from tests.distributed.worker import N_ENVS, N_STEPS
 
@@ -115,9 +116,17 @@ def test_kfacs_factors_are_those_of_the_joined_data(two):
     assert states["features_extractor.seldom.weight"]["diagonal"].any()
 
 
+def seeds_by_rank(seed, n_envs):
+    """Rank 0 has the seeds that one process would have, and rank 1 derives its own from them."""
+    main, other = make_vec_env("CartPole-v1", n_envs), make_vec_env("CartPole-v1", n_envs)
+    seed_for_training(main, seed)
+    seed_for_training(other, main._seeds[0], rank=1)
+    return main._seeds, other._seeds
+
+
 def test_a_seed_spreads_over_the_ranks_environments(two):
     ranks = [seen[RecurrentPPO] for seen in two("one_step")]
-    assert [seen["seeds"] for seen in ranks] == [[[0], [1]], [[2], [3]]]
+    assert [seen["seeds"] for seen in ranks] == [[[it] for it in own] for own in seeds_by_rank(0, n_envs=2)]
     assert_own_randomness(ranks)
 
 
@@ -125,7 +134,7 @@ def test_an_unseeded_model_learns_three_times(two):
     ranks = two("unseeded")
     assert_one_model(ranks, 64 + 32)
     assert_own_randomness(ranks)
-    assert [env[0] for seen in ranks for env in seen["seeds"]] == [7, 8, 9, 10]
+    assert [env[0] for seen in ranks for env in seen["seeds"]] == np.ravel(seeds_by_rank(7, n_envs=2)).tolist()
 
 
 def test_autos_statistics_are_those_of_all_ranks(two):
@@ -139,7 +148,7 @@ def test_autos_statistics_are_those_of_all_ranks(two):
 def test_a_new_environment_is_seeded_for_each_rank(two):
     ranks = two("new_env")
     assert_one_model(ranks, 2 * ROLLOUT + 2 * 3 * N_STEPS)
-    assert [seen["seeds"] for seen in ranks] == [[[20], [21], [22]], [[23], [24], [25]]]
+    assert [seen["seeds"] for seen in ranks] == [[[it] for it in own] for own in seeds_by_rank(20, n_envs=3)]
 
 
 def test_longer_rollouts_take_no_more_collectives(two):
