@@ -1,8 +1,13 @@
 """The settings of `RecurrentPPO.auto`. They are ordinary arguments, and depend only on the spaces and the number of envs."""
 
+import itertools
+import math
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
+import torch
 from gymnasium import spaces
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.policies import BasePolicy
@@ -11,10 +16,13 @@ from stable_baselines3.common.vec_env import VecEnv
 from torch import nn
 
 from sb3_recurrent.algorithms.policy_checks import POLICY_NAMES
+from sb3_recurrent.capacity import require_capacity
 from sb3_recurrent.checks import count, dictionary, flag
+from sb3_recurrent.devices import announce_device, faster_device
+from sb3_recurrent.distributed.connection import connection
 from sb3_recurrent.envs.nested import FlattenNestedObservation, leaves
 from sb3_recurrent.optimizers.soap import Soap
-from sb3_recurrent.policies.options import is_memoryless
+from sb3_recurrent.policies.options import MemoryOptions, is_memoryless
 from sb3_recurrent.spaces.actions import ActionAdapter
 from sb3_recurrent.spaces.observations import ObservationAdapter, is_large_image
 from sb3_recurrent.vec_env.wrapping import make_env
@@ -22,31 +30,69 @@ from sb3_recurrent.vec_env.wrapping import make_env
 N_ENVS = 16
 _ROLLOUT_SIZE, _FEWEST_STEPS, _BATCH_SIZE = 2048, 128, 512
 _WIDTH, _WINDOW = 64, 128
+_LEAST_ENV_BYTES, _LEAST_STEP_BYTES = 4096, 32
 
 
-def auto_env(env: Any, n_envs: int | None) -> gym.Env | VecEnv:
-    """Return `n_envs` copies of an environment that is given by its id or by a function. Any other is taken as it is."""
+def auto_setup(env: Any, n_envs: int | None, env_kwargs: dict[str, Any] | None, given: dict[str, Any]) -> dict[str, Any]:
+    """Return all of the constructor's arguments: the settings, the environments, and unless it is `given` the device."""
+    env = auto_env(env, n_envs, env_kwargs, given)
+    arguments = auto_arguments(env, getattr(env, "num_envs", 1), given)
+    if arguments.get("device", "auto") == "auto":
+        arguments["device"] = faster_device(env.observation_space, arguments["policy_kwargs"], arguments["policy"])
+        if arguments.get("verbose") != 0 and connection.rank == 0:
+            announce_device(arguments["device"])
+    return arguments | {"env": env}
+
+
+def auto_env(
+    env: Any, n_envs: int | None, env_kwargs: dict[str, Any] | None = None, given: dict[str, Any] | None = None
+) -> gym.Env | VecEnv:
+    """Return `n_envs` copies of an environment that is given by its id or by a function. Any other is taken as it is.
+
+    `given` holds the user's other arguments, which decide how many copies fit in memory.
+    """
+    env_kwargs = dictionary("env_kwargs", env_kwargs)
     if (isinstance(env, str) and env in POLICY_NAMES) or (isinstance(env, type) and issubclass(env, BasePolicy)):
         raise TypeError("`auto` chooses the policy itself. Give the environment first: `RecurrentPPO.auto(env)`.")
     if isinstance(env, list | tuple):
         raise TypeError("`env` must not be a list. Give one function that makes an environment, with `n_envs`, or a `VecEnv`.")
     if isinstance(env, str) or (callable(env) and not isinstance(env, gym.Env | VecEnv)):
         n_envs = N_ENVS if n_envs is None else count("n_envs", n_envs)
-        return make_vec_env(lambda: FlattenNestedObservation(_one_env(env)), n_envs)
+        first = _one_env(env, env_kwargs)
+        _require_room(first, n_envs, given or {})
+        copies = itertools.chain([first], (_one_env(env, env_kwargs) for _ in range(n_envs - 1)))
+        return make_vec_env(lambda: FlattenNestedObservation(next(copies)), n_envs)
     env = make_env(env)
+    if env_kwargs:
+        raise ValueError("`env_kwargs` needs an id or a function as `env`. This environment has been made already.")
     if n_envs is not None and count("n_envs", n_envs) != getattr(env, "num_envs", 1):
         raise ValueError(f"`n_envs={n_envs}` needs an id or a function as `env`, since an environment cannot be copied.")
     return env
 
 
-def _one_env(maker: Any) -> gym.Env:
-    if (env := maker if isinstance(maker, str) else maker()) is None:
+def _one_env(maker: Any, env_kwargs: dict[str, Any]) -> gym.Env:
+    if isinstance(maker, str) and env_kwargs:
+        maker = partial(gym.make, maker)
+    env = maker if isinstance(maker, str) else maker(**env_kwargs)
+    if env is None:
         raise TypeError("The function given as `env` returned `None`. It must return an environment.")
     env = make_env(env)
     if isinstance(env, VecEnv):
         raise TypeError("The function given as `env` must make one environment. Pass a `VecEnv` itself instead.")
     ObservationAdapter(env.observation_space)  # It explains a space that SB3's `VecEnv` would only trip over.
     return env
+
+
+def _require_room(env: gym.Env, n_envs: int, given: dict[str, Any]) -> None:
+    """Raise an error if `n_envs` copies of `env` cannot fit. The model checks too, but only once they have all been made."""
+    arguments, host = auto_arguments(env, n_envs, given), torch.device("cpu")
+    parts = leaves(env.observation_space).values()
+    observation_bytes = sum(math.prod(part.shape or ()) * np.dtype(part.dtype).itemsize for part in parts)
+    rollout_bytes = count("n_steps", arguments["n_steps"]) * (observation_bytes + _LEAST_STEP_BYTES)
+    what = f"n_envs={n_envs:,} environments with their rollout"
+    require_capacity(n_envs * (_LEAST_ENV_BYTES + rollout_bytes), host, what, "Lower `n_envs` or `n_steps`.")
+    if arguments["policy"] == _policy_name(env.observation_space):  # Another policy may have other memories.
+        MemoryOptions.from_policy_kwargs(arguments["policy_kwargs"], "lstm").require_room_for_states(n_envs, host)
 
 
 def auto_arguments(env: gym.Env | VecEnv, n_envs: int, given: dict[str, Any]) -> dict[str, Any]:

@@ -9,12 +9,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sb3_recurrent.checks import choice, count, fraction
+from sb3_recurrent.checks import choice, count, fraction, number
 from sb3_recurrent.kernels import Kernel, load_kernel
 from sb3_recurrent.memory.base import Lengths, Memory, State, check_lengths
 from sb3_recurrent.sequences import Packing, pack
 
 INITS = ("long", "torch")
+# Beyond these, even working out how much room a memory needs would overflow, or take minutes.
+_LARGEST = {"hidden_size": 10**6, "n_layers": 1000, "window": 10**9}
 _WORK_WORTH_HALVING = 5_000_000
 WRONG_TYPE = (
     "The memory's input is float32, so its weights and its state must be too, on the same device and with their usual axes. "
@@ -30,8 +32,8 @@ class StackedMemory(Memory):
 
     def __init__(self, hidden_size: int, n_layers: int, init: str, time_scale: int, dropout: float = 0.0) -> None:
         super().__init__()
-        self.output_size = self.hidden_size = count("hidden_size", hidden_size)
-        self.n_layers = count("n_layers", n_layers)
+        self.output_size = self.hidden_size = checked_size("hidden_size", hidden_size)
+        self.n_layers = checked_size("n_layers", n_layers)
         self.init = choice("init", init, INITS)
         self.time_scale = count("time_scale", time_scale, low=4)
         self.dropout = fraction("dropout", dropout)
@@ -121,6 +123,10 @@ class StackedMemory(Memory):
 
     def _layer_input(self, x: Tensor, layer: int) -> Tensor:
         return functional.dropout(x, self.dropout, self.training) if layer and self.dropout else x
+
+
+def checked_size(name: str, value: int, low: int = 1) -> int:
+    return int(number(name, count(name, value, low), low, _LARGEST[name]))
 
 
 def check_width(x: Tensor | np.ndarray, input_size: int) -> None:

@@ -11,7 +11,7 @@ from torch.nn import functional
 from sb3_recurrent.checks import choice, count
 from sb3_recurrent.memory.attention import Lane, WindowAttention, attend_over_sequences
 from sb3_recurrent.memory.base import Lengths, Memory, State, check_lengths
-from sb3_recurrent.memory.stacked import INITS
+from sb3_recurrent.memory.stacked import INITS, checked_size
 from sb3_recurrent.sequences import step_numbers, take, to_device
 
 
@@ -33,9 +33,9 @@ class TransformerMemory(Memory):
     ) -> None:
         super().__init__()
         # One unit would normalise to a constant.
-        self.output_size = self.hidden_size = count("hidden_size", hidden_size, low=2)
-        self.n_layers, self.init = count("n_layers", n_layers), choice("init", init, INITS)
-        self.window, self.n_heads = count("window", window), count("n_heads", n_heads)
+        self.output_size = self.hidden_size = checked_size("hidden_size", hidden_size, low=2)
+        self.n_layers, self.init = checked_size("n_layers", n_layers), choice("init", init, INITS)
+        self.window, self.n_heads = checked_size("window", window), count("n_heads", n_heads)
         if self.hidden_size % self.n_heads:
             raise ValueError(f"`hidden_size={hidden_size}` must be a multiple of `n_heads={n_heads}`. Change one of them.")
         self.embedding = nn.Linear(input_size, self.hidden_size)

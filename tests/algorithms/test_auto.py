@@ -25,6 +25,7 @@ from sb3_recurrent import (
     probe_memory,
     trace,
 )
+from sb3_recurrent.algorithms.auto import auto_env
 from sb3_recurrent.envs import CueRecall
 from sb3_recurrent.memory import MEMORY_KINDS
 from tests.scripted import (
@@ -464,3 +465,12 @@ def test_it_learns_to_remember_in_raw_units():
 
     model = RecurrentPPO.auto(make, n_steps=32, seed=0).learn(20_000)
     assert evaluate_policy(model, make(), 100, warn=False)[0] > 0.9e-4  # Without memory, 0.5e-4.
+
+
+def test_env_kwargs_reach_every_copy_or_are_refused():
+    for env in "CueRecall-v0", lambda **kwargs: gym.make("CueRecall-v0", **kwargs):
+        assert [it.spec.kwargs["delay"] for it in auto_env(env, 2, {"delay": 3}).envs] == [3, 3]
+    with pytest.raises(ValueError, match="`env_kwargs` needs an id or a function"):
+        auto_env(gym.make("CueRecall-v0"), None, {"delay": 3})
+    with pytest.raises(TypeError, match="dealy"):
+        auto_env("CueRecall-v0", 2, {"dealy": 3})

@@ -1,0 +1,36 @@
+"""Absurd sizes are refused before anything is made for them. They run under a cap, so that a mistake cannot fill the RAM."""
+
+import gymnasium as gym
+import psutil
+import pytest
+
+from sb3_recurrent import RecurrentPPO
+
+pytestmark = pytest.mark.skipif(not psutil.LINUX, reason="needs a cap on the address space")
+
+
+@pytest.fixture(autouse=True)
+def two_more_gib():
+    process = psutil.Process()
+    before = process.rlimit(psutil.RLIMIT_AS)
+    process.rlimit(psutil.RLIMIT_AS, (process.memory_info().vms + 2 * 2**30, before[1]))
+    yield
+    process.rlimit(psutil.RLIMIT_AS, before)
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"n_envs": 10**9}, "n_envs=1,000,000,000 environments with their rollout would need"),
+        ({"n_envs": 20_000}, "The memory's states would need 3.7 GiB, but this machine has [12].[09] GiB"),
+        ({"n_steps": 10**10}, "Lower `n_envs` or `n_steps`"),
+        ({"policy_kwargs": {"memory_kwargs": {"window": 10**9}}}, "Lower its window"),
+        ({"policy_kwargs": {"memory_kwargs": {"window": 10**20}}}, "`window` must be between"),
+        ({"policy_kwargs": {"lstm_hidden_size": 10**12}}, "`hidden_size` must be between"),
+        ({"policy_kwargs": {"n_lstm_layers": 10**9}}, "`n_layers` must be between"),
+    ],
+)
+def test_auto_refuses_an_absurd_size_before_it_makes_a_second_environment(given, message):
+    once = iter([gym.make("CartPole-v1")])
+    with pytest.raises(ValueError, match=message):
+        RecurrentPPO.auto(lambda: next(once), **given)
