@@ -1,5 +1,6 @@
 """Actor-critic using a Kronecker-factored trust region (Wu et al., 2017, arXiv:1708.05144) with memory."""
 
+import math
 from typing import Any, TypeVar
 
 import torch
@@ -13,17 +14,19 @@ from sb3_recurrent.batches import SequenceBatch
 from sb3_recurrent.checks import count, number, positive
 from sb3_recurrent.optimizers.kfac import Kfac
 from sb3_recurrent.rollouts.buffer import RecurrentRolloutBuffer
+from sb3_recurrent.training.optimizers import require_trainable
 
 SelfACKTR = TypeVar("SelfACKTR", bound="RecurrentACKTR")
 
 
 class RecurrentACKTR(RecurrentOnPolicyAlgorithm):
-    """ACKTR with a memory: A2C's losses, minimised by `Kfac`. The defaults are those of Stable Baselines 2's `ACKTR`.
+    """ACKTR with a memory: A2C's losses, minimised by `Kfac`. The defaults follow Stable Baselines 2's `ACKTR`.
 
     The other arguments are those of `RecurrentA2C`. `optimizer_kwargs` in `policy_kwargs` takes `Kfac`'s `damping`,
-    `momentum` and `decay`.
+    `momentum`, `decay` and `max_size`.
 
     Args:
+        max_grad_norm: By default no gradient is clipped, since the trust region bounds the step.
         vf_fisher_coef: The critic's weight in the Fisher matrix. It counts as a Gaussian of deviation `0.5 / vf_fisher_coef`.
         kfac_clip: The size of the trust region: twice the most KL divergence of an update, as K-FAC estimates it.
         kfac_update: The updates between eigendecompositions of the factors.
@@ -42,7 +45,7 @@ class RecurrentACKTR(RecurrentOnPolicyAlgorithm):
         gae_lambda: float | str = 1.0,
         ent_coef: float | Schedule = 0.01,
         vf_coef: float = 0.25,
-        max_grad_norm: float = 0.5,
+        max_grad_norm: float = math.inf,
         vf_fisher_coef: float = 1.0,
         kfac_clip: float = 0.001,
         kfac_update: int = 1,
@@ -78,6 +81,7 @@ class RecurrentACKTR(RecurrentOnPolicyAlgorithm):
     def update(self) -> None:
         """Take one natural-gradient step on the whole rollout."""
         learner = self.learner
+        require_trainable(self.policy.parameters(), "The policy")
         ((_, batch),) = learner.epochs(1, batch_size=None)
         self.measure_fisher(batch)
         advantages = learner.normalized(batch.advantages) if self.normalize_advantage else batch.advantages

@@ -9,9 +9,12 @@ SIDES = ("rows", "columns")
 
 
 def eigenbasis(covariance: Tensor, like: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the eigenvalues, largest first, and the eigenvectors as columns, with the type and device of `like`."""
+    """Return the eigenvalues, largest first, and the eigenvectors as columns, with the type and device of `like`.
+
+    The work is done on the CPU, since Apple's GPUs have neither float64 nor this decomposition.
+    """
     values, vectors = torch.linalg.eigh(covariance.cpu().double())
-    return values.flip(0).to(like), vectors.flip(1).to(like).contiguous()
+    return values.flip(0).to(like.dtype).to(like.device), vectors.flip(1).to(like.dtype).contiguous().to(like.device)
 
 
 def rotate(matrix: Tensor, state: dict[str, Any], back: bool = False) -> Tensor:

@@ -19,12 +19,18 @@ class Fisher(NamedTuple):
     """The Fisher matrix of one step's log-likelihood, without the entries that join two blocks."""
 
     factors: dict[Block, tuple[Tensor, Tensor]]
-    """`(G, A)`, the second moments of the outputs' gradients and of the inputs. The block is their Kronecker product."""
+    """`(G, A)`, the second moments of the outputs' gradients and of the inputs. The block is their Kronecker product.
+
+    A factor that is too large to keep is a vector, which stands for a diagonal matrix.
+    """
     diagonals: dict[Tensor, Tensor]
 
 
 def estimate_fisher(
-    log_likelihood: Callable[[], Tensor], weights: Sequence[Tensor], mean: Callable[[Tensor], Tensor]
+    log_likelihood: Callable[[], Tensor],
+    weights: Sequence[Tensor],
+    mean: Callable[[Tensor], Tensor],
+    max_size: float = math.inf,
 ) -> Fisher:
     """Estimate the Fisher matrix of the weights that `log_likelihood()`, `[N]` of the model's own samples, depends on.
 
@@ -37,7 +43,7 @@ def estimate_fisher(
     outputs = [use.output for use in recorder.uses]
     total = log_likelihoods.sum() / math.sqrt(len(log_likelihoods))
     gradients = torch.autograd.grad(total, [*weights, *outputs], allow_unused=True)
-    factors = _factors(recorder.uses, gradients[len(weights) :])
+    factors = _factors(recorder.uses, gradients[len(weights) :], max_size)
     squares = {weight: it.square() for weight, it in zip(weights, gradients, strict=False) if it is not None}
 
     # Every rank must average the same tensors, even if only some have used a layer.
@@ -68,7 +74,7 @@ class _Use(NamedTuple):
 
 
 @torch.no_grad()
-def _factors(uses: list[_Use], gradients: Sequence[Tensor | None]) -> dict[Block, tuple[Tensor, Tensor]]:
+def _factors(uses: list[_Use], gradients: Sequence[Tensor | None], max_size: float) -> dict[Block, tuple[Tensor, Tensor]]:
     samples = defaultdict(list)
     for use, gradient in zip(uses, gradients, strict=True):
         if gradient is not None:
@@ -77,8 +83,20 @@ def _factors(uses: list[_Use], gradients: Sequence[Tensor | None]) -> dict[Block
     factors = {}
     for block, pairs in samples.items():
         g, a = map(torch.cat, zip(*pairs, strict=True))
-        factors[block] = g.T @ g, a.T @ a / max(len(a), 1)
+        factors[block] = _sum_of_products(g, max_size), _sum_of_products(a, max_size) / max(len(a), 1)
     return factors
+
+
+def _sum_of_products(rows: Tensor, max_size: float) -> Tensor:
+    """Return the sum of `x x^T` over the rows `x`; or for rows longer than `max_size`, a diagonal that is at least as large.
+
+    That diagonal holds the row sums of `|x| |x|^T`, and for one-hot codes it is exact. The sum's own diagonal would
+    understate the curvature wherever entries move together, and a step would leave the trust region.
+    """
+    if rows.shape[1] <= max_size:
+        return rows.T @ rows
+    sizes = rows.abs()
+    return sizes.T @ sizes.sum(1)
 
 
 class _Recorder(TorchFunctionMode):

@@ -11,7 +11,7 @@ from sb3_recurrent.checks import count, fraction, number, positive
 from sb3_recurrent.optimizers.eigenbasis import SIDES, eigenbasis, rotate
 from sb3_recurrent.optimizers.fisher import Block, Fisher, estimate_fisher
 
-_SIZE_PER_REFRESH = 128
+_SIZE_PER_REFRESH, _MAX_SIZE = 128, 1024
 
 
 class Kfac(Optimizer):
@@ -27,6 +27,7 @@ class Kfac(Optimizer):
         damping: Added to every eigenvalue of `F`.
         decay: That of the running means that make up `F`.
         refresh_every: The steps between eigendecompositions. A factor of `n >= 256` rows waits `n // 128` times as long.
+        max_size: A factor with more rows than this is replaced by a diagonal bound, as its cost grows with their cube.
     """
 
     def __init__(
@@ -38,6 +39,7 @@ class Kfac(Optimizer):
         damping: float = 0.01,
         decay: float = 0.99,
         refresh_every: int = 1,
+        max_size: int = _MAX_SIZE,
     ) -> None:
         settings = {
             "lr": number("lr", lr, low=0),
@@ -46,10 +48,16 @@ class Kfac(Optimizer):
             "damping": positive("damping", damping),
             "decay": fraction("decay", decay),
             "refresh_every": count("refresh_every", refresh_every),
+            "max_size": count("max_size", max_size),
         }
         if settings["momentum"] == 1:
             raise ValueError("`momentum` must be below 1, or no weight would ever move.")
         super().__init__(params, settings)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for group in self.param_groups:
+            group.setdefault("max_size", self.defaults.get("max_size", _MAX_SIZE))  # Files of release 0.2 have none.
 
     def measure(self, log_likelihood: Callable[[], Tensor], mean: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> None:
         """Estimate the Fisher matrix on one batch. The next `step` takes the estimate into its running mean.
@@ -59,7 +67,8 @@ class Kfac(Optimizer):
             mean: Averages a tensor over the processes that train together.
         """
         trainable = [weight for group in self.param_groups for weight in group["params"] if weight.requires_grad]
-        self._measured = estimate_fisher(log_likelihood, trainable, mean)
+        max_size = min(group["max_size"] for group in self.param_groups)
+        self._measured = estimate_fisher(log_likelihood, trainable, mean, max_size)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Take one step. A `closure` is called first, and its result is returned."""
@@ -90,7 +99,7 @@ class Kfac(Optimizer):
 
 def _require_finite(fisher: Fisher) -> None:
     # No entry of a second moment is larger than the largest on its diagonal.
-    diagonals = [factor.diagonal() for pair in fisher.factors.values() for factor in pair]
+    diagonals = [factor.diagonal() if factor.ndim == 2 else factor for pair in fisher.factors.values() for factor in pair]
     diagonals += [diagonal.flatten() for diagonal in fisher.diagonals.values()]
     if diagonals and not torch.cat(diagonals).isfinite().all():
         raise ValueError(
@@ -111,8 +120,11 @@ def _update_means(state: dict[str, Any], samples: dict[str, Tensor], decay: floa
 def _update_factors(state: dict[str, Any], factors: tuple[Tensor, Tensor], group: dict[str, Any]) -> None:
     _update_means(state, {f"{side}_covariance": factor for side, factor in zip(SIDES, factors, strict=True)}, group["decay"])
     for side, factor in zip(SIDES, factors, strict=True):
+        if factor.ndim == 1:
+            state.pop(f"{side}_basis", None)
+            state[f"{side}_eigenvalues"] = state[f"{side}_covariance"].clone()
         # A decomposition's cost grows with the cube of the size, and that of the rest of a step with the square.
-        if (state["step"] - 1) % (group["refresh_every"] * max(len(factor) // _SIZE_PER_REFRESH, 1)) == 0:
+        elif (state["step"] - 1) % (group["refresh_every"] * max(len(factor) // _SIZE_PER_REFRESH, 1)) == 0:
             values, state[f"{side}_basis"] = eigenbasis(state[f"{side}_covariance"], like=factor)
             state[f"{side}_eigenvalues"] = values.clamp(min=0)
 

@@ -95,14 +95,25 @@ def _check_fused(optimizer: Optimizer) -> None:
                 group["fused"] = False
 
 
+def trainable(parameters: Iterable[nn.Parameter]) -> list[nn.Parameter]:
+    return [parameter for parameter in parameters if parameter.requires_grad]
+
+
+def require_trainable(parameters: Iterable[nn.Parameter], owner: str) -> None:
+    if not trainable(parameters):
+        raise ValueError(
+            f"{owner} has nothing to train, since all of its weights are frozen. Call `requires_grad_()` on some."
+        )
+
+
 @contextmanager
 def frozen(parameters: Iterable[nn.Parameter]) -> Iterator[None]:
     """Keep gradients away from these parameters inside the block."""
-    trainable = [parameter for parameter in parameters if parameter.requires_grad]
-    for parameter in trainable:
+    to_freeze = trainable(parameters)
+    for parameter in to_freeze:
         parameter.requires_grad_(False)
     try:
         yield
     finally:
-        for parameter in trainable:
+        for parameter in to_freeze:
             parameter.requires_grad_(True)

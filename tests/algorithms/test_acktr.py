@@ -1,6 +1,7 @@
 """What is ACKTR's own. `test_family.py` has what it shares with the others."""
 
 import copy
+import math
 from functools import partial
 
 import pytest
@@ -22,10 +23,10 @@ def factors(model, weight):
     return state["rows_covariance"], state["columns_covariance"]
 
 
-def test_the_defaults_are_those_of_stable_baselines_2():
+def test_the_defaults_are_those_of_stable_baselines_2_without_clipping():
     model = acktr()
     names = ["gamma", "n_steps", "ent_coef", "vf_coef", "vf_fisher_coef", "max_grad_norm", "kfac_clip", "kfac_update"]
-    assert [getattr(model, name) for name in names] == [0.99, 20, 0.01, 0.25, 1, 0.5, 0.001, 1]
+    assert [getattr(model, name) for name in names] == [0.99, 20, 0.01, 0.25, 1, math.inf, 0.001, 1]
     assert [model.lr_schedule(remaining) for remaining in (1, 0.5, 0)] == [0.25, 0.125, 0]
     assert [model.policy.optimizer.defaults[name] for name in ("momentum", "damping", "decay")] == [0.9, 0.01, 0.99]
     continuous = acktr(scripted_envs(action_space=BOX))
@@ -34,6 +35,7 @@ def test_the_defaults_are_those_of_stable_baselines_2():
 
 def test_the_gradient_is_a2cs():
     settings = {"n_steps": 12, "ent_coef": 0.1, "vf_coef": 0.3, "normalize_advantage": True, "policy_kwargs": EXTRAS}
+    settings["max_grad_norm"] = math.inf
     ours, a2c = (
         [weight.grad for weight in small_model(algorithm=algorithm, **settings).learn(1).policy.parameters()]
         for algorithm in (RecurrentACKTR, RecurrentA2C)
@@ -146,3 +148,10 @@ def test_a_policy_with_sb3_contribs_methods_is_refused():
 def test_an_optimizer_option_that_the_model_would_overwrite_is_refused():
     with pytest.raises(ValueError, match="`kfac_clip`"):
         RecurrentACKTR("MlpLstmPolicy", "CartPole-v1", policy_kwargs={"optimizer_kwargs": {"kl_clip": 0.5}})
+
+
+def test_a_wide_one_hot_observation_gets_no_large_factor():
+    model = acktr(scripted_envs(observation_space=spaces.Discrete(5000)), memory="gru").learn(1)
+    _, inputs = factors(model, model.policy.actor_memory.rnn.weight_ih_l0)
+    counts = torch.as_tensor(model.rollout_buffer.observations).flatten().long().bincount(minlength=5000)
+    torch.testing.assert_close(inputs, 2 * torch.cat([counts / 60, torch.ones(1)]))  # Each step has its code and a bias.

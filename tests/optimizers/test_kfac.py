@@ -214,3 +214,28 @@ def test_an_overflowing_factor_leaves_weights_and_state_alone():
 def test_a_bad_setting_is_named(name, value):
     with pytest.raises(ValueError, match=name):
         Kfac(nn.Linear(1, 1).parameters(), **{name: value})
+
+
+@pytest.mark.parametrize("max_size", [1, 3])
+def test_a_factor_that_is_too_large_gets_a_diagonal_that_keeps_the_step_in_the_trust_region(max_size):
+    network, x = problem("shared by rows")  # The factors have 2 and 4 rows.
+    network[0].weight.grad, network[0].bias.grad = torch.ones(2, 3).double(), torch.ones(2).double()  # As correlated as `x`.
+    (fisher,), before = explicit_fishers(network, x), flat(network)
+    optimizer = Kfac(network.parameters(), lr=100, kl_clip=0.01, momentum=0, damping=1e-6, max_size=max_size)
+    optimizer.measure(gaussian_log_likelihood(network, x))
+    optimizer.step()
+    step, state = flat(network) - before, optimizer.state[network[0].weight]
+    assert state["columns_covariance"].shape == (4,) and state["rows_covariance"].ndim == (1 if max_size == 1 else 2)
+    assert 0.005 < step @ fisher @ step <= 0.01
+
+
+def test_a_saved_state_without_max_size_goes_on_with_diagonals():
+    network, x = problem()
+    old, new = Kfac(network.parameters()), Kfac(network.parameters(), max_size=3)
+    old.measure(gaussian_log_likelihood(network, x))
+    old.step()
+    del old.param_groups[0]["max_size"]
+    new.load_state_dict(old.state_dict())
+    new.measure(gaussian_log_likelihood(network, x))
+    new.step()
+    assert "columns_basis" not in new.state[network[0].weight] and flat(network).isfinite().all()

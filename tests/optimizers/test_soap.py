@@ -75,3 +75,20 @@ def test_it_solves_a_regression_on_correlated_inputs_that_adam_does_not():
 def test_bad_arguments_are_named(options):
     with pytest.raises(ValueError, match=f"`{next(iter(options))}`"):
         Soap([nn.Parameter(torch.zeros(1))], **options)
+
+
+@pytest.mark.parametrize("decomposition", ["qr", "eigh"])
+def test_decompositions_are_asked_only_of_the_cpu(decomposition, monkeypatch):
+    """Tensors of a subclass stand in for those of a device that lacks the decompositions, as Apple's GPUs may."""
+
+    class Elsewhere(torch.Tensor):
+        def cpu(self):
+            return self.as_subclass(torch.Tensor)
+
+    given, decompose = [], getattr(torch.linalg, decomposition)
+    monkeypatch.setattr(torch.linalg, decomposition, lambda matrix: given.append(type(matrix)) or decompose(matrix))
+    weight = torch.zeros(3, 2)
+    optimizer = Soap([weight], refresh_every=1)
+    for _ in range(2):
+        optimizer._step_one(weight, torch.randn(3, 2).as_subclass(Elsewhere), optimizer.param_groups[0])
+    assert set(given) == {torch.Tensor}
