@@ -22,7 +22,7 @@ from sb3_recurrent.policies.policy import overrides
 from sb3_recurrent.rollouts.buffer import RecurrentRolloutBuffer
 from sb3_recurrent.spaces.distributions import ActionDistribution
 from sb3_recurrent.training.learner import non_finite_error
-from sb3_recurrent.training.optimizers import frozen
+from sb3_recurrent.training.optimizers import frozen, require_trainable, trainable
 from sb3_recurrent.training.randomness import draw_seed, global_torch_seed
 
 SelfTRPO = TypeVar("SelfTRPO", bound="RecurrentTRPO")
@@ -96,17 +96,23 @@ class RecurrentTRPO(RecurrentOnPolicyAlgorithm):
         super().__init__(**shared_arguments(locals()), ent_coef=0.0, vf_coef=0.0, max_grad_norm=math.inf)
 
     def update(self) -> None:
-        """Take one step of the actor within the trust region, then fit the critic."""
+        """Take one step of the actor within the trust region, then fit the critic. Either may be frozen."""
+        require_trainable(self.policy.parameters(), "The policy")
         critic = set(self.policy.critic_parameters())
-        actor = [parameter for parameter in self.policy.parameters() if parameter.requires_grad and parameter not in critic]
+        actor = trainable(parameter for parameter in self.policy.parameters() if parameter not in critic)
         # The bound is on the policy that acts: one without dropout, whose BatchNorm statistics stand still.
         for module in self.policy.children():
             module.train(module is not self.policy.pi_features_extractor and critic.issuperset(module.parameters()))
-        self._update_actor(actor)
-        with frozen(actor):
-            epochs = range(self.n_critic_updates)
-            self._learner.fit_critic(batch for epoch in epochs for batch in self._learner.minibatches(self.batch_size, epoch))
+        if actor:
+            self._update_actor(actor)
+        if trainable(critic):
+            with frozen(actor):
+                self._update_critic()
         self._n_updates += 1
+
+    def _update_critic(self) -> None:
+        epochs = range(self.n_critic_updates)
+        self._learner.fit_critic(batch for epoch in epochs for batch in self._learner.minibatches(self.batch_size, epoch))
 
     def _update_actor(self, actor: list[nn.Parameter]) -> None:
         (batch,) = self._learner.minibatches(batch_size=None)

@@ -342,3 +342,15 @@ def test_models_in_two_threads_leave_torchs_switches_alone():
         first_has_ended.set()
         assert second.result() is models[1]
     assert second_is_in.is_set() and torchs_switches() == before
+
+
+@pytest.mark.parametrize("is_critic_frozen", [False, True])
+def test_the_half_that_is_not_frozen_trains(is_critic_frozen):
+    model = trpo()
+    critic, parameters = set(model.policy.critic_parameters()), list(model.policy.parameters())
+    before = [parameter.requires_grad_((parameter in critic) != is_critic_frozen).clone() for parameter in parameters]
+    model.learn(1)
+    assert [not torch.equal(*pair) for pair in zip(before, parameters, strict=True)] == [it.requires_grad for it in parameters]
+    model.policy.requires_grad_(False)
+    with pytest.raises(ValueError, match="all of its weights are frozen"):
+        model.learn(1)
