@@ -2,10 +2,11 @@
 
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 
 import torch
 from stable_baselines3.common.policies import BasePolicy
+from torch.backends import cudnn
 
 _switches_lock = threading.RLock()
 
@@ -31,9 +32,50 @@ def without_cudnn() -> Iterator[None]:
     `cudnn.flags` would reset all of cuDNN's other switches too, and fails once `fp32_precision` has been set.
     """
     with _switches_lock:
-        was_enabled = torch.backends.cudnn.enabled
+        was_enabled = cudnn.enabled
         try:
-            torch.backends.cudnn.enabled = False
+            cudnn.enabled = False
             yield
         finally:
-            torch.backends.cudnn.enabled = was_enabled
+            cudnn.enabled = was_enabled
+
+
+class _Tf32Switch:
+    """Keeps cuDNN's TF32 off for as long as any block needs that. Blocks may be nested, or lie in several threads."""
+
+    def __init__(self) -> None:
+        self._lock, self._n_blocks, self._undo = threading.Lock(), 0, ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if self._n_blocks == 0:
+                self._switch_off()
+            self._n_blocks += 1
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            self._n_blocks -= 1
+            if self._n_blocks == 0:
+                self._undo.close()
+
+    def _switch_off(self) -> None:
+        try:
+            if cudnn.allow_tf32:
+                self._undo.callback(setattr, cudnn, "allow_tf32", True)
+                cudnn.allow_tf32 = False
+        except RuntimeError:  # The program has set torch's newer switches, and torch refuses a mix of the two.
+            for operation in cudnn.conv, cudnn.rnn:
+                if operation.fp32_precision == "tf32":
+                    self._undo.callback(setattr, operation, "fp32_precision", "tf32")
+                    operation.fp32_precision = "ieee"
+
+
+_tf32_off = _Tf32Switch()
+
+
+def without_tf32(device: torch.device) -> AbstractContextManager[None]:
+    """Compute convolutions and recurrences in true float32 in the block, forwards and backwards.
+
+    By default cuDNN rounds their operands to TF32, with 10 bits of mantissa. A replay would not match what the agent acted on.
+    """
+    return nullcontext() if device.type == "cpu" else _tf32_off
