@@ -1,5 +1,6 @@
 """Behaviour cloning, and the hand-over from it to reinforcement learning."""
 
+import copy
 import math
 from typing import NamedTuple
 
@@ -12,8 +13,9 @@ from sb3_recurrent.checks import count, fraction, number, positive
 from sb3_recurrent.cloning.batches import demonstration_batches
 from sb3_recurrent.cloning.demonstrations import Demonstration
 from sb3_recurrent.policies import RecurrentActorCriticPolicy
+from sb3_recurrent.policies.modes import without_tf32
 from sb3_recurrent.training.learner import Learner
-from sb3_recurrent.training.optimizers import frozen, prepare_optimizer
+from sb3_recurrent.training.optimizers import frozen, prepare_optimizer, require_trainable, trainable
 from sb3_recurrent.training.randomness import draw_seed, global_torch_seed
 
 _WARMUP_EPOCHS, _WARMUP_BATCH_SIZE = 10, 128
@@ -46,6 +48,7 @@ class Cloner:
         self.policy, self.learner, self.rng = policy, learner, rng
         self.n_epochs, self.batch_size = count("n_epochs", n_epochs), count("batch_size", batch_size)
         self.held_out = fraction("held_out", held_out)
+        require_trainable(set(policy.parameters()) - set(policy.critic_parameters()), "The actor")
         self.optimizer = torch.optim.Adam(policy.parameters(), positive("learning_rate", learning_rate))
         prepare_optimizer(self.optimizer, [])
         if (min_std := number("min_std", min_std, low=0)) and hasattr(policy, "log_std"):
@@ -53,20 +56,25 @@ class Cloner:
             self.optimizer.register_step_post_hook(lambda *_: _raise_to(floor, policy.log_std))
 
     def fit(self, episodes: list[Demonstration], verbose: int) -> CloningLosses:
-        """Hold some episodes out, and train on the others for `n_epochs` epochs."""
+        """Hold some episodes out, train on the others, and keep the weights of the epoch with the lowest held-out loss."""
         self._take_statistics(episodes)
         episodes = [episodes[index] for index in self.rng.permutation(len(episodes))]
         n_held_out = min(math.ceil(self.held_out * len(episodes) - 1e-9), len(episodes) - 1)
-        losses = CloningLosses([], [])
+        losses, best_loss, best_weights = CloningLosses([], []), math.inf, None
         try:
             for epoch in range(self.n_epochs):
-                losses.training.append(self._train_epoch(episodes[n_held_out:]))
-                if n_held_out:
-                    losses.held_out.append(self._mean_nll(episodes[:n_held_out]))
+                with without_tf32(self.policy.device):
+                    losses.training.append(self._train_epoch(episodes[n_held_out:]))
+                    if n_held_out:
+                        losses.held_out.append(self._mean_nll(episodes[:n_held_out]))
+                if n_held_out and losses.held_out[-1] <= best_loss:
+                    best_loss, best_weights = losses.held_out[-1], copy.deepcopy(self.policy.state_dict())
                 if verbose >= 1:
                     measured = f", held-out loss {losses.held_out[-1]:.4f}" if n_held_out else ""
                     print(f"Cloning epoch {epoch + 1}/{self.n_epochs}: loss {losses.training[-1]:.4f}{measured}", flush=True)
         finally:
+            if best_weights is not None:
+                self.policy.load_state_dict(best_weights)
             self.policy.zero_grad()
             self.policy.optimizer.state.clear()  # Its moments belong to the weights before cloning.
         return losses
@@ -101,6 +109,8 @@ class Cloner:
 
 def warm_up_critic(policy: RecurrentActorCriticPolicy, learner: Learner) -> None:
     """Train the critic alone on the rollout. An untrained critic's advantages and gradients would wreck a cloned actor."""
+    if not trainable(policy.critic_parameters()):
+        return
     with frozen(set(policy.parameters()) - set(policy.critic_parameters())):
         learner.fit_critic(batch for _ in range(_WARMUP_EPOCHS) for batch in learner.minibatches(_WARMUP_BATCH_SIZE))
 

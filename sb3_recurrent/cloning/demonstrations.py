@@ -1,7 +1,6 @@
 """Reading recorded episodes into checked arrays."""
 
 import math
-import warnings
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -11,14 +10,16 @@ from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import VecNormalize
 
+from sb3_recurrent.checks import warn_user
 from sb3_recurrent.envs.nested import flatten, leaves, unknown_paths
 from sb3_recurrent.policies import RecurrentActorCriticPolicy
 from sb3_recurrent.spaces.actions import ActionAdapter
 from sb3_recurrent.spaces.masks import are_legal, check_masks
 from sb3_recurrent.vec_env.normalization import ObservationScaler, observation_statistics
 
-_FIELDS = ("observations", "actions", "action_masks")
-_FORMS = "a pair `(observations, actions)`, a dict with those keys, or an object with those attributes, as Minari's are"
+_FIELDS = (("observations", "obs"), ("actions", "acts"), ("action_masks",))
+"""Each field's names: Minari's, and then that of the library `imitation`."""
+_FORMS = "a pair `(observations, actions)`, or a dict or an object with those names, or with `obs` and `acts`"
 
 
 class Demonstration(NamedTuple):
@@ -89,16 +90,23 @@ def _unrestricted(episode: Demonstration, adapter: ActionAdapter) -> Demonstrati
 
 
 def _fields(episode: Any) -> list[Any]:
-    if isinstance(episode, Mapping):
-        fields = [episode.get(name) for name in _FIELDS]
-    elif isinstance(episode, tuple | list) and len(episode) in (2, 3) and not hasattr(episode, "observations"):
+    fields = [_field(episode, names) for names in _FIELDS]
+    is_named = fields[0] is not None and fields[1] is not None
+    if not is_named and isinstance(episode, tuple | list) and len(episode) in (2, 3):
         fields = [*episode, None][:3]
-    else:
-        fields = [getattr(episode, name, None) for name in _FIELDS]
     if fields[0] is None or fields[1] is None:
         found = f"the keys {list(episode)}" if isinstance(episode, Mapping) else type(episode).__name__
         raise TypeError(f"An episode must be {_FORMS}; got {found}. Put a single episode in a list.")
+    dones = _field(episode, ("dones",))
+    if dones is not None and any(dones[:-1]):
+        raise ValueError("Its `dones` say that it holds several episodes. Cut it at each, so that no memory crosses them.")
     return fields
+
+
+def _field(episode: Any, names: tuple[str, ...]) -> Any:
+    """Return the episode's key or attribute of the first of these names that it has, or `None`."""
+    values = (episode.get(name) if isinstance(episode, Mapping) else getattr(episode, name, None) for name in names)
+    return next((value for value in values if value is not None), None)
 
 
 def _read_actions(given: Any, adapter: ActionAdapter) -> np.ndarray:
@@ -121,7 +129,7 @@ def _valid_actions(label: str, values: np.ndarray, space: Any) -> np.ndarray:
         return values.astype(np.int64)
     clipped = values.clip(space.low, space.high)
     if not np.allclose(clipped, values, rtol=1e-3):
-        warnings.warn(f"Some of the episodes' {label} lie outside {space}, and are clipped to it.", stacklevel=2)
+        warn_user(f"Some of the episodes' {label} lie outside {space}, and are clipped to it.")
     return clipped.astype(np.float32)
 
 
@@ -161,6 +169,8 @@ def _per_action(label: str, steps: Any, n_actions: int) -> Any:
 
 def _arrays(name: str, given: Any, space: spaces.Space, parts: Mapping[str, spaces.Space]) -> dict[str, np.ndarray]:
     """Return an array `[T, *shape]` for each of `parts`."""
+    if hasattr(given, "unwrap"):  # `imitation` keeps a Dict's arrays in a class of its own.
+        given = given.unwrap()
     if not isinstance(given, Collection) or isinstance(given, str) or getattr(given, "ndim", 1) == 0 or len(given) == 0:
         raise ValueError(f"`{name}` must hold one entry for each step, and at least one; got {given!r}.")
     by_path = _by_path(given, space)

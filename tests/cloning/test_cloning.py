@@ -15,7 +15,7 @@ from sb3_recurrent.cloning.batches import demonstration_batches
 from sb3_recurrent.cloning.demonstrations import read_episodes
 from sb3_recurrent.memory import MEMORY_KINDS
 from tests import toy_tasks
-from tests.scripted import REMEMBERING_KINDS
+from tests.scripted import REMEMBERING_KINDS, Scripted
 from tests.toy_tasks import (
     AnyActionRecall,
     Everything,
@@ -302,7 +302,7 @@ GOOD = np.zeros((3, 1)), np.zeros(3)
         ((*GOOD, [[1, 1], [1, 1], [0, 0]]), ValueError, "Step 2 has no legal action"),
         ((*GOOD, np.ones((3, 3))), ValueError, "The action mask of step 0 has 3 entries"),
         ((*GOOD, np.ones((1, 2))), ValueError, "`action_masks` has 1 steps"),
-        ({"obs": GOOD[0], "actions": GOOD[1]}, TypeError, r"An episode must be .* got the keys \['obs', 'actions'\]"),
+        ({"states": GOOD[0], "actions": GOOD[1]}, TypeError, r"An episode must be .* got the keys \['states', 'actions'\]"),
         (GOOD[0], TypeError, "An episode must be .* Put a single episode in a list"),
     ],
 )
@@ -341,3 +341,42 @@ def test_actions_beyond_the_bounds_are_clipped_with_a_warning():
 def test_bad_arguments_are_explained(episodes, kwargs, error, message):
     with pytest.raises(error, match=message):
         tiny_model(Recall()).pretrain(episodes, **kwargs)
+
+
+def test_the_weights_of_the_best_held_out_epoch_are_kept():
+    """The two episodes disagree on their last two steps, so the held-out loss first falls and then rises."""
+    episodes = [(np.zeros((6, 1)), actions) for actions in ([0, 0, 0, 0, 0, 1], [0, 0, 0, 0, 1, 0])]
+    model = tiny_model(Recall())
+    losses = model.pretrain(episodes, n_epochs=60, learning_rate=0.03, held_out=0.5)
+    assert min(losses.held_out) < min(losses.held_out[0], losses.held_out[-1]) - 0.05
+    read = read_episodes(episodes, model.policy)
+    batches = [next(demonstration_batches([episode], model.policy, 8, np.random.default_rng(0))) for episode in read]
+    kept = [-model.policy.replay_actor(batch).log_prob(batch.actions).mean().item() for batch in batches]
+    assert pytest.approx(min(losses.held_out), abs=1e-5) in kept
+
+
+def test_trajectories_with_the_names_of_imitation_are_read():
+    class DictObs:
+        def unwrap(self):
+            return {"place": np.arange(4.0)[:, None]}
+
+    policy = tiny_model(
+        Scripted(observation_space=spaces.Dict(place=spaces.Box(0, 9, (1,))), action_space=spaces.Discrete(2))
+    ).policy
+    trajectory = {"obs": DictObs(), "acts": np.array([1, 0, 1]), "infos": None, "terminal": True}
+    for episode in read_episodes([trajectory, SimpleNamespace(**trajectory)], policy):
+        assert episode.observations["place"].ravel().tolist() == [0, 1, 2] and episode.actions.ravel().tolist() == [1, 0, 1]
+    with pytest.raises(ValueError, match="several episodes"):
+        read_episodes([trajectory | {"dones": np.array([False, True, False])}], policy)
+
+
+def test_a_frozen_actor_is_refused_and_a_frozen_critic_needs_no_warm_up():
+    model, episodes = tiny_model(Recall()), expert(Recall(), 2)
+    for parameter in model.policy.critic_parameters():
+        parameter.requires_grad_(False)
+    model.pretrain(episodes, n_epochs=1)
+    before = weights(model)
+    assert not changed(model.learn(1), before)
+    model.policy.requires_grad_(False)
+    with pytest.raises(ValueError, match="The actor has nothing to train"):
+        model.pretrain(episodes)
