@@ -1,67 +1,82 @@
-"""torch's hooks and wrappers, which it keeps in private attributes. Code that stands in for a call would skip them."""
+"""torch's hooks and wrappers, which it keeps in private attributes. Code that stands in for a call would skip them.
+
+Where a version of torch lacks one of these names, anything may be hooked. The stand-ins then leave the work to torch.
+"""
 
 import inspect
 from contextlib import AbstractContextManager
+from importlib import import_module
 from typing import Any
 from unittest.mock import patch
 
 from torch import Tensor, nn
-from torch.nn.modules import module as every_module
 from torch.optim import Optimizer
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-BOOKKEEPING = vars(nn.Module()).keys() - {"training", "_forward_hooks", "_forward_pre_hooks"}
+_EVERY_MODULE, _EVERY_OPTIMIZER = import_module(nn.Module.__module__), import_module(Optimizer.__module__)
+_FORWARD_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
+_HOOKS = (*_FORWARD_HOOKS, "_backward_hooks", "_backward_pre_hooks")
+_GLOBAL_FORWARD_HOOKS = ("_global_forward_hooks", "_global_forward_pre_hooks")
+_GLOBAL_HOOKS = (*_GLOBAL_FORWARD_HOOKS, "_global_backward_hooks", "_global_backward_pre_hooks")
+
+BOOKKEEPING = vars(nn.Module()).keys() - {"training", *_FORWARD_HOOKS}
 """The attributes that every module has, less those that scripts assign to change what a call does."""
+HAS_MEMBER_TABLES = {"_modules", "_parameters", "_buffers"} <= BOOKKEEPING
+"""Whether a module keeps its members under the names that we know."""
 
 
 def has_own_hooks(module: nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks)
+    """Return whether the module is known to have a hook."""
+    return any(getattr(module, name, None) for name in _HOOKS)
+
+
+def may_have_own_hooks(module: nn.Module) -> bool:
+    return _may_hold_any(module, _HOOKS)
 
 
 def has_forward_pre_hooks(module: nn.Module) -> bool:
-    return bool(module._forward_pre_hooks)
+    return bool(getattr(module, "_forward_pre_hooks", None))
 
 
-def forward_hook_tables(module: nn.Module) -> tuple[dict, dict]:
-    return module._forward_hooks, module._forward_pre_hooks
+def forward_hook_tables(module: nn.Module) -> list[dict]:
+    return [getattr(module, name, {}) for name in _FORWARD_HOOKS]
 
 
-def global_forward_hook_tables() -> tuple[dict, dict]:
-    return every_module._global_forward_hooks, every_module._global_forward_pre_hooks
+def global_forward_hook_tables() -> list[dict]:
+    return [getattr(_EVERY_MODULE, name, {}) for name in _GLOBAL_FORWARD_HOOKS]
 
 
 def has_hooks(module: nn.Module) -> bool:
-    """Return whether calling the module would run more than its class's `forward`: a hook, a global hook or a patch."""
-    return bool(
-        has_own_hooks(module)
-        or "forward" in vars(module)
-        or every_module._global_forward_hooks
-        or every_module._global_forward_pre_hooks
-        or every_module._global_backward_hooks
-        or every_module._global_backward_pre_hooks
-    )
+    """Return whether calling the module may run more than its class's `forward`: a hook, a global hook or a patch."""
+    return "forward" in vars(module) or _may_hold_any(module, _HOOKS) or _may_hold_any(_EVERY_MODULE, _GLOBAL_HOOKS)
 
 
 def has_gradient_hooks(weight: Tensor) -> bool:
-    return bool(weight._backward_hooks or weight._post_accumulate_grad_hooks)
+    return _may_hold_any(weight, ("_backward_hooks", "_post_accumulate_grad_hooks"))
 
 
 def was_changed_in_place(tensors: Any) -> bool:
-    """Return whether torch has written to a tensor since making it, or to one in a dict, which may be nested."""
-    return any(map(was_changed_in_place, tensors.values())) if isinstance(tensors, dict) else tensors._version > 0
+    """Return whether torch may have written to a tensor since making it, or to one in a dict, which may be nested."""
+    if isinstance(tensors, dict):
+        return any(map(was_changed_in_place, tensors.values()))
+    return getattr(tensors, "_version", 1) > 0
 
 
 def has_step_hooks(optimizer: Optimizer) -> bool:
-    """Return whether `optimizer.step` has hooks or is wrapped, as torch's learning-rate schedulers wrap it."""
-    return bool(
+    """Return whether `optimizer.step` may have hooks or is wrapped, as torch's learning-rate schedulers wrap it."""
+    return (
         "step" in vars(optimizer)
-        or optimizer._optimizer_step_pre_hooks
-        or optimizer._optimizer_step_post_hooks
-        or _global_optimizer_pre_hooks
-        or _global_optimizer_post_hooks
+        or _may_hold_any(optimizer, ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"))
+        or _may_hold_any(_EVERY_OPTIMIZER, ("_global_optimizer_pre_hooks", "_global_optimizer_post_hooks"))
     )
 
 
 def without_dynamo() -> AbstractContextManager[Any]:
     """Build optimizers inside without importing `torch._dynamo`, which takes seconds and only `torch.compile` needs."""
     return patch.object(Optimizer, "add_param_group", inspect.unwrap(Optimizer.add_param_group))
+
+
+def _may_hold_any(owner: Any, tables: tuple[str, ...]) -> bool:
+    for name in tables:  # noqa: SIM110  # This runs for each module in each update, and `any` takes twice as long.
+        if getattr(owner, name, True):
+            return True
+    return False

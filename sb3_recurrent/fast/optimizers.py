@@ -1,5 +1,6 @@
 """The gradient norm, and Adam's or Soap's step, in compiled code."""
 
+import inspect
 from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from sb3_recurrent.fast.stock import is_ours
 from sb3_recurrent.hooks import has_step_hooks
 from sb3_recurrent.kernels import load_compiled, run_jobs
 from sb3_recurrent.optimizers.soap import Soap, refresh_bases, step_size
@@ -77,7 +79,7 @@ class CompiledStep:
 def compiled_step(optimizer: Optimizer) -> CompiledStep | None:
     """Return the compiled step, or `None` unless it does exactly what `optimizer.step()` would."""
     keys, is_soap = _STATE_KEYS.get(type(optimizer)), type(optimizer) is Soap
-    if keys is None or has_step_hooks(optimizer):
+    if keys is None or has_step_hooks(optimizer) or _has_patched_step(type(optimizer)):
         return None
     before, entries = _checked.get(optimizer, {}), []
     now = _checked[optimizer] = {}
@@ -106,6 +108,11 @@ def compiled_step(optimizer: Optimizer) -> CompiledStep | None:
             now[id(weight)] = checked
             entries.append(_Entry(group, state, gradient, checked))
     return CompiledStep(optimizer, entries) if load_compiled("adam") and (not is_soap or load_compiled("soap")) else None
+
+
+def _has_patched_step(kind: type[Optimizer]) -> bool:
+    """Return whether a script has replaced or wrapped the class's `step`. torch puts wrappers of its own around it."""
+    return not is_ours(inspect.unwrap(kind.step, stop=lambda step: not is_ours(step)))
 
 
 def _first_adam_state(weight: Tensor) -> dict[str, Tensor]:

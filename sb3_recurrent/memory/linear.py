@@ -43,7 +43,8 @@ class LinearMemory(StackedMemory):
                 _slow_down(weight, bias, self.time_scale)
 
     def layer_weights(self, layer: int) -> Sequence[Tensor]:
-        return list(self.layers[layer].parameters())
+        linear = self.layers[layer]
+        return [linear.weight, linear.bias]  # type: ignore[list-item]
 
     def cell(self, x: Tensor, state: State, weights: Sequence[Tensor]) -> tuple[Tensor, State]:
         kept, written, shown = _gates(x, weights)

@@ -1,6 +1,7 @@
 """Long short-term memory with layer normalisation inside the cell."""
 
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -39,7 +40,7 @@ class LnLstmMemory(StackedMemory):
         self.layers = nn.ModuleList(_Layer(size, self.hidden_size, init, self.time_scale) for size in input_sizes)
 
     def layer_weights(self, layer: int) -> Sequence[Tensor]:
-        return list(self.layers[layer].parameters())
+        return cast(_Layer, self.layers[layer]).weights()
 
     def cell(self, x: Tensor, state: State, weights: Sequence[Tensor]) -> tuple[Tensor, State]:
         (h, c), (weight_ih, bias, weight_hh, gate_gain, gate_bias, cell_gain, cell_bias) = state, weights
@@ -51,7 +52,7 @@ class LnLstmMemory(StackedMemory):
 
 
 class _Layer(nn.Module):
-    """One layer's weights, declared in the order that the cell takes them."""
+    """One layer's weights."""
 
     def __init__(self, input_size: int, hidden_size: int, init: str, time_scale: int) -> None:
         super().__init__()
@@ -63,6 +64,11 @@ class _Layer(nn.Module):
         nn.init.uniform_(self.input.bias, -1, 1)
         if init == "long":
             self._slow_down(time_scale)
+
+    def weights(self) -> list[Tensor]:
+        """Return the weights in the order that the cell takes them."""
+        norms = [self.gate_norm.weight, self.gate_norm.bias, self.cell_norm.weight, self.cell_norm.bias]
+        return [self.input.weight, self.input.bias, self.recurrent.weight, *norms]
 
     @torch.no_grad()
     def _slow_down(self, time_scale: int) -> None:

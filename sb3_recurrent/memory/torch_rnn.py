@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils.rnn import PackedSequence
 
+from sb3_recurrent.hooks import has_hooks
 from sb3_recurrent.kernels import Kernel
 from sb3_recurrent.memory.base import State, select_states
 from sb3_recurrent.memory.stacked import StackedMemory
@@ -22,8 +23,19 @@ class TorchRnnMemory(StackedMemory):
         names = ("weight_ih", "weight_hh", "bias_ih", "bias_hh") if rnn.bias else ("weight_ih", "weight_hh")
         return [getattr(rnn, f"{name}_l{layer}") for name in names]
 
+    def step(self, x: Tensor, state: State) -> tuple[Tensor, State]:
+        if not self._must_call_rnn():
+            return super().step(x, state)
+        time_axis = int(self._checked_rnn().batch_first)
+        y, state = self._call_rnn(x.unsqueeze(time_axis), tuple(part.contiguous() for part in state))
+        return y.squeeze(time_axis), state
+
+    def _must_call_rnn(self) -> bool:
+        """Return whether `rnn` has hooks, which `cell` and the kernel would skip. A subclass may have a `cell` of its own."""
+        return has_hooks(self.rnn) and type(self).cell.__module__.startswith(f"{__package__}.")
+
     def _kernel_for(self, x: Tensor) -> Kernel | None:
-        return super()._kernel_for(x) if self._checked_rnn().bias else None
+        return super()._kernel_for(x) if self._checked_rnn().bias and not has_hooks(self.rnn) else None
 
     def _checked_rnn(self) -> nn.RNNBase:
         """Return `rnn`, unless a user has replaced it by one that does not fit the state, or that `cell` does not compute."""

@@ -4,9 +4,8 @@ import codecs
 import copy
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, KeysView
+from contextlib import suppress
 from typing import Any
-
-from torch.utils import _pytree
 
 _PREFIXES = {"actor_memory.rnn": "lstm_actor", "critic_memory.rnn": "lstm_critic"}
 
@@ -130,12 +129,15 @@ class StateDict(OrderedDict):
         return StateDict.of(copy.deepcopy(self._plain(), memo))
 
 
-# So that `torch.func` and `tree_map` go through it as through any dict.
-_pytree.register_pytree_node(
-    StateDict,
-    lambda given: (list(given.values()), list(given)),
-    lambda values, keys: StateDict(zip(keys, values, strict=True)),
-)
+# So that `torch.func` and `tree_map` go through it as through any dict. torch may rename its private module.
+with suppress(ImportError):
+    from torch.utils._pytree import register_pytree_node
+
+    register_pytree_node(
+        StateDict,
+        lambda given: (list(given.values()), list(given)),
+        lambda values, keys: StateDict(zip(keys, values, strict=True)),
+    )
 
 
 class _Keys(KeysView):
