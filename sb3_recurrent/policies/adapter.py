@@ -12,11 +12,15 @@ from gymnasium import spaces
 from torch import Tensor
 
 from sb3_recurrent.batches import RNNStates, SequenceBatch, in_contrib_layout
-from sb3_recurrent.hooks import has_own_hooks
+from sb3_recurrent.hooks import may_have_own_hooks
 from sb3_recurrent.memory import State
 from sb3_recurrent.policies.contrib import own_methods
+from sb3_recurrent.policies.modes import without_tf32
 from sb3_recurrent.policies.prediction import check_action_masks, check_episode_start, check_state
 from sb3_recurrent.spaces.distributions import Noise
+from sb3_recurrent.spaces.masks import refuse_illegal
+
+_MASKED_METHODS = ("forward", "evaluate_actions", "get_distribution", "_predict")
 
 
 class ContribAdapter:
@@ -68,10 +72,15 @@ class ContribAdapter:
         initial = policy.initial_states(n_envs).pi
         state = initial if state is None else check_state(state, initial)
         self._starts = check_episode_start(episode_start, n_envs)
-        masks = _as_keyword(check_action_masks(policy, action_masks, n_envs, is_batch))
-        chosen, state = policy._predict(
-            obs, lstm_states=state, episode_starts=self._take_starts(state), deterministic=deterministic, **masks
-        )
+        masks = check_action_masks(policy, action_masks, n_envs, is_batch)
+        if masks is not None:
+            require_mask_arguments(policy)
+        starts = self._take_starts(state)
+        with without_tf32(starts.device):
+            chosen, state = policy._predict(
+                obs, lstm_states=state, episode_starts=starts, deterministic=deterministic, **_as_keyword(masks)
+            )
+        refuse_illegal(policy.action_adapter, chosen, masks)
         actions = policy.action_adapter.to_env(chosen.reshape(n_envs, -1))
         if not is_batch:
             actions = actions[0] if policy.action_adapter.is_mixed else actions.squeeze(0)
@@ -85,13 +94,24 @@ class ContribAdapter:
 
 def for_collection(policy: Any) -> Any:
     """Return the policy, or its adapter if collection must call `forward`: for an override, or for a hook on the policy."""
-    needs_forward = own_methods(policy) or (has_own_hooks(policy) and not policy._overrides("act"))
+    needs_forward = own_methods(policy) or (may_have_own_hooks(policy) and not policy._overrides("act"))
     return ContribAdapter(policy) if needs_forward else policy
 
 
 def takes_masks(policy: Any) -> bool:
     """Return whether `action_masks` can be passed to each of the policy's methods that choose or evaluate actions."""
-    return all(_takes_masks(policy, name) for name in ("forward", "evaluate_actions", "get_distribution", "_predict"))
+    return all(_takes_masks(policy, name) for name in _MASKED_METHODS)
+
+
+def require_mask_arguments(policy: Any) -> None:
+    """Raise an error unless the policy can be given action masks. Without them it would play illegal actions."""
+    if names := [name for name in _MASKED_METHODS if not _takes_masks(policy, name)]:
+        raise TypeError(
+            f"The actions have masks, but `{names[0]}` of {type(policy).__name__} takes no `action_masks`, so the policy "
+            "would play illegal actions. Derive it from `sb3_recurrent.RecurrentActorCriticPolicy`, and let each of its own "
+            "methods take `**kwargs` and pass them on. If it masks its actions in another way, rename the environment's "
+            "`action_masks()`."
+        )
 
 
 def refuse_own_methods(policy: Any, what: str) -> None:

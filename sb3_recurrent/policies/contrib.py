@@ -68,7 +68,7 @@ class ContribMethods:
     ) -> tuple[Any, State]:
         """Return SB3's distribution object for the actions, or ours if SB3 has none for them, and the actor's next state."""
         memory_output, state = self._run_memory(self.actor_memory, self._actor_features(obs), lstm_states, episode_starts)
-        masks = check_action_masks(self, action_masks, len(memory_output))
+        masks = _checked_masks(self, action_masks, len(memory_output))
         if self.action_adapter.is_mixed or masks is not None or self._options.action_momentum is not None:
             return self.action_distribution(memory_output, masks), state
         return self._get_action_dist_from_latent(self.mlp_extractor.forward_actor(memory_output)), state
@@ -94,7 +94,7 @@ class ContribMethods:
         lengths, pi, _ = _cut_runs(self.actor_memory, lstm_states.pi, resets)
         _, vf, _ = _cut_runs(self.memories[-1], lstm_states.vf, resets)
         fields = {"observations": obs, "actions": actions}
-        if (masks := check_action_masks(self, action_masks, len(actions))) is not None:
+        if (masks := _checked_masks(self, action_masks, len(actions))) is not None:
             fields["action_masks"] = masks
         values, log_prob, entropy = self.evaluate_sequences(SequenceBatch(fields, RNNStates(pi, vf), lengths))
         return values.unsqueeze(1), log_prob, entropy
@@ -115,7 +115,7 @@ class ContribMethods:
         else:
             features = self._actor_features(observation)
             memory_output, state = self._run_memory(self.actor_memory, features, lstm_states, episode_starts)
-            distribution = self.action_distribution(memory_output, check_action_masks(self, action_masks, n_rows))
+            distribution = self.action_distribution(memory_output, _checked_masks(self, action_masks, n_rows))
         if not isinstance(distribution, ActionDistribution):
             return distribution.get_actions(deterministic=deterministic), state
         actions = self._choose(distribution, n_rows, deterministic)
@@ -132,7 +132,7 @@ class ContribMethods:
     ) -> tuple[ActionDistribution, Tensor, RNNStates]:
         steps = [partial(self._run_memory, memory, episode_starts=episode_starts) for memory in self.memories]
         memory_output, critic_input, states = self._step_memories(steps, obs, states)
-        distribution = self.action_distribution(memory_output, check_action_masks(self, action_masks, len(memory_output)))
+        distribution = self.action_distribution(memory_output, _checked_masks(self, action_masks, len(memory_output)))
         return distribution, self._values(critic_input), states
 
     def _run_memory(
@@ -171,15 +171,15 @@ class ContribMethods:
 
     def __setattr__(self: Any, name: str, value: Any) -> None:
         if name == "lstm_actor":
-            self.actor_memory = with_module(self._modules.get("actor_memory"), value)
+            self.actor_memory = with_module(getattr(self, "actor_memory", None), value)
         elif name == "lstm_critic":
-            self.critic_memory = None if value is None else with_module(self._modules.get("critic_memory"), value)
+            self.critic_memory = None if value is None else with_module(getattr(self, "critic_memory", None), value)
             if value is not None:
                 self.critic, self._options = None, replace(self._options, critic="separate")
             elif self._options.critic == "separate":
                 self._options = replace(self._options, critic="detached")
         elif name == "shared_lstm":
-            if value and self._modules.get("critic") is not None:  # As in sb3-contrib, a critic's own LSTM comes first.
+            if value and getattr(self, "critic", None) is not None:  # As in sb3-contrib, a critic's own LSTM comes first.
                 self.critic, self._options = None, replace(self._options, critic="detached")
         elif name not in ("enable_critic_lstm", "lstm_hidden_state_shape"):  # These only describe the modules.
             super().__setattr__(name, value)
@@ -213,6 +213,14 @@ class ContribMethods:
         given = {key.removeprefix(prefix): state_dict.pop(key) for key in list(state_dict) if key.startswith(prefix)}
         state_dict |= {prefix + name: weight for name, weight in under_our_keys(given).items()}
         super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+def _checked_masks(policy: "Policy", masks: Any, n_rows: int) -> Tensor | None:
+    """Return the masks as `[N, options]`. Training passes them in that form, which a user may not use for a Dict's."""
+    is_joined = isinstance(masks, Tensor) and masks.dtype is torch.bool and policy.action_adapter.is_mixed
+    if is_joined and masks.shape == (n_rows, sum(policy.action_adapter.choices)):
+        return masks
+    return check_action_masks(policy, masks, n_rows)
 
 
 def _run_module(rnn: nn.Module, features: Tensor, state: State, resets: Tensor) -> tuple[Tensor, State]:

@@ -5,9 +5,10 @@ from itertools import accumulate
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 from torch import Tensor
 
-from sb3_recurrent.envs.nested import flatten, unknown_paths
+from sb3_recurrent.envs.nested import flatten, leaves, unknown_paths
 from sb3_recurrent.spaces.actions import ActionAdapter
 
 
@@ -53,6 +54,18 @@ def are_legal(adapter: ActionAdapter, actions: np.ndarray, masks: np.ndarray) ->
     return np.asarray(np.take_along_axis(masks, options, axis=1).all(axis=1))
 
 
+def refuse_illegal(adapter: ActionAdapter, actions: Tensor, masks: Tensor | None) -> None:
+    """Raise an error if a policy has chosen an action that its mask forbids, as only a user's own method can."""
+    if masks is None:
+        return
+    is_legal = are_legal(adapter, _on_host(actions).reshape(len(masks), -1), _on_host(masks))
+    if not is_legal.all():
+        raise ValueError(
+            f"In environment {is_legal.argmin()} the policy chose an action that the mask forbids. One of the policy's own "
+            "methods takes the masks and does not apply them. Pass them on to the method that it overrides."
+        )
+
+
 def _on_host(masks: Any) -> Any:
     """Return masks of any form with each tensor in them as an array, since NumPy cannot read a GPU's."""
     if isinstance(masks, Tensor):
@@ -75,6 +88,12 @@ def _flat_mask(adapter: ActionAdapter, mask: Any) -> np.ndarray:
         mask = tuple(mask)
     is_by_part = isinstance(mask, Mapping) or (isinstance(mask, tuple) and not all(map(np.isscalar, mask)))
     if not (adapter.is_mixed and is_by_part):
+        if adapter.is_mixed and _may_have_been_sorted(adapter.space):
+            keys = [key for key, part in adapter.parts.items() if part.choices]
+            raise ValueError(
+                "The masks of a Dict's parts are joined, but Gymnasium sorts a Dict's keys, so their order need not be the "
+                f"one that was written. Give the masks in a dict, with the keys {keys}."
+            )
         return _joined(mask, adapter.choices)
     if unknown := unknown_paths(adapter.space, mask):
         raise ValueError(f"The action mask has the parts {unknown}, but the action space has {list(adapter.parts)}.")
@@ -86,6 +105,17 @@ def _flat_mask(adapter: ActionAdapter, mask: Any) -> np.ndarray:
             raise ValueError(f"The action mask's part {key!r} has {len(piece)} entries; {part.space} needs {n_options}.")
         pieces.append(piece)
     return np.concatenate(pieces)
+
+
+def _may_have_been_sorted(space: spaces.Space) -> bool:
+    """Return whether the space is or holds a Dict that has several discrete parts, with their keys in sorted order."""
+    if isinstance(space, spaces.Tuple):
+        return any(map(_may_have_been_sorted, space))
+    if not isinstance(space, spaces.Dict):
+        return False
+    keys = [key for key, part in space.items() if not all(isinstance(it, spaces.Box) for it in leaves(part).values())]
+    is_sorted = len(keys) > 1 and len(set(map(type, keys))) == 1 and keys == sorted(keys)
+    return is_sorted or any(map(_may_have_been_sorted, space.values()))
 
 
 def _joined(mask: Any, choices: list[int]) -> np.ndarray:

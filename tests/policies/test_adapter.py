@@ -268,19 +268,31 @@ def test_a_policy_of_sb3_contribs_may_be_assigned():
     assert_replays(model)
 
 
-@pytest.mark.parametrize(("base", "is_masked"), [(RecurrentActorCriticPolicy, True), (PeerPolicy, False)])
-def test_the_environments_masks_are_passed_if_the_methods_take_them(base, is_masked):
-    class Forwarding(base):
+def masked_env():
+    return ActionMasker(Scripted(action_space=spaces.Discrete(3)), lambda _: [False, True, False])
+
+
+def test_the_environments_masks_are_passed_if_the_methods_take_them():
+    class Forwarding(RecurrentActorCriticPolicy):
         def forward(self, *args, **kwargs):
             return super().forward(*args, **kwargs)
 
-    env = ActionMasker(Scripted(action_space=spaces.Discrete(3)), lambda _: [False, True, False])
-    with pytest.warns(UserWarning, match="slower") as caught:
-        model = small_model(env, policy=Forwarding).learn(24)
-    assert ("masks are not used" in str(caught[0].message)) != is_masked
+    env = masked_env()
+    model = small_model(env, policy=Forwarding).learn(24)
     assert_replays(model)
     evaluate_policy(model, env, 2, deterministic=False, warn=False)
-    assert ({int(step[2]) for step in env.unwrapped.log} == {1}) == is_masked
+    assert {int(step[2]) for step in env.unwrapped.log} == {1}
+
+
+@pytest.mark.parametrize("policy", [derived(OffsetValues, PeerPolicy), derived(Contrary, RecurrentActorCriticPolicy)])
+def test_a_policy_whose_methods_take_no_masks_plays_no_step_where_there_are_some(policy):
+    env = masked_env()
+    model = small_model(env, policy=policy)
+    uses = [lambda: model.learn(1), lambda: evaluate_policy(model, env, warn=False)]
+    for use in *uses, lambda: model.predict(np.zeros(3), action_masks=[0, 1, 0]):
+        with pytest.raises(TypeError, match="takes no `action_masks`"):
+            use()
+    assert not env.unwrapped.log
 
 
 @BASES

@@ -11,11 +11,13 @@ from sb3_contrib.common.wrappers import ActionMasker
 from stable_baselines3.common.callbacks import CallbackList, EvalCallback
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecMonitor, VecNormalize
 
-from tests.scripted import REMEMBERING_KINDS
+from sb3_recurrent import RecurrentActorCriticPolicy
+from tests.scripted import REMEMBERING_KINDS, small_model
 from tests.toy_tasks import AnyActionRecall, MaskedRecall, Recall, many, reloaded, replay_error, score, sharpen, tiny_model
 
 BOX = spaces.Box(-1, 1, (2,))
 MIXED = spaces.Dict(a=spaces.Discrete(3), b=BOX, c=spaces.MultiBinary(2))
+SORTED = spaces.Dict({"move": spaces.Discrete(2), "attack": spaces.Discrete(2)})
 
 # A space, a mask, and every discrete action that the mask allows.
 CASES = {
@@ -23,7 +25,8 @@ CASES = {
     "multi-discrete": (spaces.MultiDiscrete([3, 2]), [0, 1, 1, 1, 0], {(1, 0), (2, 0)}),
     "multi-discrete by column": (spaces.MultiDiscrete([3, 2]), ([0, 1, 1], [1, 0]), {(1, 0), (2, 0)}),
     "bits": (spaces.MultiBinary(3), [1, 0, 0, 1, 1, 1], {(0, 1, 0), (0, 1, 1)}),
-    "dict, flat": (MIXED, np.array([1, 0, 1, 0, 1, 1, 0]), {(0, 1, 0), (2, 1, 0)}),
+    "dict in a given order, flat": (spaces.Dict(z=MIXED["a"], c=MIXED["c"]), [1, 0, 1, 0, 1, 1, 0], {(0, 1, 0), (2, 1, 0)}),
+    "dict with one discrete part, flat": (spaces.Dict(a=MIXED["a"], b=BOX), np.array([1, 0, 1]), {(0,), (2,)}),
     "dict, by key": (MIXED, {"c": [0, 1, 1, 0]}, {(0, 1, 0), (1, 1, 0), (2, 1, 0)}),
     "tuple, by part": (spaces.Tuple([BOX, spaces.Discrete(3)]), (None, [0, 1, 1]), {(1,), (2,)}),
     "tuple, as a list": (spaces.Tuple([BOX, spaces.Discrete(3)]), [None, [0, 1, 1]], {(1,), (2,)}),
@@ -234,6 +237,9 @@ def test_no_legal_action_names_the_environment():
         (MIXED, {"z": [1, 1, 1]}, r"has the parts \['z'\]"),
         (spaces.Dict(x=MIXED), {"x": {"z": [1, 1, 1]}}, r"has the parts \['x/z'\]"),
         (MIXED, {"a": [1, 1, 1, 1], "c": [1, 1, 1]}, "part 'a' has 4 entries"),
+        (SORTED, np.array([1, 0, 0, 1]), r"in a dict, with the keys \['attack', 'move'\]"),
+        (SORTED, [[1, 0], [0, 1]], "sorts a Dict's keys"),
+        (spaces.Tuple([BOX, SORTED]), [1, 0, 0, 1], r"\['1/attack', '1/move'\]"),
     ],
 )
 def test_a_malformed_mask_is_explained(space, mask, message):
@@ -271,3 +277,39 @@ def test_weights_set_in_a_masked_environment_need_its_masks():
     model.set_parameters(tiny_model(MaskedRecall()).get_parameters())
     with pytest.raises(ValueError, match="trained with action masks"):
         model.predict(np.zeros(1))
+
+
+class InvertsInDistribution(RecurrentActorCriticPolicy):
+    def action_distribution(self, recalled, masks):
+        return super().action_distribution(recalled, None if masks is None else ~masks)
+
+
+class InvertsInMethods(RecurrentActorCriticPolicy):
+    def forward(self, *args, action_masks=None):
+        return super().forward(*args, action_masks=~action_masks)
+
+    def _predict(self, *args, action_masks=None, **kwargs):
+        return super()._predict(*args, action_masks=~action_masks, **kwargs)
+
+
+@pytest.mark.filterwarnings("ignore:.*which is slower")
+@pytest.mark.parametrize("policy", [InvertsInDistribution, InvertsInMethods])
+def test_a_policy_that_misuses_its_masks_plays_no_illegal_action(policy):
+    env = Spy(spaces.Discrete(2), [0, 1])
+    model = small_model(env, policy=policy)
+    for use in lambda: model.learn(1), lambda: model.predict(np.zeros(1), action_masks=[0, 1]):
+        with pytest.raises(ValueError, match="an action that the mask forbids"):
+            use()
+    assert not env.played
+
+
+@pytest.mark.filterwarnings("ignore:.*which is slower")
+def test_a_dicts_masks_pass_through_a_policys_own_methods():
+    class Forwarding(RecurrentActorCriticPolicy):
+        def forward(self, *args, **kwargs):
+            return super().forward(*args, **kwargs)
+
+    env = Spy(SORTED, {"move": [1, 0], "attack": [0, 1]})
+    model = small_model(env, policy=Forwarding).learn(1)
+    env.step(model.predict(np.zeros(1), action_masks=env.mask)[0])
+    assert env.played == {(1, 0)}
