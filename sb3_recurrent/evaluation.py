@@ -1,7 +1,9 @@
 """SB3's evaluation, which carries the memory's state, made to carry action masks as well."""
 
 import inspect
+import itertools
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, ClassVar
 
 import gymnasium as gym
@@ -9,15 +11,21 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import VectorEnv
 from stable_baselines3.common import callbacks, evaluation
+from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.type_aliases import PolicyPredictor
-from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecMonitor, is_vecenv_wrapped, sync_envs_normalization
 
+from sb3_recurrent.checks import warn_user
 from sb3_recurrent.envs.nested import is_nested, leaves
 from sb3_recurrent.policies.adapter import takes_masks
+from sb3_recurrent.vec_env.episodes import reported_episode, restore_small_return
 from sb3_recurrent.vec_env.masks import offers_masks, read_masks
 from sb3_recurrent.vec_env.normalization import warn_if_statistics_are_missing
 from sb3_recurrent.vec_env.resetting import check_autoreset
-from sb3_recurrent.vec_env.wrapping import make_env, wrap_env
+from sb3_recurrent.vec_env.seeding import pending_seed, seed_for_evaluation
+from sb3_recurrent.vec_env.sharing import share_simulators
+from sb3_recurrent.vec_env.slips import slips_named
+from sb3_recurrent.vec_env.wrapping import drain_replies, make_env, wrap_env
 
 
 def evaluate_policy(
@@ -31,53 +39,160 @@ def evaluate_policy(
     return_episode_rewards: bool = False,
     warn: bool = True,
 ) -> tuple[float, float] | tuple[list[float], list[int]]:
-    """Run SB3's `evaluate_policy`, with the same arguments and results, and also pass the environment's action masks."""
+    """Run SB3's `evaluate_policy`, with the same arguments and results, and also pass the environment's action masks.
+
+    Small returns are exact, where SB3's `Monitor` rounds them to six places.
+    """
     env = _vectorized(env)
+    drain_replies(env)
     _check_env(model, env)
     if warn:
         warn_if_statistics_are_missing(model, env, stacklevel=2)
-    return evaluation.evaluate_policy(
-        _with_masks(model, env),
-        env,
-        n_eval_episodes=n_eval_episodes,
-        deterministic=deterministic,
-        render=render,
-        callback=callback,
-        reward_threshold=reward_threshold,
-        return_episode_rewards=return_episode_rewards,
-        warn=warn,
-    )
+        if not (is_vecenv_wrapped(env, VecMonitor) or env.env_is_wrapped(Monitor)[0]):
+            warn_user("The evaluation environment has no `Monitor`, so returns include what wrappers do to the rewards.")
+    if hasattr(model, "_reset_watch") and model.env is not None and share_simulators(env, model.env):  # type: ignore[attr-defined]
+        model._reset_watch.report()
+
+    def after_step(variables: dict[str, Any], names: dict[str, Any]) -> None:
+        index, info = variables["i"], variables["info"]
+        if variables["done"]:
+            restore_small_return(env, index, info)
+            episode = reported_episode(info, index, env.num_envs, is_done=True)
+            if episode is not None:
+                info["episode"] = episode
+        if callback is not None:
+            callback(variables, names)
+
+    with slips_named(env):
+        return evaluation.evaluate_policy(
+            _with_masks(model, env),
+            env,
+            n_eval_episodes=n_eval_episodes,
+            deterministic=deterministic,
+            render=render,
+            callback=after_step,
+            reward_threshold=reward_threshold,
+            return_episode_rewards=return_episode_rewards,
+            warn=False,
+        )
 
 
 class EvalCallback(callbacks.EvalCallback):
-    """SB3's `EvalCallback`, with the same arguments. It also passes the environment's action masks."""
+    """SB3's `EvalCallback`, with the same arguments. It also passes the environment's action masks.
+
+    It evaluates once more when training ends, so there always is a best model. A `best_model.zip` that was in the folder
+    before is kept as `best_model_1.zip`, or under the next free number. `eval_freq=0` switches the callback off.
+    """
 
     carries_masks_and_state: ClassVar[bool] = True
+    _n_updates_evaluated: int | None = None
 
     def __init__(self, eval_env: gym.Env | VecEnv | VectorEnv, *args: Any, **kwargs: Any) -> None:
         super().__init__(_vectorized(eval_env), *args, **kwargs)
 
     def _init_callback(self) -> None:
         _check_env(self.model, self.eval_env)
-        super()._init_callback()
+        self._share_statistics()  # If that cannot be done, it is better said before training than after.
+        self._avoid_training_seed()
+        self._n_updates_evaluated = None
+        for folder in self.best_model_save_path, self.log_path and Path(self.log_path).parent:
+            if folder is not None:
+                Path(folder).mkdir(parents=True, exist_ok=True)
+        if self.callback_on_new_best is not None:
+            self.callback_on_new_best.init_callback(self.model)
 
     def _on_step(self) -> bool:
-        if self.eval_freq <= 0 or self.n_calls % self.eval_freq:
-            return True
-        # SB3 evaluates `self.model`, and has no hook for what `predict` is given.
-        model = self.model
-        self.model = _with_masks(model, self.eval_env)
+        return self._evaluate() if self.eval_freq > 0 and self.n_calls % self.eval_freq == 0 else True
+
+    def _on_training_end(self) -> None:
+        has_trained = self.model.num_timesteps > self.model._num_timesteps_at_start
+        if self.eval_freq > 0 and has_trained and self._n_updates_evaluated != self.model._n_updates:
+            self._evaluate()
+
+    def _evaluate(self) -> bool:
+        """Evaluate the model, keep it if it is the best, and return whether training should go on."""
+        self._share_statistics()
+        self._is_success_buffer = []
+        options: dict[str, Any] = {"deterministic": self.deterministic, "render": self.render, "warn": self.warn}
+        options |= {"callback": self._log_success_callback, "return_episode_rewards": True}
+        results: Any = evaluate_policy(self.model, self.eval_env, self.n_eval_episodes, **options)
+        returns, lengths = results
+        self.last_mean_reward, self._n_updates_evaluated = float(np.mean(returns)), self.model._n_updates
+        self._write_log(returns, lengths)
+        self._report(returns, lengths)
+        goes_on = self._keep_as_best() if self.last_mean_reward > self.best_mean_reward else True
+        return goes_on and self._on_event()
+
+    def _share_statistics(self) -> None:
+        if self.model.get_vec_normalize_env() is None:
+            return
         try:
-            return super()._on_step()
-        finally:
-            self.model = model
+            sync_envs_normalization(self.training_env, self.eval_env)
+        except (AssertionError, AttributeError) as error:
+            raise ValueError(
+                "The training environment has a `VecNormalize`. Give the evaluation environment the same `VecEnv` wrappers, "
+                "in the same order, with `VecNormalize(..., training=False, norm_reward=False)`."
+            ) from error
+
+    def _avoid_training_seed(self) -> None:
+        """A single training environment has the model's seed itself, which `make_vec_env(seed=...)` may give this one too."""
+        first, seed = pending_seed(self.eval_env), self.model.seed
+        if first is not None and seed is not None and first <= seed < first + self.eval_env.num_envs:
+            seed_for_evaluation(self.eval_env, first)
+
+    def _write_log(self, returns: list[float], lengths: list[int]) -> None:
+        if self.log_path is None:
+            return
+        self.evaluations_timesteps.append(self.num_timesteps)
+        self.evaluations_results.append(returns)
+        self.evaluations_length.append(lengths)
+        log: dict[str, Any] = {"timesteps": self.evaluations_timesteps, "results": self.evaluations_results}
+        log["ep_lengths"] = self.evaluations_length
+        if self._is_success_buffer:
+            self.evaluations_successes.append(self._is_success_buffer)
+            log["successes"] = self.evaluations_successes
+        np.savez(self.log_path, **log)
+
+    def _report(self, returns: list[float], lengths: list[int]) -> None:
+        mean, form = self.last_mean_reward, ".3g" if 0 < abs(self.last_mean_reward) < 0.1 else ".2f"
+        lines = [
+            f"Eval num_timesteps={self.num_timesteps}, episode_reward={mean:{form}} +/- {np.std(returns):{form}}",
+            f"Episode length: {np.mean(lengths):.2f} +/- {np.std(lengths):.2f}",
+        ]
+        self.logger.record("eval/mean_reward", mean)
+        self.logger.record("eval/mean_ep_length", np.mean(lengths))
+        if self._is_success_buffer:
+            lines.append(f"Success rate: {np.mean(self._is_success_buffer):.2%}")
+            self.logger.record("eval/success_rate", np.mean(self._is_success_buffer))
+        if self.verbose >= 1:
+            print("\n".join(lines))
+        self.logger.record("time/total_timesteps", self.num_timesteps, exclude="tensorboard")
+        self.logger.dump(self.num_timesteps)
+
+    def _keep_as_best(self) -> bool:
+        if self.verbose >= 1:
+            print("New best mean reward!")
+        if self.best_model_save_path is not None:
+            path = Path(self.best_model_save_path, "best_model.zip")
+            if self.best_mean_reward == -np.inf and path.exists():  # Its return is unknown, and may be the higher one.
+                _set_aside(path)
+            self.model.save(str(path))
+        self.best_mean_reward = self.last_mean_reward
+        return self.callback_on_new_best is None or self.callback_on_new_best.on_step()
+
+
+def _set_aside(path: Path) -> None:
+    numbered = (path.with_stem(f"{path.stem}_{number}") for number in itertools.count(1))
+    free = next(candidate for candidate in numbered if not candidate.exists())
+    path.rename(free)
+    warn_user(f"{path} was there already, and may be the better model. It is kept as {free.name}.")
 
 
 class _MaskedModel:
     """Stands in for a model, and adds the environment's current masks to each `predict`."""
 
     def __init__(self, model: Any, env: VecEnv) -> None:
-        vars(self).update(_model=model, _env=env)
+        self._model, self._env = model, env
 
     def predict(self, *args: Any, **kwargs: Any) -> Any:
         masks: Any = read_masks(self._env)
@@ -87,9 +202,6 @@ class _MaskedModel:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._model, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self._model, name, value)
 
 
 def _policy(model: Any) -> Any:

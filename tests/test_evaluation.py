@@ -1,15 +1,20 @@
 import inspect
+import warnings
 
 import numpy as np
 import pytest
+import torch
+from gymnasium.wrappers import TransformReward
 from sb3_contrib.common.wrappers import ActionMasker
 from stable_baselines3 import PPO
 from stable_baselines3.common import evaluation
 from stable_baselines3.common.callbacks import StopTrainingOnRewardThreshold
+from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_recurrent import EvalCallback, RecurrentPPO, evaluate_policy
+from tests.scripted import Scripted, small_model, weights
 from tests.toy_tasks import Everything, MaskedRecall, Recall, many, sharpen, tiny_model
 
 
@@ -96,3 +101,66 @@ def test_a_subclass_that_passes_keywords_on_is_given_masks():
     env = Monitor(ActionMasker(Recall(), lambda env: np.arange(2) == env.answer()))
     model = Subclass("MlpLstmPolicy", env, policy_kwargs={"lstm_hidden_size": 4}, seed=0)
     assert evaluate_policy(model, env, 20, deterministic=False) == (1, 0)
+
+
+class Paying(Scripted):
+    """Episodes of two steps, each of which pays `reward`."""
+
+    def __init__(self, reward):
+        super().__init__([2])
+        self.reward = reward
+
+    def step(self, action):
+        obs, _, *rest = super().step(action)
+        return obs, self.reward, *rest
+
+
+def test_small_returns_are_exact_in_evaluation_and_in_the_log(capsys):
+    def envs():
+        return make_vec_env(lambda: Paying(1e-9), 2, wrapper_class=lambda env: TransformReward(env, lambda it: 1e9 * it))
+
+    model = small_model(envs()).learn(1, callback := EvalCallback(envs(), eval_freq=12, n_eval_episodes=2))
+    assert evaluate_policy(model, envs(), 2)[0] == callback.best_mean_reward == model.ep_info_buffer[-1]["r"] == 2e-9
+    assert "episode_reward=2e-09" in capsys.readouterr().out
+
+
+def test_the_last_weights_are_evaluated_and_no_warning_ends_the_run(tmp_path):
+    callback = EvalCallback(Paying(1), log_path=str(tmp_path), best_model_save_path=str(tmp_path), verbose=0)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("error")
+        model = small_model().learn(1, callback)
+    assert "never comes due" in str(caught[0].message) and "no `Monitor`" in str(caught[1].message)
+    assert torch.equal(weights(RecurrentPPO.load(tmp_path / "best_model")), weights(model))
+    assert np.load(tmp_path / "evaluations.npz")["timesteps"].tolist() == [36]
+
+
+def test_weights_that_were_just_evaluated_are_not_evaluated_again(tmp_path):
+    stop = StopTrainingOnRewardThreshold(0)
+    callback = EvalCallback(Monitor(Paying(1)), stop, eval_freq=5, log_path=str(tmp_path), verbose=0)
+    small_model().learn(100, callback)
+    assert callback.evaluations_timesteps == [15]
+
+
+def test_an_earlier_best_model_is_kept(tmp_path):
+    def evaluating(reward):
+        return EvalCallback(Monitor(Paying(reward)), eval_freq=12, best_model_save_path=str(tmp_path), verbose=0)
+
+    model = small_model().learn(1, first := evaluating(5))
+    best = (tmp_path / "best_model.zip").read_bytes()
+    model.learn(1, first)
+    with pytest.warns(UserWarning, match="kept as best_model_1.zip"):
+        model.learn(1, evaluating(1))
+    assert (tmp_path / "best_model_1.zip").read_bytes() == best and len(list(tmp_path.iterdir())) == 2
+
+
+def test_the_callback_does_not_replay_a_single_environments_training():
+    env = make_vec_env(Scripted, 2, seed=0)
+    model = small_model(Scripted(), seed=1).learn(1, EvalCallback(env, eval_freq=12, verbose=0))
+    assert model.env.get_attr("np_random_seed") == [1] and 1 not in env.get_attr("np_random_seed")
+
+
+def test_an_evaluation_environment_without_the_normalisation_is_refused_at_once():
+    model = small_model(VecNormalize(make_vec_env(Scripted)))
+    with pytest.raises(ValueError, match="same `VecEnv` wrappers"):
+        model.learn(1, EvalCallback(Scripted(), eval_freq=12))
+    assert model.num_timesteps == 0

@@ -19,7 +19,7 @@ from torch import Tensor
 from sb3_recurrent.algorithms.arguments import check_action_std, check_arguments
 from sb3_recurrent.algorithms.assignments import Assignments
 from sb3_recurrent.algorithms.buffer_setup import new_buffer
-from sb3_recurrent.algorithms.callback_checks import check_callbacks
+from sb3_recurrent.algorithms.callback_checks import check_callbacks, describe_schedules, evaluators_in, warn_if_never_due
 from sb3_recurrent.algorithms.policy_checks import (
     POLICY_NAMES,
     build_policy,
@@ -56,11 +56,14 @@ from sb3_recurrent.training.learner import Learner
 from sb3_recurrent.training.optimizers import critic_groups, prepare_optimizer
 from sb3_recurrent.training.randomness import draw_seed, global_torch_seed
 from sb3_recurrent.training.time_limits import TimeLimits
+from sb3_recurrent.vec_env.episodes import SmallReturns, own_number, reported_episode
 from sb3_recurrent.vec_env.faults import check_step, dead_worker_named, statistics_protected
 from sb3_recurrent.vec_env.masks import offers_masks
 from sb3_recurrent.vec_env.normalization import warn_if_statistics_are_missing
 from sb3_recurrent.vec_env.resetting import check_autoreset, resetting_steps_marked
 from sb3_recurrent.vec_env.seeding import seed_for_training, spread_pending_seed
+from sb3_recurrent.vec_env.sharing import ResetWatch
+from sb3_recurrent.vec_env.slips import StepReader, check_reset, slips_named
 from sb3_recurrent.vec_env.wrapping import drain_replies, make_env, refuse_other_count, wrap_env
 
 SelfAlgorithm = TypeVar("SelfAlgorithm", bound="RecurrentOnPolicyAlgorithm")
@@ -167,6 +170,14 @@ class RecurrentOnPolicyAlgorithm(OnPolicyAlgorithm):
     def _diagnosis(self) -> Diagnosis:
         return Diagnosis(self)
 
+    @cached_property
+    def _reset_watch(self) -> ResetWatch:
+        return ResetWatch()
+
+    @cached_property
+    def _small_returns(self) -> SmallReturns:
+        return SmallReturns()
+
     def learn(
         self: SelfAlgorithm,
         total_timesteps: int = DEFAULT_TIMESTEPS,
@@ -180,10 +191,12 @@ class RecurrentOnPolicyAlgorithm(OnPolicyAlgorithm):
 
         Under `torchrun` all ranks train one model.
         """
+        if self.env is None:
+            raise ValueError("The model has no environment to learn in. Pass one to `load(path, env)` or `set_env(env)`.")
         was_grad_enabled = torch.is_grad_enabled()
         ranks = self._learner._ranks = DataParallel() if connection.size > 1 else SingleProcess()
         try:
-            with ranks.connected(self), dead_worker_named(self.env):
+            with ranks.connected(self), dead_worker_named(self.env), slips_named(self.env):
                 return super().learn(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)
         finally:
             self._learner._ranks = SingleProcess()
@@ -201,6 +214,10 @@ class RecurrentOnPolicyAlgorithm(OnPolicyAlgorithm):
         callback.on_rollout_start()
         if self._last_obs is None:
             raise ValueError(_NO_RESET_WHILE_LEARNING)
+        describe_schedules(self.logger)
+        if self._has_lost_episodes():
+            self._move_to(Position(env.reset(), np.ones(env.num_envs, bool), self._last_lstm_states))
+        self._reset_watch.start(env, evaluators_in(env, callback))
         generator = torch.Generator(self.device).manual_seed(draw_seed(self._rng))
         is_watched = is_anyone_watching(self, callback, rollout_buffer)
         collector = self._collector = Collector(self.policy, env, self._position, generator, self.sde_sample_freq, is_watched)
@@ -210,7 +227,7 @@ class RecurrentOnPolicyAlgorithm(OnPolicyAlgorithm):
                 is_complete = self._collect_steps(collector, callback, rollout_buffer, n_rollout_steps)
         finally:
             self._move_to(collector.final_position())
-            self._collector = None
+            self._collector, self._reset_watch.last_obs = None, self._last_obs
         if not self._learner._ranks.finish_rollout(self, is_complete):
             return False
         rollout_buffer.compute_returns_and_advantage(collector.next_values(), dones=collector.position.episode_starts)
@@ -230,6 +247,7 @@ class RecurrentOnPolicyAlgorithm(OnPolicyAlgorithm):
             timestep = self.num_timesteps + env.num_envs * self._learner._ranks.size
             step = collector.step(timestep)
             self.num_timesteps = timestep
+            self._small_returns.restore(env, step.rewards, step.dones, step.infos)
 
             if collector.is_watched:
                 variables.update(zip(step._fields, step, strict=True), n_steps=n_steps)
@@ -240,6 +258,9 @@ class RecurrentOnPolicyAlgorithm(OnPolicyAlgorithm):
 
             time_limits.record(step.starts, step.rewards, step.dones, step.infos)
             rewards = collector.bootstrapped_rewards(step, self.gamma, timestep, time_limits)
+            if collector.is_watched and self._reset_watch.has_seen_reset():  # A callback has evaluated in this environment.
+                rewards = rewards + self.gamma * collector.cut_episodes()
+                self._reset_watch.start(env, evaluators_in(env, callback))
             extras = {} if step.action_masks is None else {"action_masks": step.action_masks}
             if needs_rewards:
                 extras["rewards"] = step.rewards.astype(np.float32)  # Without the values that time limits add.
@@ -247,6 +268,20 @@ class RecurrentOnPolicyAlgorithm(OnPolicyAlgorithm):
             buffer.add(step.obs, step.actions, rewards, step.starts, step.values, step.log_probs, step.states, **extras)
             self._move_to(collector.position)  # Only now, since callbacks expect `_last_obs` to be what the agent acted on.
         return True
+
+    def _update_info_buffer(self, infos: list[dict[str, Any]], dones: np.ndarray | None = None) -> None:
+        """Note the finished episodes and their successes for the log, as SB3 does, but only what is a number."""
+        assert self.ep_info_buffer is not None and self.ep_success_buffer is not None
+        for index, info in enumerate(infos):
+            if "episode" not in info and "is_success" not in info:
+                continue
+            is_done = dones is not None and bool(dones[index])
+            episode = reported_episode(info, index, len(infos), is_done)
+            if episode is not None:
+                self.ep_info_buffer.append(episode)
+            success = own_number(info.get("is_success"), index, len(infos))
+            if is_done and success is not None:
+                self.ep_success_buffer.append(success)
 
     def train(self) -> None:
         """Run one `update`, with what every algorithm does before and after it."""
@@ -386,6 +421,7 @@ class RecurrentOnPolicyAlgorithm(OnPolicyAlgorithm):
             self.rollout_buffer = new_buffer(self, env.num_envs)
         if env is not self.env:
             spread_pending_seed(env)
+            self._reset_watch = ResetWatch()
         if env is not self.env and self.num_timesteps:
             self._returns_by_ending = {}
             self._diagnosis.start_over()
@@ -442,10 +478,10 @@ class RecurrentOnPolicyAlgorithm(OnPolicyAlgorithm):
         tb_log_name: str = "run",
         progress_bar: bool = False,
     ) -> tuple[int, BaseCallback]:
-        if self.env is None:
-            raise ValueError("The model has no environment to learn in. Pass one to `load(path, env)` or `set_env(env)`.")
+        assert self.env is not None
         if total_timesteps != math.inf:
             total_timesteps = math.ceil(number("total_timesteps", total_timesteps, low=0))
+        drain_replies(self.env)
         self._assignments.before_learning()
         warn_if_statistics_are_missing(self, self.env, stacklevel=5)
         if self._vec_normalize_env is None:
@@ -460,16 +496,22 @@ class RecurrentOnPolicyAlgorithm(OnPolicyAlgorithm):
         callback, progress_bar = self._learner._ranks.own_callbacks(callback, progress_bar)
         if reset_num_timesteps:
             self._returns_by_ending = {}  # A new run may have a new task.
-        if reset_num_timesteps or self._last_obs is None:
-            drain_replies(self.env)
+        if reset_num_timesteps or self._last_obs is None or self._has_lost_episodes():
             self._start_new_episodes()
         with statistics_protected(self.env):
             total_timesteps, callback = super()._setup_learn(
                 total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar
             )
             obs, self._last_obs = self._last_obs, None
+            check_reset(self.env)
+            obs = StepReader(self.env).observations(obs)
             check_step(self.env, self.policy.observation_adapter, self.num_timesteps, obs, None, partial(cleans, self.policy))
-            self._last_obs = obs
+            self._last_obs = self._reset_watch.last_obs = obs
+        self._reset_watch.start(self.env, [])
+        if self.num_timesteps < total_timesteps < math.inf:
+            steps_per_call = self.n_envs * self._learner._ranks.size
+            n_rollouts = math.ceil((total_timesteps - self.num_timesteps) / (steps_per_call * self.n_steps))
+            warn_if_never_due(callback, n_rollouts * self.n_steps, steps_per_call, self.num_timesteps)
         self._learner._ranks.broadcast_statistics(self._vec_normalize_env)
         self._update_current_progress_remaining(self.num_timesteps, max(total_timesteps, 1))
         self._apply_action_std()
@@ -515,6 +557,10 @@ class RecurrentOnPolicyAlgorithm(OnPolicyAlgorithm):
         """Empty the memory, and make the next `learn` reset the environments."""
         self._move_to(Position(None, self._last_episode_starts, self.policy.initial_states(self.n_envs)))
 
+    def _has_lost_episodes(self) -> bool:
+        """Return whether someone else has reset the environments, as an evaluation does, and not assigned `_last_obs`."""
+        return self._reset_watch.has_seen_reset() and self._last_obs is self._reset_watch.last_obs
+
     # For checkpoints.
 
     @property
@@ -524,7 +570,8 @@ class RecurrentOnPolicyAlgorithm(OnPolicyAlgorithm):
 
     def _excluded_save_params(self) -> list[str]:
         cached = ["learner"] if isinstance(vars(self).get("learner"), Learner) else []
-        return [*super()._excluded_save_params(), "_last_lstm_states", "_assignments", *cached, *OF_THIS_PROCESS]
+        ours = ["_last_lstm_states", "_assignments", "_reset_watch", "_small_returns"]
+        return [*super()._excluded_save_params(), *ours, *cached, *OF_THIS_PROCESS]
 
     @classmethod
     def _algorithm_name(cls) -> str:

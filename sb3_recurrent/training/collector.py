@@ -21,6 +21,7 @@ from sb3_recurrent.spaces.masks import check_masks
 from sb3_recurrent.training.time_limits import TimeLimits
 from sb3_recurrent.vec_env.faults import EnvironmentFault, check_step
 from sb3_recurrent.vec_env.masks import read_masks
+from sb3_recurrent.vec_env.slips import StepReader
 
 
 class Position(NamedTuple):
@@ -81,7 +82,9 @@ class Collector:
     ) -> None:
         self._is_cleaned = partial(cleans, policy)
         policy = for_collection(policy)  # Itself, unless it was written for sb3-contrib.
-        self.policy, self.env, self.position, self.is_watched = policy, env, position, is_watched
+        self.policy, self.env, self.is_watched = policy, env, is_watched
+        self._reader = StepReader(env)
+        self.position = position._replace(obs=self._reader.observations(position.obs))
         self._generator, self._sde_sample_freq = generator, sde_sample_freq
         self._fast = FastActing(policy, env.num_envs, is_watched)  # Where it can, it does what the torch code here does.
         self._device, self._observation_adapter = policy.device, policy.observation_adapter
@@ -106,7 +109,7 @@ class Collector:
         _check_finite(move.log_probs, timestep)
 
         self.position = Position(None, starts, states)  # If the step fails halfway, the environments must be reset.
-        new_obs, rewards, dones, infos = env.step(move.clipped_actions)
+        new_obs, rewards, dones, infos = self._reader.step(env.step(move.clipped_actions))
         check_step(env, self._observation_adapter, timestep, new_obs, rewards, self._is_cleaned)
         self.position = Position(new_obs, dones, move.lstm_states)
         return Transition(obs, starts, masks, *move, new_obs, rewards, dones, infos)
@@ -141,10 +144,8 @@ class Collector:
         ]
         if not (truncated and time_limits.bootstrap):
             return step.rewards
-        adapter = self.policy.observation_adapter
-        finals = [adapter.to_parts(step.infos[env]["terminal_observation"]) for env in truncated]
-        obs = adapter.from_parts({key: np.stack([final[key] for final in finals]) for key in adapter.parts})
-        if fault := adapter.find_fault(obs, self._is_cleaned):
+        obs = self._reader.last_observations([step.infos[env] for env in truncated])
+        if fault := self.policy.observation_adapter.find_fault(obs, self._is_cleaned):
             raise EnvironmentFault(truncated[fault[0]], timestep, f"the episode's last {fault[1]}")
         # The last observation belongs to the old episode, so the critic reads it with a state that has not been reset.
         state = select_states(step.lstm_states.vf, np.array(truncated))
@@ -154,6 +155,14 @@ class Collector:
         rewards = step.rewards.astype(np.float32)
         rewards[truncated] += gamma * values.cpu().numpy().ravel().clip(max=time_limits.highest_value)
         return rewards
+
+    def cut_episodes(self) -> np.ndarray:
+        """Reset the environments, and return the values `[E]` of the episodes that this cuts short; 0 where one has ended."""
+        _, starts, states = self.position
+        values = np.where(starts, 0, as_array(self.next_values()).ravel())
+        self.position = Position(None, starts, states)
+        self.position = Position(self._reader.observations(self.env.reset()), np.ones_like(starts), states)
+        return values
 
     def final_position(self) -> Position:
         """Return the position to keep after the rollout."""
@@ -180,5 +189,5 @@ def _check_finite(log_probs: Tensor, timestep: int) -> None:
     if not all_finite(values := as_array(log_probs)):
         raise ValueError(
             f"In environment {np.isfinite(values).argmin()}, at timestep {timestep:,}, the policy's output is not finite. "
-            "No action was sent. Scale very large observations (`VecNormalize`), and check any custom extractor or memory."
+            "No action was sent. Look for huge observations, and check any custom extractor or memory."
         )

@@ -10,6 +10,7 @@ from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtr
 
 from sb3_recurrent.checks import TrainingWarning, warn_user
 from sb3_recurrent.distributed.connection import connection
+from sb3_recurrent.policies.contrib import own_methods
 from sb3_recurrent.policies.dense import DenseExtractor
 from sb3_recurrent.training.return_history import ReturnHistory
 from sb3_recurrent.vec_env.normalization import ObservationScaler
@@ -22,7 +23,7 @@ _PATIENCE = 20_000  # Steps in which rewards need not vary.
 _LONG_EPISODE = 5000  # Steps to wait for a first episode's end, which may bring the only reward.
 _LEAST_EXPLORATION = 0.05
 _UNSCALING_EXTRACTORS = (FlattenExtractor, CombinedExtractor, NatureCNN, DenseExtractor)
-_AUTO = "or use `RecurrentPPO.auto` (in YAML, `auto: true`)"
+_PLACEHOLDER, _ONE_SIDED_PLACEHOLDER = 100, 1e6  # Simulators write "unbounded" as bounds from these sizes on.
 
 
 class Diagnosis:
@@ -64,7 +65,8 @@ class Diagnosis:
             self._observations[key].append(values[:: stride | 1].copy())  # An even stride would miss some environments.
         self._n_steps += len(self._fields["rewards"][-1])
         if self._n_steps >= self._n_steps_checked + _CHECK_INTERVAL:
-            self._check()
+            with np.errstate(all="ignore"):  # Under an "error" filter, an overflow in a figure would end the run.
+                self._check()
 
     def _check(self) -> None:
         fields, observations = _joined(self._fields), _joined(self._observations)
@@ -88,19 +90,18 @@ class Diagnosis:
                 name = f"{_entry('action', key, index, part.shape)}, whose range is {low:g} to {high:g},"
                 low, high = (-1, 1) if part.is_squashed else (low, high)
                 kept = values[:, index].clip(low, high)
-                fix = "Change `log_std_init` in `policy_kwargs`"
-                if not part.is_squashed and (low, high) != (-1, 1):
-                    fix = f"The policy starts near 0. Pass `policy_kwargs=dict(scale_actions=True)`, {_AUTO}"
-                coverages.append((np.ptp(kept) / (high - low), name, fix))
-                shares.append((np.mean(kept != values[:, index]), name, fix))
+                coverages.append((np.ptp(kept) / (high - low), name, low, high))
+                shares.append((np.mean(kept != values[:, index]), name, low, high))
         if not coverages:
             return
-        (coverage, narrowest, fix), (share, most_clipped, clipping_fix) = min(coverages), max(shares)
+        (coverage, narrowest, *narrowest_range), (share, most_clipped, *clipped_range) = min(coverages), max(shares)
         self._log(action_coverage=coverage, action_clipping=share)
         if is_untrained and share > _MOST_CLIPPED:
-            self._warn("actions", f"The untrained policy's {most_clipped} is clipped in {share:.0%} of steps. {clipping_fix}.")
+            fix = self._fix_for_range(clipped_range, std_change="Lower")
+            self._warn("actions", f"The untrained policy's {most_clipped} is clipped in {share:.0%} of steps. {fix}")
         elif is_untrained and coverage < _LEAST_COVERAGE:
-            self._warn("actions", f"The untrained policy's {narrowest} covers only {coverage:.1%} of that range. {fix}.")
+            fix = self._fix_for_range(narrowest_range, std_change="Raise")
+            self._warn("actions", f"The untrained policy's {narrowest} covers only {coverage:.1%} of that range. {fix}")
 
     def _check_observations(self, observations: dict[str, np.ndarray]) -> None:
         sizes = []
@@ -117,7 +118,7 @@ class Diagnosis:
             self._warn(
                 "observations",
                 f"Observations are far from unit scale: the largest, {name}, has a typical size of {_figure(size)}, and the "
-                f"network expects about 1. Pass `policy_kwargs=dict(normalize_observations=True)`, {_AUTO}.",
+                f"network expects about 1. {self._new_model('policy_kwargs=dict(normalize_observations=True)')}",
             )
 
     def _check_returns(self, returns: np.ndarray, rewards: np.ndarray, is_untrained: bool) -> None:
@@ -125,7 +126,9 @@ class Diagnosis:
         self._log(return_size=size)
         if self._model.policy.value_scale is not None:
             return
-        fix = f'Pass `normalize_value="balanced"`, {_AUTO}.'
+        fix = self._new_model('normalize_value="balanced"')
+        if own_methods(self._model.policy):  # Such a policy refuses that option.
+            fix = "Train a new model under `VecNormalize`."
         if size > _LARGEST_RETURN:
             figure = f"their typical size is {_figure(size)}, which the critic needs very many updates to reach"
             self._warn("returns", f"Discounted returns are far from unit scale: {figure}. {fix}")
@@ -171,13 +174,16 @@ class Diagnosis:
         self._n_settled_blocks = self._n_settled_blocks + has_new_block if is_settled else 0
         # The first block that ends after the policy has settled still holds episodes from before.
         if self._began_untrained and self._n_settled_blocks >= 3 and history.first and history.could_be_better():
+            # A Gaussian's entropy has no limit, so a bonus for it can blow the deviation up. TRPO has no bonus.
+            has_safe_bonus = not is_continuous and self._model._algorithm_name() != "RecurrentTRPO"
+            more_entropy = " or a slightly higher `ent_coef`" if has_safe_bonus else ""
             self._warn(
                 "exploration",
                 f"The policy has stopped exploring by timestep {self._model.num_timesteps:,}: "
                 f"{'its actions have' if is_continuous else 'it has'} {exploration:.1%} of the "
                 f"{'spread' if is_continuous else 'entropy'} that it began with. Its mean return is "
                 f"{_figure(history.recent[-1].mean)}; that began at {_figure(history.first.mean)}, and one episode has earned "
-                f"{_figure(history.highest)}. Start again with a higher `ent_coef` or a lower `learning_rate`.",
+                f"{_figure(history.highest)}. Start again with {self._smaller_steps()}{more_entropy}.",
             )
 
     def _check_collapse(self) -> None:
@@ -189,9 +195,36 @@ class Diagnosis:
             self._warn(
                 "collapse",
                 f"The mean return has collapsed from {_figure(best.mean)} at timestep {best.timestep:,} to "
-                f"{_figure(history.recent[-1].mean)} at {self._model.num_timesteps:,}. Take smaller steps, with a lower or "
-                "decaying `learning_rate` or a `target_kl`. `EvalCallback(best_model_save_path=...)` keeps the best model.",
+                f"{_figure(history.recent[-1].mean)} at {self._model.num_timesteps:,}. Take smaller steps, with "
+                f"{self._smaller_steps()}. `EvalCallback(best_model_save_path=...)` keeps the best model.",
             )
+
+    def _fix_for_range(self, bounds: list[float], std_change: str) -> str:
+        if bounds == [-1, 1]:
+            return f"{std_change} `log_std_init` in `policy_kwargs`."
+        if self._may_have_placeholders():
+            return (
+                'Wide bounds that only stand for "unbounded" need no change. Where the task needs the whole range, let the '
+                "environment take -1 to 1 and scale it."
+            )
+        return f"The policy starts near 0. {self._new_model('policy_kwargs=dict(scale_actions=True)')}"
+
+    def _may_have_placeholders(self) -> bool:
+        """Return whether some bounds may only stand for "unbounded". An agent whose actions are scaled to those is lost."""
+        for part in self._model.policy.action_adapter.parts.values():
+            if not part.choices:
+                reach = np.float64([-1.0 * part.space.low, part.space.high])
+                if reach.min(0).max() >= _PLACEHOLDER or reach.max() >= _ONE_SIDED_PLACEHOLDER:
+                    return True
+        return False
+
+    def _new_model(self, option: str) -> str:
+        """Advise an option that changes the network's units, which a trained model would not survive."""
+        or_auto = "" if self._may_have_placeholders() else ", or with `RecurrentPPO.auto` (in YAML, `auto: true`)"
+        return f"Build a new model with `{option}`{or_auto}."
+
+    def _smaller_steps(self) -> str:
+        return "a lower `target_kl`" if self._model._algorithm_name() == "RecurrentTRPO" else "a lower `learning_rate`"
 
     def _log(self, **figures: float) -> None:
         for name, value in figures.items():

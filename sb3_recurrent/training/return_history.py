@@ -44,7 +44,7 @@ class ReturnHistory:
         """Take in what is new in SB3's `ep_info_buffer`, and return whether that completes a block."""
         new = list(itertools.takewhile(lambda episode: episode is not self._newest, reversed(episodes)))
         self._newest = new[0] if new else self._newest
-        returns = [float(episode["r"]) for episode in new if "r" in episode]
+        returns = [float(episode["r"]) for episode in new if "r" in episode and math.isfinite(episode["r"])]
         self.lowest, self.highest = min([self.lowest, *returns]), max([self.highest, *returns])
         self.n_episodes += len(returns)
         self._pending += returns

@@ -11,7 +11,9 @@ from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from sb3_recurrent.checks import all_finite
 from sb3_recurrent.spaces.observations import IsCleaned, ObservationAdapter
+from sb3_recurrent.vec_env.gymnasium_vector import GymnasiumVecEnv
 from sb3_recurrent.vec_env.normalization import observation_statistics
+from sb3_recurrent.vec_env.slips import RESET_RULE, STEP_RULE
 
 
 class EnvironmentFault(ValueError):
@@ -78,19 +80,21 @@ def statistics_protected(env: VecEnv) -> Iterator[None]:
 
 
 @contextmanager
-def dead_worker_named(env: VecEnv | None) -> Iterator[None]:
-    """Say which worker of a `SubprocVecEnv` has ended, where Python reports only a broken pipe."""
+def dead_worker_named(env: VecEnv) -> Iterator[None]:
+    """Say which worker of a `SubprocVecEnv` or an `AsyncVectorEnv` has ended, where Python reports only a broken pipe."""
     try:
         yield
     except (EOFError, ConnectionError) as error:
-        workers = getattr(getattr(env, "unwrapped", None), "processes", [])
+        inner = env.unwrapped
+        workers = getattr(inner.env.unwrapped if isinstance(inner, GymnasiumVecEnv) else inner, "processes", [])
         ended = multiprocessing.connection.wait([worker.sentinel for worker in workers], 1) if workers else []
         for index, worker in enumerate(workers):
             if worker.sentinel in ended:
                 worker.join(1)
                 raise type(error)(
                     f"The worker process of environment {index} has ended, with the exit code {worker.exitcode}. Look for its "
-                    "error above; a negative code is a signal, and -9 often means that RAM ran out. The weights are intact: "
-                    "`save` them, or go on after `set_env` with new environments."
+                    "error above; a negative code is a signal, and -9 often means that RAM ran out. If the error is SB3's, "
+                    f"check the environment: {STEP_RULE}, with one number as the reward and a dict as `info`, and "
+                    f"{RESET_RULE}. The weights are intact: `save` them, or go on after `set_env` with new environments."
                 ) from error
         raise

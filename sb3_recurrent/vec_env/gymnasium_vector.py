@@ -2,13 +2,15 @@
 
 import copy
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
+import torch
 from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv, VectorWrapper
+from gymnasium.vector.async_vector_env import AsyncState
 from gymnasium.vector.utils import concatenate, create_empty_array
 from sb3_contrib.common.maskable.utils import EXPECTED_METHOD_NAME
 from stable_baselines3.common.monitor import Monitor
@@ -16,9 +18,11 @@ from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvStepReturn
 
 from sb3_recurrent.checks import choice
+from sb3_recurrent.vec_env.slips import RESET_RULE, STEP_RULE, Slip, one_each
 
 # The values of `AutoresetMode`, which Gymnasium 1.0 does not have.
 _NEXT_STEP, _SAME_STEP, _DISABLED = _MODES = "NextStep", "SameStep", "Disabled"
+_LAST_OBSERVATION_KEYS = "final_obs", "final_observation"  # The second is Gymnasium 0.29's, which ManiSkill keeps.
 
 
 class GymnasiumVecEnv(VecEnv):
@@ -38,7 +42,8 @@ class GymnasiumVecEnv(VecEnv):
         self.env, self._mode = env, _autoreset_mode(env)
         super().__init__(env.num_envs, env.single_observation_space, env.single_action_space)
         self.metadata |= {"render_fps": env.metadata["render_fps"]} if "render_fps" in env.metadata else {}
-        self.has_resetting_steps = self._mode in (_NEXT_STEP, None)
+        self._device: torch.device | None = None
+        """Where the environment wants its actions, if it deals in torch tensors."""
         self.was_resetting = self._will_reset = np.zeros(self.num_envs, bool)
         """For each environment, whether the last step only reset it."""
         self.resetting_log: list[np.ndarray] | None = None
@@ -53,8 +58,16 @@ class GymnasiumVecEnv(VecEnv):
             vars(env)["_as_vec_env"] = cls(env)
         return vars(env)["_as_vec_env"]
 
+    @property
+    def has_resetting_steps(self) -> bool:
+        return self._mode in (_NEXT_STEP, None)
+
     def reset(self) -> Any:
-        obs, infos = self.env.reset(seed=self._seeds[0], options=self._options[0] or None)
+        result = self.env.reset(seed=self._seeds[0], options=self._options[0] or None)
+        if not (isinstance(result, tuple) and len(result) == 2):
+            raise Slip(f"The vector environment's {RESET_RULE}.")
+        obs, infos = _map(self._from_tensor, result)
+        self._check_count(_first_part(obs))
         self._reset_seeds()
         self._reset_options()
         self.reset_infos = _split_infos(infos, self.num_envs)
@@ -67,34 +80,53 @@ class GymnasiumVecEnv(VecEnv):
         if isinstance(self.action_space, spaces.Dict | spaces.Tuple):  # SB3 batches these by environment, Gymnasium by part.
             batch: Any = create_empty_array(self.action_space, self.num_envs)
             self._actions = concatenate(self.action_space, actions, batch)
+        if self._device is not None:
+            self._actions = _map(lambda part: torch.as_tensor(part, device=self._device), self._actions)
 
     def step_wait(self) -> VecEnvStepReturn:
-        obs, rewards, terminated, truncated, batched_infos = self.env.step(self._actions)
-        infos, ended = _split_infos(batched_infos, self.num_envs), np.logical_or(terminated, truncated)
+        result = self.env.step(self._actions)
+        if len(result) != 5:
+            raise Slip(f"The vector environment's {STEP_RULE}; got {len(result)} values.")
+        if self._device is not None:
+            result = _map(self._from_tensor, result)
+        obs, rewards, terminated, truncated, batched_infos = result
+        self._check_count(_first_part(obs))
+        rewards = one_each("reward", rewards, self.num_envs, float)
+        terminated = one_each("`terminated`", terminated, self.num_envs, bool)
+        truncated = one_each("`truncated`", truncated, self.num_envs, bool)
+        infos, ended = _split_infos(batched_infos, self.num_envs), terminated | truncated
+        if self._mode is None and any(key in infos[index] for index in ended.nonzero()[0] for key in _LAST_OBSERVATION_KEYS):
+            self._mode = _SAME_STEP  # No other mode has a use for that entry.
         self._returns += rewards
         self._lengths += 1
         for index in ended.nonzero()[0]:
             infos[index] = self._last_info(index, infos[index], obs, bool(truncated[index] and not terminated[index]))
         if self._mode == _DISABLED and ended.any():
-            obs, _ = self.env.reset(options={"reset_mask": ended.copy()})
+            obs = _map(self._from_tensor, _reset_some(self.env, ended))
         if self.has_resetting_steps:
             self.was_resetting, self._will_reset = self._will_reset, ended
             self._note_resetting(rewards, infos)
+        if self.resetting_log is not None:
+            self.resetting_log.append(self.was_resetting)
         dones = ended | self.was_resetting
         self._returns[dones] = self._lengths[dones] = 0
         return obs, np.array(rewards, np.float32), dones, infos
 
     def _last_info(self, index: int, info: dict[str, Any], obs: Any, is_cut_off: bool) -> dict[str, Any]:
         """Return the `info` of an episode's last step. Statistics that the environment has recorded itself are kept."""
-        if self._mode != _SAME_STEP:
+        if self._mode == _SAME_STEP:
+            last_obs = next((info.pop(key) for key in _LAST_OBSERVATION_KEYS if key in info), None)
+        else:
             last_obs = copy.deepcopy(_row(obs, index))
-        elif (last_obs := info.pop("final_obs", None)) is None and is_cut_off:
+        if last_obs is None and is_cut_off:
             raise ValueError(
                 "In same-step autoreset mode, an episode's last observation must be in `info['final_obs']`: a time limit "
                 "needs its value. Put it there, or use `AutoresetMode.NEXT_STEP`."
             )
         episode = {"r": self._returns[index], "l": self._lengths[index], "t": round(time.time() - self._start_time, 6)}
-        info = {"episode": episode} | info | (info.pop("final_info", None) or {}) | {"TimeLimit.truncated": is_cut_off}
+        info |= info.pop("final_info", None) or {}
+        recorded = info["episode"] if isinstance(info.get("episode"), dict) else {}
+        info |= {"episode": episode | recorded, "TimeLimit.truncated": is_cut_off}
         return info if last_obs is None else info | {"terminal_observation": last_obs}
 
     def _note_resetting(self, rewards: np.ndarray, infos: list[dict[str, Any]]) -> None:
@@ -106,8 +138,19 @@ class GymnasiumVecEnv(VecEnv):
                     "episode's last step also resets, or else to 'NextStep'."
                 )
             self.reset_infos[index], infos[index] = infos[index], {}
-        if self.resetting_log is not None:
-            self.resetting_log.append(self.was_resetting)
+
+    def _from_tensor(self, value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return value
+        self._device = self._device or value.device
+        return value.numpy(force=True)
+
+    def _check_count(self, rows: Any) -> None:
+        if np.shape(rows)[:1] != (self.num_envs,):
+            raise Slip(
+                f"The vector environment has {self.num_envs} environments, but gave observations of shape {np.shape(rows)}. "
+                "All must step together: with ale-py or EnvPool, leave out `batch_size`."
+            )
 
     def close(self) -> None:
         self.env.close()
@@ -194,6 +237,62 @@ def _autoreset_mode(env: VectorEnv) -> str | None:
     return _DISABLED if mode == _NEXT_STEP and resets_in_part and hasattr(env, "autoreset_mode") else mode
 
 
+class _NoOptions(dict):
+    """Options that reach a worker process as `None`."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
+
+
+class _WithoutOptions(gym.Wrapper):
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        return self.env.reset(seed=seed)
+
+
+def _reset_some(env: VectorEnv, which: np.ndarray) -> Any:
+    """Reset some of the environments without options, and return the observations of all.
+
+    Gymnasium takes the mask out of the options, and hands each environment the `{}` that remains, where they expect `None`.
+    """
+    inner = env.unwrapped
+    if not isinstance(inner, SyncVectorEnv):
+        kind = _NoOptions if isinstance(inner, AsyncVectorEnv) else dict
+        return env.reset(options=kind(reset_mask=which.copy()))[0]
+    singles = inner.envs
+    inner.envs = [_WithoutOptions(single) if is_due else single for single, is_due in zip(singles, which, strict=True)]
+    try:
+        return env.reset(options={"reset_mask": which.copy()})[0]
+    finally:
+        inner.envs = singles
+
+
+def drain_workers(env: AsyncVectorEnv) -> None:
+    """Read the workers' late replies to an interrupted call, so that the environment takes calls again."""
+    if env.closed:
+        return
+    for pipe in env.parent_pipes:
+        if pipe is None:  # Gymnasium has closed it, after its worker's error.
+            raise BrokenPipeError("A worker process of the vector environment has ended.")
+        # Some replies have been read and some not. Whatever comes before the answer to one more question is stale.
+        pipe.send(("_call", ("__repr__", (), {})))
+        while not isinstance(pipe.recv()[0], str):
+            pass
+    env._state = AsyncState.DEFAULT
+
+
+def _map(function: Callable[[Any], Any], value: Any) -> Any:
+    """Apply a function to each part of a value that may be nested in dicts and tuples."""
+    if isinstance(value, dict):
+        return {key: _map(function, part) for key, part in value.items()}
+    return tuple(_map(function, part) for part in value) if isinstance(value, tuple) else function(value)
+
+
+def _first_part(batch: Any) -> Any:
+    while isinstance(batch, dict | tuple):
+        batch = next(iter(batch.values() if isinstance(batch, dict) else batch))
+    return batch
+
+
 def _layers(env: VectorEnv) -> Iterator[VectorEnv]:
     yield env
     if isinstance(env, VectorWrapper):
@@ -201,17 +300,15 @@ def _layers(env: VectorEnv) -> Iterator[VectorEnv]:
 
 
 def _row(batch: Any, index: int) -> Any:
-    if isinstance(batch, dict):
-        return {key: _row(part, index) for key, part in batch.items()}
-    if isinstance(batch, tuple):
-        return tuple(_row(part, index) for part in batch)
-    return None if batch is None else batch[index]
+    return _map(lambda part: None if part is None else part[index], batch)
 
 
 def _split_infos(batch: dict[str, Any] | list[dict[str, Any]], n_envs: int) -> list[dict[str, Any]]:
     """Return each environment's `info`. Gymnasium's `DictInfoToList` would refuse an entry that is one value for all."""
     if isinstance(batch, list):  # The user has applied it.
         return [dict(info) for info in batch]
+    if not isinstance(batch, dict):
+        raise Slip(f"The vector environment's `info` must be a dict; got {batch!r}.")
     infos: list[dict[str, Any]] = [{} for _ in range(n_envs)]
     for key, values in batch.items():
         if str(key).startswith("_") and key[1:] in batch:

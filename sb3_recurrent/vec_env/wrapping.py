@@ -10,7 +10,7 @@ from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 from stable_baselines3.common.vec_env.patch_gym import _patch_env
 
 from sb3_recurrent.envs.nested import FlattenNestedObservation, flatten, is_nested, leaves
-from sb3_recurrent.vec_env.gymnasium_vector import GymnasiumVecEnv
+from sb3_recurrent.vec_env.gymnasium_vector import GymnasiumVecEnv, drain_workers
 
 
 def make_env(env: Any, verbose: int = 0) -> Any:
@@ -61,7 +61,9 @@ class _VecFlattenNested(VecEnvWrapper):
 def drain_replies(env: VecEnv) -> None:
     """Read the workers' late replies to an interrupted step, which `reset` would mistake for its own."""
     inner: Any = env.unwrapped
-    if getattr(inner, "waiting", False) and hasattr(inner, "remotes"):
+    if isinstance(inner, GymnasiumVecEnv) and isinstance(inner.env.unwrapped, gym.vector.AsyncVectorEnv):
+        drain_workers(inner.env.unwrapped)
+    elif getattr(inner, "waiting", False) and hasattr(inner, "remotes"):
         # Some replies have been read and some not. Whatever comes before the answer to one more question is stale.
         for remote in inner.remotes:
             remote.send(("has_attr", "reset"))

@@ -19,6 +19,7 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnvWrapper, VecNormalize
 from torch import nn
 
+import sb3_recurrent
 from sb3_recurrent import RecurrentPPO
 from tests.scripted import (
     ACTION_SPACES,
@@ -70,10 +71,38 @@ def test_sb3s_callbacks_and_evaluation(tmp_path):
     ] == [4, 4]
 
 
-def test_evaluating_on_the_training_environment_warns():
-    env = Monitor(Scripted())
-    with pytest.warns(UserWarning, match="environment of its own"):
-        small_model(env).learn(1, EvalCallback(env, verbose=0))
+def sb3s_function(env):
+    return EachStep(lambda it: it.n_calls != 7 or evaluate_policy(it.model, it.training_env, 1))
+
+
+def our_function(env):
+    return EachStep(lambda it: it.n_calls != 7 or sb3_recurrent.evaluate_policy(it.model, env, 1))
+
+
+def sb3s_callback(env):
+    return EvalCallback(env, eval_freq=7, n_eval_episodes=1, verbose=0)
+
+
+@pytest.mark.filterwarnings("ignore:The evaluation callback uses the training environment")
+@pytest.mark.parametrize("evaluation", [sb3s_function, our_function, sb3s_callback])
+def test_evaluating_in_the_training_environment_cuts_its_episode_short(evaluation):
+    env = Monitor(Scripted([5]))
+    model = small_model(env, learning_rate=0).learn(1, evaluation(env))
+    buffer, log, trained_on = model.rollout_buffer, env.env.log, [*range(7), *range(12, 17)]  # The evaluation took five steps.
+    np.testing.assert_array_equal(buffer.observations[:, 0], [log[step][0] for step in trained_on])
+    assert buffer.episode_starts[:, 0].nonzero()[0].tolist() == [0, 5, 7]
+    env.log = log  # Where `plain_values` looks for it.
+    values, next_values = plain_values(model, 0)
+    np.testing.assert_allclose(buffer.values[:, 0], np.array(values)[trained_on], atol=1e-5)
+    assert buffer.rewards[6, 0] == pytest.approx(log[6][3] + model.gamma * next_values[6], abs=1e-5)
+
+
+def test_learning_starts_new_episodes_after_an_evaluation_in_its_environment():
+    model = small_model(env := Scripted([5])).learn(1)
+    evaluate_policy(model, model.get_env(), 1)
+    buffer = model.learn(1, reset_num_timesteps=False).rollout_buffer
+    np.testing.assert_array_equal(buffer.observations[:, 0], [step[0] for step in env.log[-12:]])
+    assert buffer.episode_starts[0, 0]
 
 
 def interrupt(callback):

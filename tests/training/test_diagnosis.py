@@ -15,7 +15,7 @@ from gymnasium import spaces
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.torch_layers import FlattenExtractor
-from stable_baselines3.common.vec_env import VecNormalize
+from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 from sb3_recurrent import RecurrentA2C, RecurrentACKTR, RecurrentPPO, RecurrentTRPO, TrainingWarning
 from sb3_recurrent.training import diagnosis
@@ -274,3 +274,34 @@ def test_training_is_the_same_without_it_and_other_ranks_are_silent(monkeypatch)
     monkeypatch.setattr(diagnosis, "connection", SimpleNamespace(rank=1))
     assert learn(unjudged := model_of(raw_tasks()), 2) == ([], {})
     assert torch.equal(weights(judged), weights(unjudged))
+
+
+@pytest.mark.parametrize(
+    "space", [spaces.Box(-100, 100, (1,)), spaces.Box(0, 1e9, (1,)), spaces.Box(np.float32([5, -1e6]), np.float32([6, 1e6]))]
+)
+def test_no_advice_scales_actions_to_bounds_that_may_stand_for_unbounded(space):
+    texts, _ = learn(model_of(tasks(level=300, action_space=space)))
+    assert_says(texts, "unbounded", "normalize_observations")
+    assert not re.search("scale_actions|auto", " ".join(texts))
+
+
+@pytest.mark.parametrize(
+    ("info", "logged"),
+    [
+        ({"episode": 3, "is_success": "yes"}, set()),
+        ({"episode": {"r": None, "l": 1}}, set()),
+        ({"episode": {"number": 1}}, set()),
+        ({"episode": {"r": 1e200, "l": torch.tensor(4)}}, {1e200}),
+        ({"episode": {"r": np.arange(8.0), "l": np.ones(8)}, "is_success": np.ones(8)}, set(range(8))),  # As ManiSkill's.
+    ],
+)
+def test_no_info_and_no_filter_lets_advice_end_a_run(info, logged):
+    class Unusual(Task):
+        def step(self, action):
+            return *super().step(action)[:4], dict(info)
+
+    model = model_of(DummyVecEnv([lambda: Unusual(level=300)] * 8))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("error")
+        model.learn(2 * CHECK)
+    assert caught[0].category is TrainingWarning and {it["r"] for it in model.ep_info_buffer} == logged

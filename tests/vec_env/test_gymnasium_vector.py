@@ -167,8 +167,9 @@ class Masked(Scripted):
 
 @pytest.mark.parametrize("mode", MODES)
 def test_masks_and_successes_reach_training_evaluation_and_traces(mode):
-    evaluator = EvalCallback(vector_env(mode, Masked), n_eval_episodes=6, eval_freq=12, verbose=0)
-    model = model_of(vector_env(mode, Masked)).learn(36, evaluator)
+    evaluator = EvalCallback(vector_env(mode, Masked), n_eval_episodes=6, eval_freq=13, verbose=0)
+    with pytest.warns(UserWarning, match="never comes due"):  # So it evaluates once, at the end.
+        model = model_of(vector_env(mode, Masked)).learn(36, evaluator)
     assert sorted(evaluator._is_success_buffer) == [False, False, True, True, True, True]
     assert len(model.ep_success_buffer) == len(model.ep_info_buffer)
 
@@ -258,3 +259,78 @@ def test_what_cannot_work_names_the_mode_to_use():
     ]:
         with pytest.raises(ValueError, match=message):
             attempt()
+
+
+class Strict(Scripted):
+    def reset(self, *, seed=None, options=None):
+        assert options is None
+        return super().reset(seed=seed)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_episodes_are_reset_without_options(mode):
+    model_of(env := vector_env(mode, Strict)).learn(36)
+    assert env.unwrapped.envs[2].n_episodes > 3
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks, to start quickly")
+@pytest.mark.filterwarnings("ignore:.*fork.*")
+def test_workers_go_on_after_ctrl_c_in_a_step_and_a_dead_one_is_named():
+    env = AsyncVectorEnv([partial(Strict, lengths) for lengths in SCRIPTS], context="fork")
+
+    def interrupt_once():
+        del env.step_wait
+        env.parent_pipes[0].recv()  # The other two replies are still to come.
+        raise KeyboardInterrupt
+
+    model, env.step_wait = model_of(env), interrupt_once
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            model.learn(36)
+        rewards = model.learn(36, reset_num_timesteps=False).rollout_buffer.rewards
+        assert rewards[-1, 1] == pytest.approx(env.get_attr("log")[1][-1][3])
+        env.processes[0].kill()
+        env.processes[0].join()
+        with pytest.raises((EOFError, ConnectionError), match="environment 0 has ended"):
+            model.learn(36)
+    finally:
+        env.close(terminate=True)
+
+
+class LikeManiSkill(VectorEnv):
+    """Counts to 3, resets in the same step without naming a mode, and may deal in tensors."""
+
+    num_envs, single_observation_space, single_action_space = 2, spaces.Box(0, 3, (1,)), spaces.Discrete(2)
+
+    def __init__(self, convert, batch_size=2):
+        self.convert, self.batch_size, self.metadata = convert, batch_size, {}
+
+    def full(self, value, *shape):
+        return self.convert(np.full((self.batch_size, *shape), value))
+
+    def reset(self, *, seed=None, options=None):
+        self.time = 0
+        return self.full(0.0, 1), {}
+
+    def step(self, actions):
+        assert type(actions) is type(self.full(0))
+        self.time = (self.time + 1) % 3
+        last = {"final_observation": self.full(3.0, 1), "final_info": {"episode": {"return": self.full(3.0)}}}
+        return self.full(self.time, 1), self.full(1.0), self.full(False), self.full(not self.time), {} if self.time else last
+
+
+@pytest.mark.parametrize("convert", [np.asarray, torch.as_tensor])
+def test_a_final_observation_means_that_the_same_step_resets(convert):
+    model = model_of(LikeManiSkill(convert), gamma=0.5, learning_rate=0).learn(24)
+    buffer, state = model.rollout_buffer, None
+    assert buffer.real(buffer.observations)[::2, 0].tolist() == [0, 1, 2] * 4
+    for time in range(4):
+        value, state = value_of(model, np.float32([time]), state)
+    np.testing.assert_allclose(buffer.rewards[:, 0], [1, 1, 1 + 0.5 * value] * 4, atol=1e-5)
+    assert {(it["r"], it["l"]) for it in model.ep_info_buffer} == {(3, 3)}
+    assert evaluate_policy(model, LikeManiSkill(convert), 4) == (3, 0)
+
+
+def test_environments_that_do_not_step_together_are_refused():
+    with pytest.raises(ValueError, match="batch_size"):
+        model_of(LikeManiSkill(np.asarray, batch_size=1)).learn(1)

@@ -1,0 +1,63 @@
+"""Reading what environments report of their finished episodes, in `info["episode"]`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, unwrap_vec_normalize
+
+from sb3_recurrent.vec_env.gymnasium_vector import GymnasiumVecEnv
+
+_SMALL_RETURN = 1e-3  # Below this, six places keep fewer than four digits.
+
+
+def own_number(value: Any, index: int, n_envs: int) -> Any:
+    """Return an environment's number from a value in its `info`, which may hold those of all; or `None` if there is none."""
+    value = value.tolist() if hasattr(value, "tolist") else value  # An array or a tensor, on any device.
+    if isinstance(value, list) and len(value) in (1, n_envs):
+        value = value[index if len(value) == n_envs else 0]
+    return value if isinstance(value, int | float) else None
+
+
+def reported_episode(info: dict[str, Any], index: int, n_envs: int, is_done: bool) -> dict[str, Any] | None:
+    """Return the episode that `info` reports, with plain numbers as its return `"r"` and length `"l"`; or `None`."""
+    report = info.get("episode")
+    if not isinstance(report, Mapping):  # An environment may use the key for its own ends.
+        return None
+    score, length = (own_number(report.get(key), index, n_envs) for key in ("r", "l"))
+    is_running_total = not is_done and not np.isscalar(report.get("r"))  # ManiSkill gives all environments' at every step.
+    if score is None or length is None or is_running_total:
+        return None
+    return {**report, "r": score, "l": length}
+
+
+def restore_small_return(env: VecEnv, index: int, info: dict[str, Any]) -> None:
+    """Put the exact return into `info["episode"]` if it is small. SB3's `Monitor` rounds it to six places."""
+    report, inner = info.get("episode"), env.unwrapped
+    if not (isinstance(report, dict) and isinstance(report.get("r"), float) and abs(report["r"]) < _SMALL_RETURN):
+        return
+    if isinstance(inner, DummyVecEnv | SubprocVecEnv | GymnasiumVecEnv) and inner.has_attr("get_episode_rewards"):
+        (returns,) = inner.get_attr("episode_returns", index)
+        if returns and round(returns[-1], 6) == report["r"]:  # Otherwise the report is not this `Monitor`'s.
+            report["r"] = returns[-1]
+
+
+class SmallReturns:
+    """Applies `restore_small_return` in training, where it pays.
+
+    A worker process answers with all its returns so far. That would slow down a task that often earns exactly 0, so workers
+    are asked only once some reward has been a fraction.
+    """
+
+    def __init__(self) -> None:
+        self._has_seen_fraction = False
+
+    def restore(self, env: VecEnv, rewards: np.ndarray, dones: np.ndarray, infos: list[dict[str, Any]]) -> None:
+        is_local = isinstance(env.unwrapped, DummyVecEnv)
+        if not (is_local or self._has_seen_fraction):
+            normalizer = unwrap_vec_normalize(env)
+            rewards = rewards if normalizer is None else normalizer.get_original_reward()
+            self._has_seen_fraction = bool((rewards % 1).any())
+        if is_local or self._has_seen_fraction:
+            for index in dones.nonzero()[0].tolist():
+                restore_small_return(env, index, infos[index])

@@ -1,0 +1,208 @@
+"""Taking what environments return as `DummyVecEnv` would, and naming what cannot be taken."""
+
+import traceback
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from types import FrameType
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.preprocessing import is_image_space
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, unwrap_vec_normalize
+from torch import Tensor
+
+from sb3_recurrent.envs.nested import leaves
+from sb3_recurrent.vec_env.normalization import observation_statistics
+
+STEP_RULE = "`step` must return `(observation, reward, terminated, truncated, info)`"
+RESET_RULE = "`reset` must return `(observation, info)`"
+_GYM_RULES = f"{STEP_RULE}, and {RESET_RULE}"
+_TYPES_RULE = "The reward is one number, `info` is a dict, and `terminated` and `truncated` are each true or false."
+# The modules that take an environment's results apart before they reach us.
+_BATCHING = ("stable_baselines3.common.vec_env.dummy_vec_env", "gymnasium.vector.sync_vector_env")
+_STACKING = ("stable_baselines3.common.vec_env.subproc_vec_env", "gymnasium.vector.utils.space_utils")
+_WRAPPING = ("stable_baselines3.common.monitor", "gymnasium.core", "gymnasium.wrappers", "gymnasium.vector.vector_env")
+
+
+class Slip(ValueError):
+    """An environment returned something of the wrong kind or shape."""
+
+
+class StepReader:
+    """Gives any `VecEnv`'s results the types and shapes of `DummyVecEnv`'s. Those that have them pass as they are."""
+
+    def __init__(self, env: VecEnv) -> None:
+        self._n_envs, self._is_dict = env.num_envs, isinstance(env.observation_space, spaces.Dict)
+        self._parts = leaves(env.observation_space)
+        normalizer = unwrap_vec_normalize(env)
+        if normalizer is not None and normalizer.norm_obs:  # It gives float32, whatever the space says.
+            for key in observation_statistics(normalizer).keys() & self._parts.keys():
+                self._parts[key] = spaces.Box(-np.inf, np.inf, self._parts[key].shape)
+
+    def step(self, result: Any) -> tuple[Any, np.ndarray, np.ndarray, list[dict[str, Any]]]:
+        if not isinstance(result, tuple | list) or len(result) != 4:
+            raise Slip(f"A `VecEnv`'s `step` must return `(observations, rewards, dones, infos)`; got {_described(result)}.")
+        obs, rewards, dones, infos = result
+        if not isinstance(infos, list | tuple) or len(infos) != self._n_envs:
+            raise Slip(f"A `VecEnv`'s `infos` must be a list with a dict for each environment; got {_described(infos)}.")
+        for info in infos:
+            if not isinstance(info, dict):
+                raise Slip(f"Each environment's `info` must be a dict; got {_described(info)}.")
+        rewards, dones = one_each("reward", rewards, self._n_envs, np.float32), one_each("done", dones, self._n_envs, bool)
+        return self.observations(obs), rewards, dones, list(infos)
+
+    def observations(self, obs: Any) -> Any:
+        """Return the observations `[E, ...]`, cast and broadcast to the space."""
+        if isinstance(obs, tuple) and len(obs) == 2 and isinstance(obs[1], dict | list):
+            raise Slip("A `VecEnv`'s `reset` must return the observations alone, without `info`.")
+        batch = {key: _as_batch(key, part, _part_of(obs, key, self._parts), self._n_envs) for key, part in self._parts.items()}
+        return batch if self._is_dict else batch[""]
+
+    def last_observations(self, infos: list[dict[str, Any]]) -> Any:
+        """Return the `terminal_observation`s as a batch. No `VecEnv` converts them."""
+        batch = {}
+        for key, part in self._parts.items():
+            values = [_part_of(info["terminal_observation"], key, self._parts) for info in infos]
+            batch[key] = np.concatenate([_as_batch(key, part, _numbers(_name(key), value)[None], 1) for value in values])
+        return batch if self._is_dict else batch[""]
+
+
+def one_each(name: str, values: Any, n_envs: int, dtype: Any) -> np.ndarray:
+    """Return an array `[E]` of this type, such as the rewards."""
+    if isinstance(values, np.ndarray) and values.shape == (n_envs,) and values.dtype == dtype:
+        return values
+    array = _numbers(f"The {name}", values)
+    if array.size != n_envs:
+        raise Slip(f"There must be one {name} for each of the {n_envs} environments; got the shape {array.shape}.")
+    return array.reshape(-1).astype(dtype)
+
+
+def _name(key: str | None) -> str:
+    return f"The observation's {key!r}" if key else "The observation"
+
+
+def _part_of(obs: Any, key: str, parts: Mapping[str, spaces.Space]) -> Any:
+    if key and not (isinstance(obs, Mapping) and key in obs):
+        raise Slip(f"The observation must be a dict with the keys {list(parts)}, but lacks {key!r}; got {_described(obs)}.")
+    return obs[key] if key else obs
+
+
+def _numbers(name: str, value: Any) -> np.ndarray:
+    try:
+        array = value.numpy(force=True) if isinstance(value, Tensor) else np.asarray(value)
+        return array if array.dtype.kind in "biuf" else array.astype(float)
+    except (TypeError, ValueError):
+        raise Slip(f"{name} must be numbers; got {_described(value)}.") from None
+
+
+def _as_batch(key: str, space: Any, values: Any, n_envs: int) -> np.ndarray:
+    shape = (n_envs, *space.shape)
+    if isinstance(values, np.ndarray) and values.shape == shape and values.dtype == space.dtype:
+        return values
+    given, batch = _numbers(_name(key), values), np.empty(shape, space.dtype)
+    if given.shape[:1] != (n_envs,):
+        raise Slip(f"{_name(key)} must have a row for each of the {n_envs} environments; got the shape {given.shape}.")
+    try:
+        with np.errstate(all="ignore"):  # What the cast spoils is named below, or as NaN or infinity.
+            for index in range(n_envs):
+                batch[index, ...] = given[index]
+    except ValueError:
+        raise Slip(f"{_name(key)} has the shape {given.shape[1:]}, but its space is {space}.") from None
+    if batch.dtype.kind != "f":
+        _check_nothing_is_lost(key, space, given)
+    return batch
+
+
+def _check_nothing_is_lost(key: str | None, space: Any, given: np.ndarray) -> None:
+    """Raise an error if the space's whole numbers cannot hold the values. Bright pixels may lose a fraction of a shade."""
+    with np.errstate(invalid="ignore"):
+        kept = given.astype(space.dtype)
+    is_lost = kept != given
+    if is_lost.any() and is_image_space(space) and given.max() > 1:
+        is_lost = kept != np.trunc(given)
+    if is_lost.any():
+        raise Slip(
+            f"{_name(key)} holds {given[is_lost][0]}, which its space {space} would turn into the {space.dtype} "
+            f"{kept[is_lost][0]}. Declare a Box with `dtype=np.float32`, or return whole numbers that fit."
+        )
+
+
+def check_reset(env: VecEnv) -> None:
+    """Raise an error if `reset` gave a bare observation of two entries, which SB3 takes for `(observation, info)`."""
+    inner = env.unwrapped
+    for info in getattr(inner, "reset_infos", ()):
+        if not isinstance(info, Mapping | None):
+            raise Slip(f"The environment's {RESET_RULE}, where `info` is a dict; got {_described(info)} in its place.")
+
+
+@contextmanager
+def slips_named(env: VecEnv) -> Iterator[None]:
+    """Name the slips that SB3's and Gymnasium's own code would trip over, or hide, before the results reach us."""
+    inner = env.unwrapped
+    has_whole_numbers = isinstance(inner, DummyVecEnv) and any(it.dtype.kind != "f" for it in inner.buf_obs.values())
+    is_watching = has_whole_numbers and "_save_obs" not in vars(inner)  # An evaluation may run inside `learn`.
+    if is_watching:
+        vars(inner)["_save_obs"] = partial(_save_whole_numbers, inner)
+    try:
+        yield
+    except (TypeError, ValueError, LookupError, AttributeError, RuntimeError, OverflowError) as error:
+        slip = _find_slip(error)
+        if slip is None:
+            raise
+        raise Slip(slip) from error
+    finally:
+        if is_watching:
+            del vars(inner)["_save_obs"]
+
+
+def _save_whole_numbers(env: Any, index: int, obs: Any) -> None:
+    """Stand in for the method in which `DummyVecEnv` casts an observation, after which its fractions are gone."""
+    type(env)._save_obs(env, index, obs)
+    for key, stored in env.buf_obs.items():
+        value = obs if key is None else obs[key]
+        if stored.dtype.kind != "f" and type(value) is not int and getattr(value, "dtype", None) != stored.dtype:
+            space = env.observation_space if key is None else env.observation_space[key]
+            _check_nothing_is_lost(key, space, _numbers(_name(key), value))
+
+
+def _find_slip(error: Exception) -> str | None:
+    """Return what was wrong with the results that a library failed on; or `None` if the error arose anywhere else.
+
+    The results are read from the failed call. Checking them beforehand would take wrappers inside the user's environments.
+    """
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    frame = next(frame for frame in reversed(frames) if not _module(frame).startswith(("numpy", "torch")))
+    module, function, values = _module(frame), frame.f_code.co_name, frame.f_locals
+    if module in _STACKING and "concatenate" not in function and function not in ("_stack_obs", "<dictcomp>", "<listcomp>"):
+        return None
+    if module in _STACKING:
+        return f"An observation does not fit its space, in shape, keys or type: {error}. {_GYM_RULES}."
+    if module in _BATCHING and function == "_save_obs":
+        space = values["self"].observation_space
+        return f"The observation does not fit its space {space}; got {_described(values['obs'])}. {_GYM_RULES}."
+    if not module.startswith(_BATCHING + _WRAPPING) or function not in ("step", "step_wait", "reset", "_add_info"):
+        return None
+    if "unpack" in str(error):
+        return f"The environment's results are not Gymnasium's: {error}. {_GYM_RULES}. OpenAI Gym's had fewer values."
+    info = values.get("info", values.get("env_info", {}))
+    if not isinstance(info, dict):
+        return f"The environment's `info` must be a dict; got {_described(info)}. {_GYM_RULES}."
+    if "reward" in values and not isinstance(values["reward"], int | float | np.number):
+        return f"The environment's reward must be one number, such as a float; got {_described(values['reward'])}."
+    if module in _BATCHING and function != "reset":
+        return f"The environment's step cannot be stored: {error}. {STEP_RULE}. {_TYPES_RULE}"
+    return None
+
+
+def _module(frame: FrameType) -> str:
+    return frame.f_globals.get("__name__", "")
+
+
+def _described(value: Any) -> str:
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(f"{key!r}: {_described(part)}" for key, part in value.items()) + "}"
+    if isinstance(value, tuple | list):
+        return f"a {type(value).__name__} of {len(value)} values"
+    return f"{type(value).__name__} of shape {tuple(value.shape)}" if getattr(value, "shape", None) else repr(value)
