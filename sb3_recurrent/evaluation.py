@@ -17,7 +17,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecMonitor, is
 
 from sb3_recurrent.checks import warn_user
 from sb3_recurrent.envs.nested import is_nested, leaves
-from sb3_recurrent.policies.adapter import takes_masks
+from sb3_recurrent.policies.adapter import require_mask_arguments
 from sb3_recurrent.vec_env.episodes import reported_episode, restore_small_return
 from sb3_recurrent.vec_env.masks import offers_masks, read_masks
 from sb3_recurrent.vec_env.normalization import warn_if_statistics_are_missing
@@ -222,10 +222,12 @@ def _with_masks(model: Any, env: VecEnv) -> Any:
     passes_keywords_on = any(argument.kind is argument.VAR_KEYWORD for argument in arguments.values())
     is_ours = hasattr(_policy(model), "requires_masks")
     wants_masks = "action_masks" in arguments or (passes_keywords_on and is_ours)
-    if is_ours and not takes_masks(_policy(model)):
-        return model
     has_choices = not all(isinstance(part, spaces.Box) for part in leaves(env.action_space).values())
-    return _MaskedModel(model, env) if wants_masks and has_choices and offers_masks(env) else model
+    if not (wants_masks and has_choices and offers_masks(env)):
+        return model
+    if is_ours:
+        require_mask_arguments(_policy(model))
+    return _MaskedModel(model, env)
 
 
 def _vectorized(given: gym.Env | VecEnv | VectorEnv) -> VecEnv:

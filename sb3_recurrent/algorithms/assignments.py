@@ -10,7 +10,7 @@ from sb3_recurrent.algorithms.policy_checks import check_policy
 from sb3_recurrent.algorithms.subclasses import reads_padded_batches
 from sb3_recurrent.checks import warn_user
 from sb3_recurrent.memory import Memory
-from sb3_recurrent.policies.adapter import HOW_TO_PORT, takes_masks
+from sb3_recurrent.policies.adapter import HOW_TO_PORT, require_mask_arguments
 from sb3_recurrent.policies.contrib import own_methods
 from sb3_recurrent.policies.foreign import adopt
 from sb3_recurrent.rollouts.buffer import RecurrentRolloutBuffer
@@ -39,6 +39,8 @@ class Assignments:
             model.policy = model._uncompiled_policy
         adopt(model.policy)
         check_policy(model)
+        if own_methods(model.policy) and model.policy.action_adapter.choices and offers_masks(model.env):
+            require_mask_arguments(model.policy)
         if model.critic_learning_rate is not None:
             optimizer, critic = model.policy.optimizer, model.policy.critic_parameters()
             if not critic_groups(optimizer, critic):
@@ -134,18 +136,9 @@ class Assignments:
 
     def _say_that_it_is_slower(self) -> None:
         model = self._model
-        if "slower" in self._said:
-            return
-        self._said.add("slower")
-        has_unused_masks = model.policy.action_adapter.choices and not takes_masks(model.policy) and offers_masks(model.env)
         self._say(
             f"{type(model.policy).__name__} has its own or sb3-contrib's `{own_methods(model.policy)[0]}`, so it trains "
             f"through its methods on padded batches, which is slower. To get the speed back: {HOW_TO_PORT}"
-            + (
-                " The environment's masks are not used, since those methods take no `action_masks`."
-                if has_unused_masks
-                else ""
-            )
         )
 
     def _say(self, text: str) -> None:

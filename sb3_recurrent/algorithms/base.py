@@ -37,6 +37,7 @@ from sb3_recurrent.checkpoints.saving import save_model
 from sb3_recurrent.checks import count, number, positive, verbosity, warn_user
 from sb3_recurrent.cloning.cloner import Cloner, CloningLosses, warm_up_critic
 from sb3_recurrent.cloning.demonstrations import normalize, read_episodes
+from sb3_recurrent.devices import recommend_cpu
 from sb3_recurrent.distributed.connection import connection
 from sb3_recurrent.distributed.parallel import DataParallel, SingleProcess
 from sb3_recurrent.envs.nested import is_nested
@@ -47,6 +48,7 @@ from sb3_recurrent.hooks import without_dynamo
 from sb3_recurrent.policies import RecurrentActorCriticPolicy
 from sb3_recurrent.policies.adapter import refuse_own_methods, takes_masks
 from sb3_recurrent.policies.cleaning import cleans
+from sb3_recurrent.policies.modes import without_tf32
 from sb3_recurrent.rollouts.buffer import RecurrentRolloutBuffer
 from sb3_recurrent.spaces.actions import ActionAdapter
 from sb3_recurrent.spaces.observations import ObservationAdapter, flat_space
@@ -147,6 +149,7 @@ class RecurrentOnPolicyAlgorithm(OnPolicyAlgorithm):
         self.bootstrap_time_limits = bootstrap_time_limits
         if _init_setup_model:
             self._setup_model()
+            recommend_cpu(self.device, self.observation_space, self.policy_kwargs, self.policy_class)
 
     @cached_property
     def learner(self) -> Learner:
@@ -196,7 +199,7 @@ class RecurrentOnPolicyAlgorithm(OnPolicyAlgorithm):
         was_grad_enabled = torch.is_grad_enabled()
         ranks = self._learner._ranks = DataParallel() if connection.size > 1 else SingleProcess()
         try:
-            with ranks.connected(self), dead_worker_named(self.env), slips_named(self.env):
+            with without_tf32(self.device), ranks.connected(self), dead_worker_named(self.env), slips_named(self.env):
                 return super().learn(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)
         finally:
             self._learner._ranks = SingleProcess()
@@ -223,7 +226,7 @@ class RecurrentOnPolicyAlgorithm(OnPolicyAlgorithm):
         collector = self._collector = Collector(self.policy, env, self._position, generator, self.sde_sample_freq, is_watched)
         try:
             self._learner._ranks.start_rollout(self)
-            with statistics_protected(env), resetting_steps_marked(env, rollout_buffer):
+            with without_tf32(self.device), statistics_protected(env), resetting_steps_marked(env, rollout_buffer):
                 is_complete = self._collect_steps(collector, callback, rollout_buffer, n_rollout_steps)
         finally:
             self._move_to(collector.final_position())
@@ -288,7 +291,7 @@ class RecurrentOnPolicyAlgorithm(OnPolicyAlgorithm):
         buffer, policy = self.rollout_buffer, self.policy
         self._learner._prepare_update()
         policy.set_training_mode(True)
-        with global_torch_seed(draw_seed(self._rng), policy.device):
+        with without_tf32(self.device), global_torch_seed(draw_seed(self._rng), policy.device):
             if is_warm_up := self._critic_warmup > 0:
                 warm_up_critic(policy, self._learner)
                 self._critic_warmup -= 1
@@ -341,12 +344,14 @@ class RecurrentOnPolicyAlgorithm(OnPolicyAlgorithm):
 
         Args:
             episodes: Each is `(observations, actions)` or `(observations, actions, action_masks)`, a dict with those keys,
-                or an object with those attributes, as Minari's are. Observations are raw, even under `VecNormalize`.
+                or an object with those attributes, as Minari's are. `imitation`'s names `obs` and `acts` serve too.
+                Observations are raw, even under `VecNormalize`.
             n_epochs: Passes over the episodes.
             batch_size: The fewest steps in a minibatch. An episode is cut only if it is longer; its state crosses the cut,
                 but no gradient does.
             learning_rate: Of an Adam that only cloning uses.
-            held_out: The share of episodes that is only measured: at least one episode, and never all.
+            held_out: The share of episodes that is only measured: at least one episode, and never all. The weights
+                of the epoch with the lowest loss on them are kept.
             min_std: Cloning shrinks the deviation of continuous actions no further, so that `learn` can still explore.
             critic_warmup: How many of the next rollouts of `learn` train the critic alone.
         """

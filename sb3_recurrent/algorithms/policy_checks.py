@@ -10,9 +10,9 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor, NatureCNN
 
 from sb3_recurrent.checks import choice, warn_user
-from sb3_recurrent.hooks import has_forward_pre_hooks, has_own_hooks
-from sb3_recurrent.memory import MEMORY_KINDS
+from sb3_recurrent.hooks import has_own_hooks
 from sb3_recurrent.policies.adapter import refuse_own_methods
+from sb3_recurrent.policies.called_memory import check_memory_hooks
 from sb3_recurrent.policies.contrib import own_methods
 from sb3_recurrent.policies.foreign import adopt, is_foreign
 from sb3_recurrent.policies.options import MemoryOptions
@@ -98,18 +98,9 @@ def check_policy(model: Any) -> None:
 
 
 def _check_hooks(policy: RecurrentActorCriticPolicy) -> None:
-    memories = [memory for memory in (policy.actor_memory, policy.critic_memory) if memory is not None]
-    # Such hooks recompute a module's own weights. The LSTM's and the GRU's are in a submodule, whose hooks do run.
-    if any(has_forward_pre_hooks(memory) and list(memory.parameters(recurse=False)) for memory in memories):
-        raise TypeError(
-            "The memory has a forward pre-hook, as from `prune` or the old `weight_norm`, which training would not run. "
-            "Use `torch.nn.utils.parametrize` instead."
-        )
-    # A memory is never called itself, and a kernel may read a built-in one's weights without calling their modules.
-    built_ins = [memory for memory in policy.memories if type(memory) in MEMORY_KINDS.values()]
-    skipped = [*memories, *(module for memory in built_ins for module in memory.modules())]
-    if any(map(has_own_hooks, skipped)):
-        warn_user("Training may skip a hook on the memory or inside it. Hook `mlp_extractor.policy_net`.")
+    for memory in policy.actor_memory, policy.critic_memory:
+        if memory is not None:
+            check_memory_hooks(memory)
     if has_own_hooks(policy) and overrides(policy, "act") and not own_methods(policy):
         warn_user("A hook on the policy does not run, since its own `act` takes the place of `forward`.")
 

@@ -12,7 +12,7 @@ from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedul
 from stable_baselines3.common.utils import FloatSchedule
 from torch import Tensor
 
-from sb3_recurrent.algorithms.auto import auto_arguments, auto_env
+from sb3_recurrent.algorithms.auto import auto_setup
 from sb3_recurrent.algorithms.base import DEFAULT_TIMESTEPS, RecurrentOnPolicyAlgorithm, shared_arguments
 from sb3_recurrent.algorithms.losses import approximate_kl, clipped_surrogate
 from sb3_recurrent.algorithms.policy_checks import refuse_policy_options
@@ -87,18 +87,24 @@ class RecurrentPPO(RecurrentOnPolicyAlgorithm):
 
     @classmethod
     def auto(
-        cls: type[SelfPPO], env: GymEnv | str | Callable[[], gym.Env], n_envs: int | None = None, **kwargs: Any
+        cls: type[SelfPPO],
+        env: GymEnv | str | Callable[..., gym.Env],
+        n_envs: int | None = None,
+        *,
+        env_kwargs: dict[str, Any] | None = None,
+        **kwargs: Any,
     ) -> SelfPPO:
         """Build a model with settings that are meant to learn a new task without tuning, from its raw observations.
 
         Args:
             env: An id or a function that makes an environment; or one environment or a `VecEnv`, which is taken as it is.
             n_envs: How many copies to make of an id or a function. The default is 16.
+            env_kwargs: Arguments for `gym.make`, or for the function.
             kwargs: Constructor arguments, which override the settings. `policy_kwargs` is merged with them.
+                Without a `device`, a small network trains on the CPU even if there is a GPU.
         """
         refuse_policy_options(kwargs, {*signature(cls).parameters, *signature(RecurrentPPO).parameters})
-        env = auto_env(env, n_envs)
-        return cls(env=env, **auto_arguments(env, getattr(env, "num_envs", 1), kwargs))
+        return cls(**auto_setup(env, n_envs, env_kwargs, kwargs))
 
     def update(self) -> None:
         """Take a gradient step on each minibatch, for `n_epochs` epochs or until the policy has moved by `target_kl`."""

@@ -17,7 +17,7 @@ from sb3_recurrent.policies import RecurrentActorCriticPolicy
 from sb3_recurrent.policies.adapter import for_collection
 from sb3_recurrent.policies.cleaning import cleans
 from sb3_recurrent.spaces.distributions import Noise
-from sb3_recurrent.spaces.masks import check_masks
+from sb3_recurrent.spaces.masks import check_masks, refuse_illegal
 from sb3_recurrent.training.time_limits import TimeLimits
 from sb3_recurrent.vec_env.faults import EnvironmentFault, check_step
 from sb3_recurrent.vec_env.masks import read_masks
@@ -122,6 +122,7 @@ class Collector:
         mask_tensor = None if masks is None else torch.as_tensor(masks, device=device)
         states = policy.reset_states(states, starts, self._initial_states)
         sampled, values, log_probs, next_states = policy.act(obs_tensor, states, mask_tensor, self._noise)
+        refuse_illegal(policy.action_adapter, sampled, mask_tensor)
         return Move(
             obs_tensor=obs_tensor,
             episode_starts=torch.from_numpy(starts.astype(np.float32)).to(device),
