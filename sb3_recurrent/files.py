@@ -28,13 +28,19 @@ def write_file(file: File, content: bytes, suffix: str = "") -> None:
     try:
         if path.exists() and not path.is_file():  # A pipe or a device must stay what it is.
             path.write_bytes(content)
-        else:
-            _replace(Path(os.path.realpath(path)), content)
+            return
+        target = Path(os.path.realpath(path))
+        draft = _write_draft(target, content)
     except OSError as error:
         raise OSError(error.errno, f"Could not save ({error.strerror}); any earlier file is untouched", str(path)) from error
+    try:
+        os.replace(draft, target)
+    except OSError:
+        _overwrite(target, content, draft)
 
 
-def _replace(path: Path, content: bytes) -> None:
+def _write_draft(path: Path, content: bytes) -> Path:
+    """Write the content to a hidden file beside `path`, and return that."""
     path.parent.mkdir(parents=True, exist_ok=True)
     if path.exists() and not os.access(path, os.W_OK):  # Renaming would get around the write protection.
         raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
@@ -44,13 +50,11 @@ def _replace(path: Path, content: bytes) -> None:
             _copy_permissions(path, draft)
             stream.write(content)
             _sync(stream)
-        with suppress(OSError):
-            return os.replace(draft, path)
     except BaseException:
         with suppress(OSError):
             draft.unlink()
         raise
-    _overwrite(path, content, draft)
+    return draft
 
 
 def _overwrite(path: Path, content: bytes, draft: Path) -> None:
@@ -60,10 +64,10 @@ def _overwrite(path: Path, content: bytes, draft: Path) -> None:
             stream.write(content)
             _sync(stream)
     except OSError as error:
-        warnings.warn(f"Could not write '{path}' ({error.strerror or error}). Saved as '{draft}' instead.", stacklevel=4)
-    else:
-        with suppress(OSError):
-            draft.unlink()
+        problem = f"Could not write '{path}' ({error.strerror or error}). What was to be saved is whole in this file"
+        raise OSError(error.errno, problem, str(draft)) from error
+    with suppress(OSError):
+        draft.unlink()
 
 
 def _sync(stream: IO[bytes]) -> None:

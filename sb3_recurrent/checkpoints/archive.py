@@ -3,7 +3,6 @@
 import io
 import json
 import re
-import sys
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,9 +11,10 @@ from typing import IO, Any, NamedTuple
 import stable_baselines3
 from stable_baselines3.common.utils import get_system_info
 
-from sb3_recurrent.checkpoints import foreign, limits, tensors
-from sb3_recurrent.checkpoints.attributes import from_entries, to_entries
+from sb3_recurrent.checkpoints import foreign
+from sb3_recurrent.checkpoints.attributes import THIS_PYTHON, from_entries, to_entries
 from sb3_recurrent.files import File, name_of, open_file, write_file
+from sb3_recurrent.pickles import limits, tensors
 
 FORMAT_VERSION = 1
 _VARIABLES = "pytorch_variables"
@@ -29,6 +29,18 @@ class Checkpoint(NamedTuple):
     """State dicts, by attribute."""
     variables: dict[str, Any]
     """Loose tensors, by attribute."""
+
+
+class Archive(NamedTuple):
+    """A zip of any of SB3's algorithms, before its attributes are read."""
+
+    name: str
+    """What to call it in an error."""
+    entries: dict[str, Any]
+    states: dict[str, Any]
+    """The `.pth` members, without that suffix."""
+    python: str
+    """The minor version that it was saved under; ours if it does not say."""
 
 
 def write_checkpoint(file: File, checkpoint: Checkpoint) -> None:
@@ -51,30 +63,33 @@ def read_checkpoint(
 
     `replacements` stand in for the attributes of their names.
     """
-    entries, params, variables, system_info = _read(file, allow_code, print_system_info)
+    name, entries, params, python = _read_recurrent(file, allow_code, print_system_info)
+    variables = params.pop(_VARIABLES, {})
     is_ours = entries.pop("_format_version", None) is not None
     if (saved := entries.pop("_algorithm", "RecurrentPPO")) != algorithm:
-        raise ValueError(f"{name_of(file)} holds a {saved} model, not a {algorithm}. Open it with `{saved}.load`.")
-    data = from_entries(
-        entries, replacements, allow_code=allow_code, same_python=_is_this_python(system_info), is_ours=is_ours
-    )
+        raise ValueError(f"{name} holds a {saved} model, not a {algorithm}. Open it with `{saved}.load`.")
+    data = from_entries(entries, replacements, allow_code=allow_code, python=python)
     if not is_ours:
         foreign.adopt(data)
     return Checkpoint(algorithm, data, params, variables)
 
 
-def read_parameters(file: File, allow_code: bool) -> dict[str, Any]:
-    """Return only the state dicts, of any recurrent algorithm. No attribute is unpickled."""
-    return _read(file, allow_code, print_system_info=False)[1]
+def read_parameters(file: File, allow_code: bool) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return the state dicts of any recurrent algorithm, and only those attributes that say how it was normalised."""
+    _, entries, params, python = _read_recurrent(file, allow_code, print_system_info=False)
+    params.pop(_VARIABLES, None)
+    wanted = {name: entries[name] for name in entries.keys() & {"_normalization"}}
+    return params, from_entries(wanted, {}, allow_code=allow_code, python=python)
 
 
-def _is_this_python(system_info: str) -> bool:
-    """Return whether a file was saved under this minor version of Python, or does not say."""
-    version = re.search(r"Python: (\d+)\.(\d+)", system_info)
-    return version is None or (int(version[1]), int(version[2])) == sys.version_info[:2]
+def _read_recurrent(file: File, allow_code: bool, print_system_info: bool) -> Archive:
+    archive = read_archive(file, allow_code, print_system_info)
+    if "_format_version" not in archive.entries:
+        foreign.require_recurrent(archive.name, archive.entries, archive.states["policy"])
+    return archive
 
 
-def _read(file: File, allow_code: bool, print_system_info: bool) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any], str]:
+def read_archive(file: File, allow_code: bool, print_system_info: bool = False) -> Archive:
     with open_file(file, ".zip") as stream:
         name = name_of(stream)
         members = _unpack(stream, allow_code)
@@ -89,17 +104,20 @@ def _read(file: File, allow_code: bool, print_system_info: bool) -> tuple[dict[s
     _check_version(name, entries.get("_format_version", FORMAT_VERSION))
 
     packed = {member.removesuffix(".pth"): content for member, content in members.items() if member.endswith(".pth")}
+    budget = limits.Budget()
     with _damage_reported(name):
-        if allow_code:
-            params = {attribute: tensors.from_bytes(content) for attribute, content in packed.items()}
-        else:
-            params = tensors.from_untrusted_bytes(packed)
-    if "policy" not in params:
+        states = {attribute: _state_dict(attribute, content, allow_code, budget) for attribute, content in packed.items()}
+    if "policy" not in states:
         raise ValueError(f"{name} is damaged: it has no `policy.pth`. Use another copy of it.")
-    if "_format_version" not in entries:
-        foreign.require_recurrent(name, entries, params["policy"])
-    variables = params.pop(_VARIABLES, {})
-    return entries, params, variables, system_info
+    python = re.search(r"Python: (\d+\.\d+)", system_info)
+    return Archive(name, entries, states, THIS_PYTHON if python is None else python[1])
+
+
+def _state_dict(attribute: str, content: bytes, allow_code: bool, budget: limits.Budget) -> dict[str, Any]:
+    state = tensors.from_bytes(content) if allow_code else tensors.read_torch_file(content, f"`{attribute}`", budget)
+    if not (isinstance(state, dict) and all(isinstance(key, str) for key in state)):
+        raise ValueError("a `.pth` member holds no state dict")
+    return state
 
 
 def _unpack(stream: IO[bytes], allow_code: bool) -> dict[str, bytes]:
@@ -172,5 +190,7 @@ def _damage_reported(name: str) -> Iterator[None]:
         yield
     except (limits.OverLimit, MemoryError):
         raise
+    except limits.NeedsCode as error:
+        raise ValueError(f"{error.refusal(name)}.") from None
     except Exception as error:
         raise ValueError(f"{name} is damaged ({type(error).__name__}: {error}). Use another copy of it.") from error

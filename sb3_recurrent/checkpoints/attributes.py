@@ -1,35 +1,38 @@
 """The zip's `data` member: an entry for each attribute, as SB3 writes it, with any plain form beside the pickle."""
 
 import base64
-import warnings
+import sys
 from contextlib import suppress
 from typing import Any
 
-from sb3_recurrent.checkpoints import pickling, plain
-from sb3_recurrent.checkpoints.old_schedules import rebuilt_schedule
-from sb3_recurrent.checkpoints.unpickling import Unpickler
+import numpy as np
+from stable_baselines3.common.utils import FloatSchedule
 
+from sb3_recurrent.checkpoints import pickling, plain
+from sb3_recurrent.checkpoints.withheld import TableSchedule, Withheld, table_points
+from sb3_recurrent.pickles.allow_list import read_pickle
+from sb3_recurrent.pickles.classes import check_kinds
+from sb3_recurrent.pickles.limits import Budget, NeedsCode, OverLimit
+from sb3_recurrent.pickles.unpickling import ForeignCode, Unpickler
+
+THIS_PYTHON = "{}.{}".format(*sys.version_info)
+SCHEDULES = ("learning_rate", "critic_learning_rate", "clip_range", "clip_range_vf", "ent_coef", "action_std")
 # `load` rebuilds `lr_schedule`. `_last_lstm_states` is sb3-contrib's, which never reads it back, and may be bound to a GPU.
 _NEVER_READ = ("lr_schedule", "_last_lstm_states")
 # Without these, the next `learn` only starts new episodes and new statistics for the log.
-_DISPENSABLE = ("ep_info_buffer", "ep_success_buffer", "_last_obs", "_last_original_obs", "_last_episode_starts")
+_DISPENSABLE = ("ep_info_buffer", "ep_success_buffer", "_last_obs", "_last_episode_starts")
 # Without these, the weights would not give the saved model's actions.
-_NEEDED_TO_PREDICT = ("policy_class", "policy_kwargs", "observation_space", "action_space")
-
-_FOREIGN = ("holds code from another version of Python, which cannot run here", "Open it under that version")
-_MISSING = ("needs code that is not there", "Install or define it")
-_UNREADABLE = ("is damaged, or needs other versions of Python or its libraries", "Compare them with `print_system_info=True`")
-
-
-class _ForeignCode(Exception):
-    """The value holds bytecode of another version of Python."""
+_NEEDED_TO_PREDICT = ("policy_class", "policy_kwargs", "observation_space", "action_space", "_normalization")
 
 
 def to_entries(attributes: dict[str, Any]) -> dict[str, Any]:
     return {name: value if plain.is_json(value) else _entry(name, value) for name, value in attributes.items()}
 
 
-def _entry(name: str, value: Any) -> dict[str, Any]:
+def _entry(name: str, value: Any) -> Any:
+    unwrapped = value.value_schedule if type(value) is FloatSchedule else value
+    if isinstance(unwrapped, Withheld | TableSchedule):
+        return unwrapped.entry
     try:
         pickled = pickling.dumps(value)
     except Exception as error:
@@ -38,70 +41,97 @@ def _entry(name: str, value: Any) -> dict[str, Any]:
             f"Leave it out with `save(path, exclude=[{name!r}])`."
         ) from error
     entry = {":type:": type(value).__qualname__, ":serialized:": base64.b64encode(pickled).decode()}
-    with suppress(plain.NotPlain):
+    if name == "policy_class":  # Tools such as model hubs tell a recurrent model by it.
+        entry["__module__"] = value.__module__
+    try:
         entry[":plain:"] = plain.encode(value)
+    except plain.NotPlain:
+        if name in SCHEDULES or (isinstance(value, FloatSchedule) and name not in _NEVER_READ):
+            entry |= _table(pickled)
     return entry
 
 
-def from_entries(
-    entries: dict[str, Any], replacements: dict[str, Any], *, allow_code: bool, same_python: bool, is_ours: bool
-) -> dict[str, Any]:
+def _table(pickled: bytes) -> dict[str, Any]:
+    """Return a schedule's values as a part of its entry; or nothing, if it is no function of the progress alone."""
+    with suppress(Exception):  # It is the user's code, and must not cost them the save.
+        schedule = Unpickler(pickled, copies_classes=True).load()  # A copy, since calls may change its state.
+        points = table_points().tolist()
+        backwards = [float(schedule(left)) for left in reversed(points)]
+        values = [float(schedule(left)) for left in points]
+        if values == backwards[::-1]:
+            return {":table:": plain.encode(np.array(values))}
+    return {}
+
+
+def from_entries(entries: dict[str, Any], replacements: dict[str, Any], *, allow_code: bool, python: str) -> dict[str, Any]:
     """Return the attributes. An entry that has a replacement is not looked at.
 
-    One that `predict` does not need is left out, with a warning, if it holds another Python's code. In sb3-contrib's files
-    that goes for any that cannot be read, as it does in sb3-contrib.
+    One that cannot be read is an error if `predict` needs it, and otherwise `Withheld`.
+
+    Args:
+        python: The minor version that the file was saved under.
     """
-    attributes, refused = {}, []
+    attributes, budget = {}, Budget()
     for name, entry in entries.items():
         if name in _NEVER_READ:
             continue
-        try:
-            attributes[name] = replacements[name] if name in replacements else _value(name, entry, allow_code, same_python)
-        except plain.NotPlain:
-            if name not in _DISPENSABLE:
-                refused.append(name)
-        except Exception as error:
-            is_foreign = isinstance(error, _ForeignCode)
-            is_missing = allow_code and isinstance(error, ImportError | AttributeError)
-            problem, fix = _FOREIGN if is_foreign else _MISSING if is_missing else _UNREADABLE
-            problem = f"The saved `{name}` {problem}" + ("" if is_foreign else f" ({type(error).__name__}: {error})")
-            if name in _NEEDED_TO_PREDICT or not allow_code or (is_ours and not is_foreign):
-                raise ValueError(f"{problem}. {fix}, or {how_to_supply([name])}") from error
-            warnings.warn(
-                f"{problem}. It is left out, so any default takes its place. To train as before, {how_to_supply([name])}",
-                stacklevel=5,
-            )
-    if refused:
-        raise ValueError(
-            f"Reading the saved {', '.join(f'`{name}`' for name in refused)} would run code from the file, which "
-            f"`allow_code=False` forbids. Use a plain `load` if you trust the file, or {how_to_supply(refused)}"
-        )
+        if name in replacements:
+            attributes[name] = replacements[name]
+        elif not (isinstance(entry, dict) and ":serialized:" in entry):
+            attributes[name] = entry
+        else:
+            entry = {":python:": python} | entry  # It may be saved again, unread, under another version.
+            try:
+                attributes[name] = _value(name, entry, allow_code, budget)
+            except Exception as error:
+                refusal = f"{_problem(name, error, allow_code)}, or {how_to_supply([name])}"
+                if name in _NEEDED_TO_PREDICT:
+                    raise ValueError(refusal) from error
+                if name not in _DISPENSABLE:
+                    attributes[name] = Withheld(entry, refusal)
     return attributes
 
 
-def _value(name: str, entry: Any, allow_code: bool, same_python: bool) -> Any:
-    if not (isinstance(entry, dict) and ":serialized:" in entry):
-        return entry
+def _value(name: str, entry: dict[str, Any], allow_code: bool, budget: Budget) -> Any:
+    if not allow_code:
+        value = _without_code(entry, budget)
+        check_kinds({name: value})
+        return value
+    if ":plain:" in entry:
+        with suppress(plain.NotPlain, NeedsCode):
+            return plain.decode(entry[":plain:"])
+    try:
+        return Unpickler(base64.b64decode(entry[":serialized:"]), entry[":python:"] == THIS_PYTHON).load()
+    except (ForeignCode, ImportError, AttributeError):
+        with suppress(NeedsCode):
+            return _without_code(entry, budget)
+        raise
+
+
+def _without_code(entry: dict[str, Any], budget: Budget) -> Any:
     if ":plain:" in entry:
         with suppress(plain.NotPlain):  # A later release may know more built-in parts.
             return plain.decode(entry[":plain:"])
-    if not allow_code:
-        raise plain.NotPlain
-    unpickler, value = Unpickler(base64.b64decode(entry[":serialized:"]), same_python), None
-    try:
-        value = unpickler.load()
-    except Exception:
-        if not unpickler.met_foreign_code:  # Foreign code may be the cause, and is unusable in any case.
-            raise
-    if unpickler.met_foreign_code:
-        if (value := rebuilt_schedule(value)) is None:
-            raise _ForeignCode
-        warnings.warn(
-            f"The saved `{name}` is code from another version of Python. Its equal, {value}, replaces it.", stacklevel=6
-        )
-    elif unpickler.met_gym_space:
-        warnings.warn(f"The saved `{name}` has OpenAI Gym's spaces. Gymnasium's equals replace them.", stacklevel=6)
-    return value
+    if ":table:" in entry:
+        return TableSchedule(np.asarray(plain.decode(entry[":table:"]), float).ravel(), entry)
+    return read_pickle(base64.b64decode(entry[":serialized:"]), budget)
+
+
+def _problem(name: str, error: Exception, allow_code: bool) -> str:
+    """Return why an entry could not be read, and the first way out."""
+    subject, cause = f"The saved `{name}`", f"({type(error).__name__}: {error})"
+    if isinstance(error, NeedsCode):
+        return error.refusal(subject)
+    if isinstance(error, OverLimit):
+        return f"{subject} was not read. {str(error).removesuffix('.')}"
+    if isinstance(error, ForeignCode):
+        return f"{subject} holds code from another version of Python, which cannot run here. Open it under that version"
+    if allow_code and isinstance(error, ImportError | AttributeError):
+        return f"{subject} needs code that is not there {cause}. Install or define it"
+    return (
+        f"{subject} is damaged, or needs other versions of Python or its libraries {cause}. "
+        "Compare them with `print_system_info=True`"
+    )
 
 
 def how_to_supply(names: list[str]) -> str:

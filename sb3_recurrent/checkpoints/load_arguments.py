@@ -1,8 +1,10 @@
 """What `load` makes of its caller's changes and a file's attributes, before any model is built."""
 
 import inspect
+import os
 from collections.abc import Iterable
 from difflib import get_close_matches
+from pathlib import Path
 from typing import Any
 
 from gymnasium import spaces
@@ -10,10 +12,12 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
 from sb3_recurrent.checkpoints.attributes import how_to_supply
-from sb3_recurrent.checks import count, known_names, verbosity
+from sb3_recurrent.checkpoints.withheld import Withheld
+from sb3_recurrent.checks import count, known_names, verbosity, warn_user
+from sb3_recurrent.pickles.limits import WAY_OUT
 
 _ESSENTIALS = {"policy_class": object, "observation_space": spaces.Space, "action_space": spaces.Space, "n_envs": object}
-OF_THIS_PROCESS = ("_collector", "_rng", "_learner", "_diagnosis", "_fast_predict")
+OF_THIS_PROCESS = ("_collector", "_rng", "_learner", "_diagnosis", "_fast_predict", "_set_aside")
 """Attributes that belong to the running process, and to no file."""
 # An `env` given as text, for one, would import a module of the file's choosing.
 _NOT_FROM_STRANGERS = ("env", "policy", "rollout_buffer", "_vec_normalize_env", "_logger", "_custom_logger", *OF_THIS_PROCESS)
@@ -28,14 +32,41 @@ def refuse_misspelt_options(algorithm: type[BaseAlgorithm], changes: dict[str, A
 
 
 def refuse_shadowing(algorithm: type[BaseAlgorithm], names: Iterable[str]) -> None:
-    """Raise an error if a saved attribute would replace a method or one of the model's parts. For `allow_code=False`."""
+    """Raise an error if a saved attribute would replace a method or one of the model's parts."""
     for name in names:
         on_class = None if name == "learner" else inspect.getattr_static(algorithm, name, None)  # We use only `_learner`.
         if name in _NOT_FROM_STRANGERS or name.startswith("__") or callable(on_class) or hasattr(on_class, "__get__"):
-            raise ValueError(
-                f"The file would replace the model's own `{name}`, which `allow_code=False` forbids. Use a plain `load` "
-                f"if you trust the file, or {how_to_supply([name])}"
-            )
+            raise ValueError(f"The file would replace the model's own `{name}`. {WAY_OUT}, or {how_to_supply([name])}")
+
+
+def set_aside(data: dict[str, Any], given: dict[str, Any]) -> dict[str, Withheld]:
+    """Take from `data` what the model does without, and return what of that should be saved again. Without `allow_code`."""
+    unread = {name: data.pop(name) for name in _NOT_FROM_STRANGERS if isinstance(data.get(name), Withheld)}
+    aside = {"env": unread["env"]} if "env" in unread else {}  # The others are made anew in any case.
+    folder = data.get("tensorboard_log")
+    if "tensorboard_log" not in given and folder is not None and not _holds_runs(folder):
+        data["tensorboard_log"] = None
+        advice = f"The saved `tensorboard_log`, {folder}, holds no runs here, so nothing is written to it."
+        aside["tensorboard_log"] = Withheld(str(folder), f"{advice} To log, pass `tensorboard_log` to `load`.")
+    return aside
+
+
+def _holds_runs(folder: Any) -> bool:
+    """Return whether TensorBoard's runs already lie in a folder of this machine: then the user chose it, and not the file."""
+    is_local = isinstance(folder, str | os.PathLike) and not str(folder).replace("\\", "/").startswith("//")
+    return is_local and os.path.isdir(folder) and any(Path(folder).glob("*/events.out.tfevents.*"))
+
+
+def check_ready_to_train(model: BaseAlgorithm) -> None:
+    """Raise the error that `load` put off, if training needs a value that was not read."""
+    aside = vars(model).get("_set_aside", {})
+    if model.env is None and "env" in aside:
+        raise ValueError(f"The model has no environment. Pass one to `load` or `set_env`. {aside['env'].refusal}")
+    for name in sorted(_argument_names(type(model))):
+        if isinstance(vars(model).get(name), Withheld):
+            vars(model)[name].refuse()
+    if model.tensorboard_log is None and "tensorboard_log" in aside:
+        warn_user(aside.pop("tensorboard_log").refusal)
 
 
 def merged_attributes(

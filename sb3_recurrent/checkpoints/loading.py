@@ -12,13 +12,18 @@ from stable_baselines3.common.utils import check_for_correct_spaces, get_system_
 
 from sb3_recurrent.batches import RNNStates
 from sb3_recurrent.checkpoints.archive import Checkpoint, read_checkpoint
-from sb3_recurrent.checkpoints.load_arguments import merged_attributes, refuse_misspelt_options, refuse_shadowing
+from sb3_recurrent.checkpoints.attributes import SCHEDULES
+from sb3_recurrent.checkpoints.load_arguments import merged_attributes, refuse_misspelt_options, refuse_shadowing, set_aside
 from sb3_recurrent.checkpoints.parameters import misfit_named
+from sb3_recurrent.checkpoints.withheld import Withheld
 from sb3_recurrent.checks import count, flag, known_names
 from sb3_recurrent.distributed.connection import connection
 from sb3_recurrent.files import File
 from sb3_recurrent.spaces.observations import flat_space
+from sb3_recurrent.vec_env.kept_statistics import hand_over_statistics
 from sb3_recurrent.vec_env.wrapping import refuse_other_count, wrap_env
+
+_BUFFER_SETTINGS = ("rollout_buffer_class", "rollout_buffer_kwargs")
 
 
 def load_model(
@@ -40,17 +45,21 @@ def load_model(
     if print_system_info:
         print("== CURRENT SYSTEM INFO ==")
         get_system_info()
-    given = ({} if allow_code else {"tensorboard_log": None}) | (custom_objects or {})
-    given |= {name: value for name, value in kwargs.items() if name != "policy_kwargs"}
+    given = (custom_objects or {}) | {name: value for name, value in kwargs.items() if name != "policy_kwargs"}
     connection.wait_until_written(path)
     checkpoint = read_checkpoint(
         path, cls._algorithm_name(), given, allow_code=allow_code, print_system_info=print_system_info
     )
+    aside = {}
     if not allow_code:
+        aside = set_aside(checkpoint.data, given)
         refuse_shadowing(cls, checkpoint.data.keys() - given.keys())
     data = merged_attributes(cls, checkpoint.data, given, kwargs)
     memory, random_state = data.pop("_live_memory", None), data.pop("_random_state", None)
     requires_masks, saved_env = data.pop("_requires_masks", False), data.pop("env", None)
+    if isinstance(saved_env, Withheld):
+        aside["env"], saved_env = saved_env, None
+    later = _take_withheld_settings(data)
     if env is not None:
         env = wrap_env(env, data["verbose"])
         check_for_correct_spaces(env, flat_space(data["observation_space"]), data["action_space"])
@@ -59,7 +68,7 @@ def load_model(
         data |= {"n_envs": env.num_envs, "_last_obs": None if force_reset else data.get("_last_obs")}
 
     model = cls(policy=data.pop("policy_class"), env=saved_env if env is None else env, device=device, _init_setup_model=False)
-    vars(model).update(data)
+    vars(model).update(data, _set_aside=aside)
     _set_up_loaded(model, keep_env_seed=not force_reset and "seed" not in given)
     _restore_episode_log(model)
     with misfit_named(path):
@@ -68,7 +77,18 @@ def load_model(
     _restore_position(model, memory)
     if random_state is not None and "seed" not in given:
         _restore_random_state(model, random_state)
+    vars(model).update(later)
+    if model.env is not None:
+        hand_over_statistics(data.get("_normalization"), model.env)
     return model
+
+
+def _take_withheld_settings(data: dict[str, Any]) -> dict[str, Any]:
+    """Remove and return the unread settings that building a model would use. It is built with their defaults."""
+    names = [name for name in SCHEDULES if isinstance(data.get(name), Withheld)]
+    if any(isinstance(data.get(name), Withheld) for name in _BUFFER_SETTINGS):
+        names += [name for name in _BUFFER_SETTINGS if name in data]
+    return {name: data.pop(name) for name in names}
 
 
 def _set_up_loaded(model: Any, keep_env_seed: bool) -> None:

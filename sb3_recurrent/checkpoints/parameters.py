@@ -7,9 +7,11 @@ from typing import Any
 from sb3_recurrent.checkpoints.archive import read_parameters
 from sb3_recurrent.checkpoints.optimizer_state import matched_by_name
 from sb3_recurrent.checkpoints.weights import fitting_weights
+from sb3_recurrent.checks import flag
 from sb3_recurrent.distributed.connection import connection
 from sb3_recurrent.files import File, name_of
 from sb3_recurrent.policies.foreign import adopt
+from sb3_recurrent.vec_env.kept_statistics import hand_over_statistics
 
 
 @contextmanager
@@ -22,13 +24,21 @@ def misfit_named(file: File) -> Iterator[None]:
 
 
 def fitting_parameters(model: Any, load_path_or_dict: Any, exact_match: bool, allow_code: bool) -> dict[str, Any]:
-    """Return the state dicts of a dict or a file, checked, and named and ordered as the model's own are."""
+    """Return the state dicts of a dict or a file, checked, and named and ordered as the model's own are.
+
+    A file's weights come with the statistics that they were trained under, which the model takes.
+    """
     connection.wait_until_written(load_path_or_dict)
     if isinstance(load_path_or_dict, dict):
         return _fitted(model, dict(load_path_or_dict), exact_match)
-    params = read_parameters(load_path_or_dict, allow_code)
+    params, attributes = read_parameters(load_path_or_dict, flag("allow_code", allow_code))
     with misfit_named(load_path_or_dict):
-        return _fitted(model, params, exact_match)
+        params = _fitted(model, params, exact_match)
+    if "_normalization" in attributes:
+        model._normalization = attributes["_normalization"]
+        if model.env is not None:
+            hand_over_statistics(model._normalization, model.env)
+    return params
 
 
 def _fitted(model: Any, params: dict[str, Any], exact_match: bool) -> dict[str, Any]:

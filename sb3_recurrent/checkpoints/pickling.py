@@ -9,8 +9,8 @@ from typing import Any
 import cloudpickle
 import torch
 
-from sb3_recurrent.checkpoints.built_ins import public_classes
 from sb3_recurrent.memory import MEMORY_KINDS
+from sb3_recurrent.pickles.built_ins import public_classes
 
 
 class _MemoryKinds:

@@ -9,6 +9,7 @@ from sb3_recurrent.checkpoints.archive import Checkpoint, write_checkpoint
 from sb3_recurrent.distributed.connection import connection
 from sb3_recurrent.files import File
 from sb3_recurrent.policies.foreign import adopt
+from sb3_recurrent.vec_env.kept_statistics import kept_statistics
 
 
 def save_model(model: Any, path: File, exclude: Iterable[str] | None, include: Iterable[str] | None) -> None:
@@ -26,7 +27,9 @@ def _checkpoint(model: Any, exclude: Iterable[str] | None, include: Iterable[str
         "_live_memory": [[part.cpu().numpy() for part in state] for state in states],
         "_random_state": model._rng.bit_generator.state,
         "_requires_masks": model.policy.requires_masks,
+        "_normalization": kept_statistics(model),
     }
+    data |= {name: value for name, value in data.get("_set_aside", {}).items() if data.get(name) is None}
     left_out = {*_names(exclude), *model._excluded_save_params()} - _names(include)
     left_out |= {name.split(".")[0] for name in state_dict_names + variable_names}
     data = {name: value for name, value in data.items() if name not in left_out}

@@ -18,12 +18,19 @@ class Agent:
 
     Args:
         model: A trained model. Several agents can share one.
-        vec_normalize: The `VecNormalize` that it was trained under, or its saved file. `act` then takes raw observations.
+        vec_normalize: A `VecNormalize` or its saved file, in place of the statistics that the model was trained under. `act`
+            takes raw observations, unless this is `False`.
+        allow_code: Let that file run code.
     """
 
-    def __init__(self, model: RecurrentOnPolicyAlgorithm, vec_normalize: Statistics = None) -> None:
+    def __init__(
+        self, model: RecurrentOnPolicyAlgorithm, vec_normalize: Statistics = None, *, allow_code: bool = False
+    ) -> None:
         self._policy = policy_of(model)
-        self._normalization = Normalization(model, vec_normalize)
+        self._normalization = Normalization(model, vec_normalize, allow_code)
+        self._followed: Any = model if vec_normalize is None else None
+        """The model whose statistics are in use. If it trains on, they change with its weights."""
+        self._timesteps = getattr(model, "num_timesteps", 0)
         self._state: tuple[np.ndarray, ...] | None = None
 
     @property
@@ -36,6 +43,8 @@ class Agent:
 
         `episode_start` is `predict`'s: it clears the memory where it is true, unless the model has `reset_memory=False`.
         """
+        if getattr(self._followed, "num_timesteps", self._timesteps) != self._timesteps:
+            self._normalization, self._timesteps = Normalization(self._followed, None), self._followed.num_timesteps
         if self._normalization.moments:
             obs = self._normalized(obs)
         starts = True if self._state is None else episode_start  # Otherwise `predict` would suspect a dropped state.

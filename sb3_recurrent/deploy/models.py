@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
-
 from sb3_recurrent.policies import RecurrentActorCriticPolicy
+from sb3_recurrent.vec_env.kept_statistics import kept_statistics, scales_observations
 
 
 def policy_of(model: Any) -> RecurrentActorCriticPolicy:
@@ -19,12 +18,5 @@ def policy_of(model: Any) -> RecurrentActorCriticPolicy:
 
 
 def had_normalized_observations(model: Any) -> bool:
-    """Return whether the model was trained under `VecNormalize`.
-
-    A loaded one cannot tell whether that scaled only the rewards.
-    """
-    if not isinstance(model, OnPolicyAlgorithm):
-        return False
-    if (normalizer := model.get_vec_normalize_env()) is not None:
-        return normalizer.norm_obs
-    return model._last_original_obs is not None  # The only sign of it that SB3 saves.
+    """Return whether the model was trained on observations that its environment normalised."""
+    return scales_observations(kept_statistics(model))

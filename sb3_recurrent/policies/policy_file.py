@@ -8,7 +8,10 @@ from typing import Any
 import cloudpickle
 import torch
 
+from sb3_recurrent.checks import flag
 from sb3_recurrent.files import File, name_of, open_file, write_file
+from sb3_recurrent.pickles.limits import Budget, NeedsCode, OverLimit
+from sb3_recurrent.pickles.tensors import read_torch_file
 
 
 def write_policy(file: File, arguments: dict[str, Any], weights: dict[str, torch.Tensor]) -> None:
@@ -24,8 +27,9 @@ def write_policy(file: File, arguments: dict[str, Any], weights: dict[str, torch
     write_file(file, content.getvalue())
 
 
-def read_policy(file: File) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
-    """The arguments and weights in a file of `policy.save`. It is a pickle, and may run code."""
+def read_policy(file: File, allow_code: bool = False) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
+    """Return the arguments and weights in a file of `policy.save`."""
+    allow_code = flag("allow_code", allow_code)
     with open_file(file) as stream:
         name = name_of(stream)
         with suppress(zipfile.BadZipFile):
@@ -33,9 +37,16 @@ def read_policy(file: File) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
                 raise ValueError(f"{name} holds a whole model. Open it with its algorithm's `load`, and take `.policy`.")
         stream.seek(0)
         try:
-            saved = torch.load(stream, map_location="cpu", weights_only=False)
+            if allow_code:
+                saved = torch.load(stream, map_location="cpu", weights_only=False)
+            else:
+                saved = read_torch_file(stream.read(), name, Budget())
             return saved["data"], saved["state_dict"]
-        except (ImportError, AttributeError) as error:
-            raise ValueError(f"{name} needs code that is not there ({error}). Install or define it first.") from error
+        except NeedsCode as error:
+            raise ValueError(f"{error.refusal(name)}.") from None
+        except OverLimit:
+            raise
         except Exception as error:
+            if allow_code and isinstance(error, ImportError | AttributeError):
+                raise ValueError(f"{name} needs code that is not there ({error}). Install or define it first.") from error
             raise ValueError(f"{name} is damaged, or was not written by `policy.save` ({error!r}).") from error

@@ -6,6 +6,7 @@ import sys
 import types
 
 import pytest
+import sb3_contrib
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -90,11 +91,11 @@ def test_missing_code_is_named(missing, monkeypatch):
     module = types.ModuleType("my_schedules")
     module.Slow = type("Slow", (), {"__module__": "my_schedules", "__call__": lambda self, _: 0.1})
     monkeypatch.setitem(sys.modules, "my_schedules", module)
-    stream = saved(make_model(learning_rate=module.Slow()))
+    stream = saved(make_model(learning_rate=module.Slow(), algorithm=sb3_contrib.RecurrentPPO))
     monkeypatch.delitem(sys.modules, "my_schedules") if missing == "module" else delattr(module, "Slow")
     culprit = "my_schedules" if missing == "module" else "Slow"
     with pytest.raises(ValueError, match=rf"`learning_rate` needs code.*{culprit}.*custom_objects=\{{'learning_rate'"):
-        RecurrentPPO.load(stream)
+        RecurrentPPO.load(stream, make_env(), allow_code=True).learn(16)
     assert RecurrentPPO.load(stream, custom_objects={"learning_rate": 0.5}).lr_schedule(1) == 0.5
     assert RecurrentPPO.load(stream, learning_rate=0.25).lr_schedule(1) == 0.25
 

@@ -24,6 +24,7 @@ from sb3_recurrent import (
 from sb3_recurrent.checkpoints.archive import FORMAT_VERSION
 from sb3_recurrent.cli import main
 from sb3_recurrent.memory import MEMORY_KINDS
+from sb3_recurrent.pickles import classes
 from tests.checkpoints.data.make_checkpoints import MAKERS
 from tests.checkpoints.data.make_release_files import Noise
 from tests.checkpoints.data.users_algorithm import PolicyGradient
@@ -139,7 +140,7 @@ def test_a_model_that_torch_pickled_whole(path):
 @each_file("nested_env.zip")
 @pytest.mark.parametrize("force_reset", [True, False])
 def test_an_included_nested_environment(path, force_reset):
-    model = RecurrentPPO.load(path, device="cpu", force_reset=force_reset)
+    model = RecurrentPPO.load(path, device="cpu", force_reset=force_reset, allow_code=True)
     assert list(model.get_env().observation_space) == ["0", "1", "2"]
     assert_acts_and_trains_on(model, path, 6)
 
@@ -150,11 +151,9 @@ def test_an_included_rollout_buffer(path):
 
 
 @each_file("nested_env.zip", "with_buffer.zip")
-def test_an_included_object_needs_code_unless_it_is_replaced(path):
-    name, env = ("env", "Blackjack-v1") if path.stem == "nested_env" else ("rollout_buffer", "Pendulum-v1")
-    with pytest.raises(ValueError, match=f"`{name}`"):
-        RecurrentPPO.load(path, device="cpu", allow_code=False)
-    model = RecurrentPPO.load(path, env, "cpu", custom_objects={name: None}, allow_code=False)
+def test_an_included_object_is_done_without(path):
+    env = "Blackjack-v1" if path.stem == "nested_env" else "Pendulum-v1"
+    model = RecurrentPPO.load(path, env, "cpu", allow_code=False)
     assert_acts_as_recorded(model, path)
     assert trained_by_one_rollout(model) == {"actor", "critic"}
 
@@ -162,20 +161,21 @@ def test_an_included_object_needs_code_unless_it_is_replaced(path):
 @needs_python_3_11
 @each_file("own_policy.zip")
 def test_a_policy_class_of_the_users_script(path):
-    model = RecurrentPPO.load(path, "Pendulum-v1", "cpu")
+    model = RecurrentPPO.load(path, "Pendulum-v1", "cpu", allow_code=True)
     assert (type(model.policy).__module__, type(model.policy).__name__) == ("__main__", "Mirrored")
     assert_acts_and_trains_on(model, path, 6)
 
 
 @each_file("own_policy.zip")
-def test_a_policy_class_of_the_users_script_needs_code_unless_it_is_supplied(path):
+def test_a_policy_class_of_the_users_script_is_found_by_its_name(path, monkeypatch):
     class Mirrored(RecurrentActorCriticPolicy):
         def extract_features(self, obs, features_extractor=None):
             return -super().extract_features(obs, features_extractor)
 
-    with pytest.raises(ValueError, match="`policy_class`"):
-        RecurrentPPO.load(path, device="cpu", allow_code=False)
-    model = RecurrentPPO.load(path, "Pendulum-v1", "cpu", custom_objects={"policy_class": Mirrored}, allow_code=False)
+    monkeypatch.setattr(sys.modules["__main__"], "Mirrored", Mirrored, raising=False)
+    monkeypatch.setattr(classes, "_DYNAMIC_CLASS_TRACKER_BY_ID", {})  # As in a process that has not unpickled it.
+    model = RecurrentPPO.load(path, "Pendulum-v1", "cpu", allow_code=False)
+    assert type(model.policy) is Mirrored
     assert_acts_and_trains_on(model, path, 6)
 
 
@@ -223,6 +223,7 @@ def test_a_function_as_schedule_of_0_2():
     model = RecurrentPPO.load(RELEASE_0_2 / "function_schedule", Noise(), "cpu", allow_code=True)
     assert_plays_as_in_0_2(model, "function_schedule")
     assert (model.lr_schedule(0.5), model.lr_schedule(0.25)) == (1e-2, 1e-3 * 0.25)
+    assert_plays_as_in_0_2(RecurrentPPO.load(RELEASE_0_2 / "function_schedule", allow_code=False), "function_schedule")
 
 
 def test_a_model_of_0_2_with_its_vecnormalize_file():
@@ -234,9 +235,9 @@ def test_a_policy_of_0_2():
     assert_plays_as_in_0_2(RecurrentActorCriticPolicy.load(RELEASE_0_2 / "autos_policy.pt", "cpu"), "autos_policy")
 
 
-@needs_python_3_11
 def test_an_extractor_of_the_users_script_of_0_2():
-    assert_plays_as_in_0_2(RecurrentPPO.load(RELEASE_0_2 / "own_extractor", device="cpu", allow_code=True), "own_extractor")
+    # The file names `__main__.Squares`, and this program has it from `make_release_files`.
+    assert_plays_as_in_0_2(RecurrentPPO.load(RELEASE_0_2 / "own_extractor", device="cpu", allow_code=False), "own_extractor")
     policy = RecurrentActorCriticPolicy.load(RELEASE_0_2 / "own_extractors_policy.pt", "cpu")
     assert_plays_as_in_0_2(policy, "own_extractors_policy")
 

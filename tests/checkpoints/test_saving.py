@@ -123,14 +123,19 @@ def test_where_renaming_fails_the_file_is_written_in_place(path, monkeypatch):
     assert list(path.parent.iterdir()) == [path]
 
 
-def test_where_the_file_is_locked_the_model_is_kept_beside_it(path, monkeypatch):
+@pytest.mark.parametrize("fails_at", ["open", "write"], ids=["open elsewhere on Windows", "a mount that fills up"])
+def test_where_overwriting_fails_too_the_error_says_where_the_model_is(path, monkeypatch, fails_at):
+    class Full(io.FileIO):
+        write = failing(errno.ENOSPC)
+
     before, real_open, refuse, other = path.read_bytes(), Path.open, failing(errno.EACCES), make_model(n_steps=5)
-    with monkeypatch.context() as locked, pytest.warns(UserWarning, match=r"Could not write .*model\.zip") as caught:
+    open_target = refuse if fails_at == "open" else Full
+    with monkeypatch.context() as locked, pytest.raises(OSError, match=r"Could not write .*model\.zip.*is whole in") as caught:
         locked.setattr(os, "replace", refuse)
-        locked.setattr(Path, "open", lambda file, mode: refuse() if file.name == path.name else real_open(file, mode))
+        locked.setattr(Path, "open", lambda file, mode: (open_target if file.name == path.name else real_open)(file, mode))
         other.save(path)
-    assert RecurrentPPO.load(str(caught[0].message).split("'")[-2]).n_steps == 5
-    assert path.read_bytes() == before
+    assert RecurrentPPO.load(caught.value.filename).n_steps == 5
+    assert path.read_bytes() == (before if fails_at == "open" else b"")
 
 
 def test_an_unpicklable_attribute_is_named_and_nothing_is_written(path):
@@ -218,6 +223,7 @@ def test_sb3_reads_the_zip():
     model = make_model(policy_kwargs={"memory": MEMORY_KINDS["lstm"]}, ent_coef=StepSchedule(0.1, 0.1, 0.5, 0)).learn(16)
     data, params, _ = load_from_zip_file(saved(model), device="cpu")
     assert data["_format_version"] == 1
+    assert json.loads(members_of(saved(model))["data"])["policy_class"]["__module__"] == model.policy_class.__module__
     for name in "policy_class", "policy_kwargs", "observation_space", "ent_coef", "n_steps":
         assert data[name] == getattr(model, name)
     torch.testing.assert_close(params["policy"], dict(model.policy.state_dict()), rtol=0, atol=0)
@@ -237,7 +243,7 @@ def test_the_file_names_only_public_paths():
         "sb3_recurrent.StepSchedule",
         "sb3_recurrent.memory.MEMORY_KINDS",
     }
-    np.testing.assert_array_equal(play(RecurrentPPO.load(saved(model))), play(model))
+    np.testing.assert_array_equal(play(RecurrentPPO.load(saved(model), allow_code=True)), play(model))
 
 
 def test_numpy_numbers_among_the_optimizers_settings():

@@ -17,8 +17,9 @@ from stable_baselines3.common.utils import ConstantSchedule, LinearSchedule
 from torch import nn
 
 from sb3_recurrent import RecurrentPPO, RecurrentRolloutBuffer, StepSchedule, WindowExtractor
-from sb3_recurrent.checkpoints import attributes, limits
+from sb3_recurrent.checkpoints import attributes
 from sb3_recurrent.memory import MEMORY_KINDS
+from sb3_recurrent.pickles import limits
 from tests.checkpoints.helpers import (
     CHOICE,
     IMAGE,

@@ -1,4 +1,4 @@
-"""How large and how deeply nested a file may be under `allow_code=False`."""
+"""The refusals of a file that is opened without `allow_code`, and how large and how deeply nested it may be."""
 
 import zipfile
 from typing import Any
@@ -8,14 +8,38 @@ MAX_DATA_BYTES = 256 * 2**20
 MAX_PICKLE_BYTES = 8 * 2**20
 MAX_DEPTH = 100
 _MAX_VALUES = 1_000_000
+WAY_OUT = "If you trust the file, pass `allow_code=True`"
+
+
+class NeedsCode(Exception):
+    """A pickle holds something that is not on the allow-list. The argument says what."""
+
+    def refusal(self, subject: str) -> str:
+        return f"{subject} holds {self}. Opening a file runs no code from it. {WAY_OUT}"
 
 
 class OverLimit(ValueError):
     def __init__(self, excess: str) -> None:
-        super().__init__(f"The file is past a limit of `allow_code=False`: {excess}. If you trust it, use a plain `load`.")
+        super().__init__(f"The file is past a limit: {excess}. {WAY_OUT}.")
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ValueError, self.args
+
+
+class Budget:
+    """Counts what the pickles of one file make. A few bytes of pickle can name one large value a million times."""
+
+    def __init__(self) -> None:
+        self.spent, self._n_bytes = 0, 0
+
+    def spend(self, n_values: int) -> None:
+        self.spent += n_values
+        if self.spent > _MAX_VALUES:
+            raise OverLimit(f"its pickles hold more than {_MAX_VALUES:,} values")
+
+    def spend_bytes(self, n_bytes: int) -> None:
+        self._n_bytes += n_bytes
+        check_size("its arrays and tensors", self._n_bytes, MAX_UNPACKED_BYTES)
 
 
 def check_size(what: str, n_bytes: int, limit: int) -> None:

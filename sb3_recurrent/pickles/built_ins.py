@@ -7,13 +7,13 @@ from functools import partial
 from typing import Any
 
 import torch
+from stable_baselines3.common.buffers import BaseBuffer
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.sb2_compat.rmsprop_tf_like import RMSpropTFLike
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, CombinedExtractor, FlattenExtractor, NatureCNN
 from torch import nn
 
 from sb3_recurrent.memory import MEMORY_KINDS
-from sb3_recurrent.rollouts.buffer import RecurrentRolloutBuffer
 
 ZOO_SCHEDULE = ("rl_zoo3.utils", "SimpleLinearSchedule")
 
@@ -40,7 +40,7 @@ def public_classes() -> dict[str, type]:
 
 def harmless_classes() -> dict[str, type]:
     """Return the classes whose construction does nothing but arithmetic, whatever arguments a file gives them."""
-    parts = (BasePolicy, BaseFeaturesExtractor, RecurrentRolloutBuffer, torch.optim.Optimizer)
+    parts = (BasePolicy, BaseFeaturesExtractor, BaseBuffer, torch.optim.Optimizer)
     activations = {*nn.modules.activation.__all__, "Identity"} - {"MultiheadAttention"}
     optimizers = [
         kind for kind in vars(torch.optim).values() if isinstance(kind, type) and torch.optim.Optimizer in kind.__mro__
