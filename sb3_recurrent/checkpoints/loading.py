@@ -17,6 +17,7 @@ from sb3_recurrent.checkpoints.load_arguments import merged_attributes, refuse_m
 from sb3_recurrent.checkpoints.parameters import misfit_named
 from sb3_recurrent.checkpoints.withheld import Withheld
 from sb3_recurrent.checks import count, flag, known_names
+from sb3_recurrent.devices import faster_device
 from sb3_recurrent.distributed.connection import connection
 from sb3_recurrent.files import File
 from sb3_recurrent.spaces.observations import flat_space
@@ -67,6 +68,8 @@ def load_model(
             refuse_other_count(env.num_envs, data["n_envs"])
         data |= {"n_envs": env.num_envs, "_last_obs": None if force_reset else data.get("_last_obs")}
 
+    if device == "auto":
+        device = faster_device(data["observation_space"], data.get("policy_kwargs"), data["policy_class"])
     model = cls(policy=data.pop("policy_class"), env=saved_env if env is None else env, device=device, _init_setup_model=False)
     vars(model).update(data, _set_aside=aside)
     _set_up_loaded(model, keep_env_seed=not force_reset and "seed" not in given)

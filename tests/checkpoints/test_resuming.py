@@ -118,8 +118,8 @@ def test_loading_first_and_attaching_the_environment_later():
 
 def test_an_included_environment_goes_on_too():
     stream = saved(make_model().learn(16), include=["env"])
-    resumed = RecurrentPPO.load(stream, device="cpu", force_reset=False).learn(16, reset_num_timesteps=False)
-    assert_same_parameters(resumed, make_model().learn(32))
+    resumed = RecurrentPPO.load(stream, device="cpu", force_reset=False, allow_code=True)
+    assert_same_parameters(resumed.learn(16, reset_num_timesteps=False), make_model().learn(32))
 
 
 @pytest.mark.parametrize("step", range(1, 8))

@@ -1,12 +1,10 @@
-import warnings
-
 import numpy as np
 import pytest
 from gymnasium import spaces
 from stable_baselines3 import PPO
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
-from sb3_recurrent import Agent, RecurrentPPO
+from sb3_recurrent import Agent
 from sb3_recurrent.memory import MEMORY_KINDS
 from tests.deploy.helpers import IMAGE, VECTOR, MaskedNoise, Noise, lively_model, vec_env
 
@@ -86,17 +84,6 @@ def test_dict_statistics_with_a_channel_last_image_and_without_the_critics_key()
     scaled = env.reset()
     raw = {key: part[0] for key, part in env.get_original_obs().items() if key != "secret"}
     np.testing.assert_array_equal(Agent(model, env).act(raw), model.predict(scaled, deterministic=True)[0][0])
-
-
-def test_forgotten_statistics_are_warned_of_even_after_loading(tmp_path):
-    lively_model(VecNormalize(vec_env())).learn(1).save(tmp_path / "model")
-    model = RecurrentPPO.load(tmp_path / "model")
-    with pytest.warns(UserWarning, match="trained under `VecNormalize`"):
-        Agent(model)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        Agent(model, vec_normalize=False)
-        Agent(lively_model(VecNormalize(vec_env(), norm_obs=False)))
 
 
 def test_statistics_that_do_not_fit_are_refused(tmp_path):

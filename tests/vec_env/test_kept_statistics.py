@@ -1,0 +1,138 @@
+"""The reference is always `predict` on what the training environment's own wrapper gives."""
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium import spaces
+from gymnasium.vector import SyncVectorEnv
+from stable_baselines3.common.callbacks import CheckpointCallback
+from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
+
+from sb3_recurrent import Agent, EvalCallback, RecurrentPPO, evaluate_policy
+from sb3_recurrent.checkpoints.statistics import saved_statistics
+from tests.checkpoints.helpers import TORQUE, Noise, make_env, make_model, saved, with_entries
+
+FAR = spaces.Box(40, 60, (3,), np.float32)
+RAW = np.float32([43, 50, 58])
+
+
+def far_env():
+    return make_env(FAR, TORQUE)
+
+
+def action_for(model, scaled):
+    return model.predict(scaled, None, True, deterministic=True)[0]
+
+
+def scaled_by(statistics):
+    return (RAW - statistics.mean) / np.sqrt(statistics.var + 1e-8)
+
+
+def returns_in(model, env):
+    env.seed(0)
+    return evaluate_policy(model, env, 2, return_episode_rewards=True, warn=False)[0]
+
+
+@pytest.fixture(scope="module")
+def trained():
+    return make_model(VecNormalize(far_env(), clip_obs=1.0)).learn(16)
+
+
+def test_the_zip_is_the_whole_agent_however_often_it_is_saved(trained):
+    loaded = RecurrentPPO.load(saved(trained))
+    expected = action_for(trained, trained.env.normalize_obs(RAW))
+    for model in (
+        trained,
+        loaded,
+        RecurrentPPO.load(saved(loaded)),
+        RecurrentPPO.load(saved(RecurrentPPO.load(saved(loaded), far_env()))),
+    ):
+        np.testing.assert_array_equal(Agent(model).act(RAW), expected)
+    np.testing.assert_array_equal(Agent(loaded, False).act(RAW), action_for(trained, RAW))
+    np.testing.assert_array_equal(action_for(loaded, RAW), action_for(trained, RAW))
+    np.testing.assert_array_equal(saved_statistics(saved(loaded)).normalize_obs(RAW), trained.env.normalize_obs(RAW))
+    assert saved_statistics(saved(make_model())) is None
+
+
+def test_parameters_come_with_their_statistics(trained):
+    model = make_model(far_env())
+    model.set_parameters(saved(trained))
+    np.testing.assert_array_equal(Agent(model).act(RAW), action_for(trained, trained.env.normalize_obs(RAW)))
+
+
+def test_checkpoints_best_models_and_an_earlier_agent_have_the_statistics_of_their_time(tmp_path):
+    model = make_model(VecNormalize(far_env()))
+    agent = Agent(model)
+    best = EvalCallback(far_env(), eval_freq=8, n_eval_episodes=1, best_model_save_path=tmp_path, warn=False, verbose=0)
+    model.learn(16, [CheckpointCallback(3, tmp_path, save_vecnormalize=True), best])
+    beside = VecNormalize.load(tmp_path / "rl_model_vecnormalize_6_steps.pkl", far_env())
+    np.testing.assert_array_equal(saved_statistics(tmp_path / "rl_model_6_steps").obs_rms.mean, beside.obs_rms.mean)
+    np.testing.assert_array_equal(saved_statistics(tmp_path / "best_model").obs_rms.mean, model.env.obs_rms.mean)
+    np.testing.assert_array_equal(agent.act(RAW), action_for(model, model.env.normalize_obs(RAW)))
+
+
+@pytest.mark.parametrize("wrap", [lambda env: env, VecNormalize], ids=["raw", "a new wrapper"])
+@pytest.mark.parametrize("route", ["load", "set_env"])
+def test_training_goes_on_with_the_statistics(trained, wrap, route):
+    model = RecurrentPPO.load(saved(trained), wrap(far_env()) if route == "load" else None)
+    if route == "set_env":
+        model.set_env(wrap(far_env()))
+    normalizer = model.learn(16).get_vec_normalize_env()
+    assert normalizer.obs_rms.count == pytest.approx(2 * 18, abs=0.01)  # Twice a reset and 8 steps of two environments.
+    assert normalizer.ret_rms.count == pytest.approx(2 * 16, abs=0.01)
+    assert np.abs(model.rollout_buffer.observations).max() < 3
+
+
+def test_a_wrapper_that_does_not_scale_observations_is_the_way_to_train_without(trained):
+    model = RecurrentPPO.load(saved(trained), VecNormalize(far_env(), norm_obs=False)).learn(16)
+    assert model.rollout_buffer.observations.min() >= 40
+    np.testing.assert_array_equal(Agent(RecurrentPPO.load(saved(model))).act(RAW), action_for(model, RAW))
+
+
+def test_evaluation_brings_the_statistics(trained, tmp_path):
+    trained.env.save(tmp_path / "statistics.pkl")
+    by_hand = VecNormalize.load(tmp_path / "statistics.pkl", far_env())
+    by_hand.training = by_hand.norm_reward = False
+    model, expected = RecurrentPPO.load(saved(trained)), returns_in(trained, by_hand)
+    assert returns_in(model, far_env()) == expected
+    assert returns_in(model, VecNormalize(far_env(), training=False, norm_reward=False, clip_obs=1.0)) == expected
+
+
+def test_without_a_usable_copy_nothing_goes_on_in_silence(trained):
+    old = RecurrentPPO.load(with_entries(saved(trained), _normalization="VecNormalize"), far_env())
+    stacked = RecurrentPPO.load(saved(make_model(VecFrameStack(VecNormalize(far_env()), 2)).learn(16)))
+    for model, env, message in (
+        (old, far_env(), "no copy of the statistics"),
+        (stacked, VecFrameStack(far_env(), 2), "FrameStack"),
+    ):
+        model.set_env(env)
+        for use in Agent, lambda it: it.learn(16), lambda it: evaluate_policy(it, it.env):
+            with pytest.raises(ValueError, match=message):
+                use(model)
+
+
+def normalized_noise():
+    return gym.wrappers.NormalizeObservation(Noise(FAR, TORQUE))
+
+
+def test_gymnasiums_vector_wrapper_is_kept():
+    env = gym.wrappers.vector.NormalizeObservation(SyncVectorEnv([lambda: Noise(FAR, TORQUE)] * 2))
+    model = make_model(env).learn(16)
+    agent = Agent(RecurrentPPO.load(saved(model)))
+    np.testing.assert_allclose(agent.act(RAW), action_for(model, scaled_by(env.obs_rms)), atol=1e-6)
+    RecurrentPPO.load(saved(model), new := normalized_noise())
+    np.testing.assert_array_equal(new.obs_rms.mean, env.obs_rms.mean)
+
+
+@pytest.mark.parametrize("vectorize", [DummyVecEnv, SyncVectorEnv])
+def test_gymnasiums_wrappers_in_the_copies_are_pooled(vectorize):
+    env = vectorize([normalized_noise] * 2)
+    kept, (first, second) = saved_statistics(saved(make_model(env).learn(16))).obs_rms, (it.obs_rms for it in env.envs)
+    mean = (first.count * first.mean + second.count * second.mean) / (first.count + second.count)
+    np.testing.assert_allclose(kept.mean, mean, rtol=1e-6)
+
+
+def test_gymnasiums_wrapper_under_another_that_changes_observations_is_an_error():
+    env = gym.wrappers.TransformObservation(normalized_noise(), np.tanh, None)
+    with pytest.raises(ValueError, match="trained under `NormalizeObservation`, and has no copy"):
+        Agent(RecurrentPPO.load(saved(make_model(env).learn(8))))
