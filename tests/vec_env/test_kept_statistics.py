@@ -63,7 +63,9 @@ def test_parameters_come_with_their_statistics(trained):
 def test_checkpoints_best_models_and_an_earlier_agent_have_the_statistics_of_their_time(tmp_path):
     model = make_model(VecNormalize(far_env()))
     agent = Agent(model)
-    best = EvalCallback(far_env(), eval_freq=8, n_eval_episodes=1, best_model_save_path=tmp_path, warn=False, verbose=0)
+    best = EvalCallback(
+        VecNormalize(far_env()), eval_freq=8, n_eval_episodes=1, best_model_save_path=tmp_path, warn=False, verbose=0
+    )
     model.learn(16, [CheckpointCallback(3, tmp_path, save_vecnormalize=True), best])
     beside = VecNormalize.load(tmp_path / "rl_model_vecnormalize_6_steps.pkl", far_env())
     np.testing.assert_array_equal(saved_statistics(tmp_path / "rl_model_6_steps").obs_rms.mean, beside.obs_rms.mean)
