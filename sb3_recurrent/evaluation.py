@@ -19,8 +19,8 @@ from sb3_recurrent.checks import warn_user
 from sb3_recurrent.envs.nested import is_nested, leaves
 from sb3_recurrent.policies.adapter import require_mask_arguments
 from sb3_recurrent.vec_env.episodes import reported_episode, restore_small_return
+from sb3_recurrent.vec_env.kept_statistics import normalized_as_in_training
 from sb3_recurrent.vec_env.masks import offers_masks, read_masks
-from sb3_recurrent.vec_env.normalization import warn_if_statistics_are_missing
 from sb3_recurrent.vec_env.resetting import check_autoreset
 from sb3_recurrent.vec_env.seeding import pending_seed, seed_for_evaluation
 from sb3_recurrent.vec_env.sharing import share_simulators
@@ -45,11 +45,10 @@ def evaluate_policy(
     """
     env = _vectorized(env)
     drain_replies(env)
+    env = normalized_as_in_training(model, env)
     _check_env(model, env)
-    if warn:
-        warn_if_statistics_are_missing(model, env, stacklevel=2)
-        if not (is_vecenv_wrapped(env, VecMonitor) or env.env_is_wrapped(Monitor)[0]):
-            warn_user("The evaluation environment has no `Monitor`, so returns include what wrappers do to the rewards.")
+    if warn and not (is_vecenv_wrapped(env, VecMonitor) or env.env_is_wrapped(Monitor)[0]):
+        warn_user("The evaluation environment has no `Monitor`, so returns include what wrappers do to the rewards.")
     if hasattr(model, "_reset_watch") and model.env is not None and share_simulators(env, model.env):  # type: ignore[attr-defined]
         model._reset_watch.report()
 

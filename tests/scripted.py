@@ -10,8 +10,9 @@ from gymnasium import spaces
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import DummyVecEnv
 
-from sb3_recurrent import RecurrentA2C, RecurrentACKTR, RecurrentPPO, RecurrentTRPO
+from sb3_recurrent import RecurrentA2C, RecurrentACKTR, RecurrentOnPolicyAlgorithm, RecurrentPPO, RecurrentTRPO
 from sb3_recurrent.memory import MEMORY_KINDS
+from sb3_recurrent.vec_env.seeding import seed_for_training
 
 KINDS = list(MEMORY_KINDS)
 REMEMBERING_KINDS = [kind for kind in KINDS if kind != "none"]
@@ -110,7 +111,10 @@ def small_model(
     defaults = {"seed": 0, "device": "cpu"}
     if not issubclass(algorithm, RecurrentA2C | RecurrentACKTR | RecurrentTRPO):
         defaults |= {"n_steps": 12, "batch_size": 8, "n_epochs": 2}
-    return sharpened(algorithm(policy, env, policy_kwargs=options | policy_kwargs, **defaults | settings), head_gain)
+    model = algorithm(policy, env, policy_kwargs=options | policy_kwargs, **defaults | settings)
+    if model.seed is not None and not isinstance(model, RecurrentOnPolicyAlgorithm):
+        seed_for_training(model.env, model.seed)  # A peer gets the episodes that ours would.
+    return sharpened(model, head_gain)
 
 
 def sharpened(model, gain=100):

@@ -29,7 +29,7 @@ from sb3_recurrent.algorithms.policy_checks import (
 )
 from sb3_recurrent.algorithms.subclasses import run_update
 from sb3_recurrent.batches import SequenceBatch
-from sb3_recurrent.checkpoints.load_arguments import OF_THIS_PROCESS
+from sb3_recurrent.checkpoints.load_arguments import OF_THIS_PROCESS, check_ready_to_train
 from sb3_recurrent.checkpoints.loading import load_model
 from sb3_recurrent.checkpoints.optimizer_state import with_names
 from sb3_recurrent.checkpoints.parameters import fitting_parameters
@@ -60,8 +60,13 @@ from sb3_recurrent.training.randomness import draw_seed, global_torch_seed
 from sb3_recurrent.training.time_limits import TimeLimits
 from sb3_recurrent.vec_env.episodes import SmallReturns, own_number, reported_episode
 from sb3_recurrent.vec_env.faults import check_step, dead_worker_named, statistics_protected
+from sb3_recurrent.vec_env.kept_statistics import (
+    hand_over_statistics,
+    kept_statistics,
+    normalized_as_in_training,
+    statistics_to_keep,
+)
 from sb3_recurrent.vec_env.masks import offers_masks
-from sb3_recurrent.vec_env.normalization import warn_if_statistics_are_missing
 from sb3_recurrent.vec_env.resetting import check_autoreset, resetting_steps_marked
 from sb3_recurrent.vec_env.seeding import seed_for_training, spread_pending_seed
 from sb3_recurrent.vec_env.sharing import ResetWatch
@@ -194,6 +199,7 @@ class RecurrentOnPolicyAlgorithm(OnPolicyAlgorithm):
 
         Under `torchrun` all ranks train one model.
         """
+        check_ready_to_train(self)
         if self.env is None:
             raise ValueError("The model has no environment to learn in. Pass one to `load(path, env)` or `set_env(env)`.")
         was_grad_enabled = torch.is_grad_enabled()
@@ -385,14 +391,14 @@ class RecurrentOnPolicyAlgorithm(OnPolicyAlgorithm):
         print_system_info: bool = False,
         force_reset: bool = True,
         *,
-        allow_code: bool = True,
+        allow_code: bool = False,
         **kwargs: Any,
     ) -> SelfAlgorithm:
         """Open a saved model, ours or sb3-contrib's. The arguments are SB3's, and:
 
         Args:
             force_reset: `False` goes on from the saved observations and memory, for an environment that is still there.
-            allow_code: `False` runs no code from the file, and refuses a file that cannot be opened that way.
+            allow_code: Let the file run code, as SB3's `load` does. For a file that you trust, and that is refused without it.
             kwargs: Constructor arguments to change, such as `n_steps`.
         """
         model = load_model(cls, path, env, device, custom_objects, print_system_info, force_reset, allow_code, kwargs)
@@ -407,7 +413,12 @@ class RecurrentOnPolicyAlgorithm(OnPolicyAlgorithm):
         return parameters
 
     def set_parameters(
-        self, load_path_or_dict: Any, exact_match: bool = True, device: torch.device | str = "auto", *, allow_code: bool = True
+        self,
+        load_path_or_dict: Any,
+        exact_match: bool = True,
+        device: torch.device | str = "auto",
+        *,
+        allow_code: bool = False,
     ) -> None:
         """Take the weights and optimizer state of a dict from `get_parameters` or of a saved model, ours or sb3-contrib's."""
         super().set_parameters(fitting_parameters(self, load_path_or_dict, exact_match, allow_code), exact_match, device)
@@ -430,6 +441,8 @@ class RecurrentOnPolicyAlgorithm(OnPolicyAlgorithm):
         if env is not self.env and self.num_timesteps:
             self._returns_by_ending = {}
             self._diagnosis.start_over()
+        self._normalization = kept_statistics(self)
+        hand_over_statistics(self._normalization, env)
         self.env, self.n_envs, self._vec_normalize_env = env, env.num_envs, unwrap_vec_normalize(env)
         if force_reset:
             self._start_new_episodes()
@@ -488,9 +501,8 @@ class RecurrentOnPolicyAlgorithm(OnPolicyAlgorithm):
             total_timesteps = math.ceil(number("total_timesteps", total_timesteps, low=0))
         drain_replies(self.env)
         self._assignments.before_learning()
-        warn_if_statistics_are_missing(self, self.env, stacklevel=5)
-        if self._vec_normalize_env is None:
-            self._last_original_obs = None  # From now on it is trained without.
+        self.env = normalized_as_in_training(self, self.env, training=True)
+        self._vec_normalize_env, self._normalization = unwrap_vec_normalize(self.env), statistics_to_keep(self.env)
         check_autoreset(self.env, self.policy, self.n_steps, self._learner._ranks.size)
         has_masks = self._env_has_masks()
         check_callbacks(callback, self.env, has_masks)

@@ -7,12 +7,11 @@ import pytest
 import torch
 from gymnasium import spaces
 from sb3_contrib.common.recurrent import buffers as contrib_buffers
-from stable_baselines3.common.vec_env import VecNormalize
 from torch import nn
 from torch.nn.modules import module as every_module
 from torch.nn.utils import prune
 
-from sb3_recurrent import RecurrentPPO, RecurrentTRPO, evaluate_policy
+from sb3_recurrent import RecurrentPPO, RecurrentTRPO
 from tests.scripted import EachStep, assert_gae, assert_replays, collected, scripted_envs, small_model, weights
 
 
@@ -150,13 +149,3 @@ def test_arguments_that_sb3_contrib_handles_are_taken(settings):
     options = {"lstm_kwargs": {"device": "cpu", "dtype": torch.float32}, "net_arch": {"pi": [4], "vf": [4], "qf": [4]}}
     model = small_model(policy_kwargs=options, **settings).learn(36.5)
     assert model.num_timesteps == 72 and weights(model).isfinite().all()
-
-
-def test_a_missing_vec_normalize_is_reported_once(tmp_path):
-    small_model(VecNormalize(scripted_envs())).learn(1).save(tmp_path / "model")
-    model = RecurrentPPO.load(tmp_path / "model", scripted_envs(), "cpu")
-    with pytest.warns(UserWarning, match="trained under `VecNormalize`"):
-        evaluate_policy(model, scripted_envs(), 1)
-    with pytest.warns(UserWarning, match="trained under `VecNormalize`") as caught:
-        model.learn(1).learn(1)
-    assert len(caught) == 1
