@@ -13,7 +13,14 @@ from gymnasium.vector import VectorEnv
 from stable_baselines3.common import callbacks, evaluation
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.type_aliases import PolicyPredictor
-from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecMonitor, is_vecenv_wrapped, sync_envs_normalization
+from stable_baselines3.common.vec_env import (
+    DummyVecEnv,
+    VecEnv,
+    VecMonitor,
+    is_vecenv_wrapped,
+    sync_envs_normalization,
+    unwrap_vec_normalize,
+)
 
 from sb3_recurrent.checks import warn_user
 from sb3_recurrent.envs.nested import is_nested, leaves
@@ -80,7 +87,8 @@ class EvalCallback(callbacks.EvalCallback):
     """SB3's `EvalCallback`, with the same arguments. It also passes the environment's action masks.
 
     It evaluates once more when training ends, so there always is a best model. A `best_model.zip` that was in the folder
-    before is kept as `best_model_1.zip`, or under the next free number. `eval_freq=0` switches the callback off.
+    before is kept as `best_model_1.zip`, or under the next free number. `eval_freq=math.inf` evaluates only at the end,
+    and 0 never.
     """
 
     carries_masks_and_state: ClassVar[bool] = True
@@ -124,6 +132,9 @@ class EvalCallback(callbacks.EvalCallback):
 
     def _share_statistics(self) -> None:
         if self.model.get_vec_normalize_env() is None:
+            return
+        if unwrap_vec_normalize(self.eval_env) is None:
+            normalized_as_in_training(self.model, self.eval_env)  # `evaluate_policy` will do so. This raises if it cannot.
             return
         try:
             sync_envs_normalization(self.training_env, self.eval_env)

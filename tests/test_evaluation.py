@@ -11,7 +11,7 @@ from stable_baselines3.common import evaluation
 from stable_baselines3.common.callbacks import StopTrainingOnRewardThreshold
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.monitor import Monitor
-from stable_baselines3.common.vec_env import VecNormalize
+from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
 from sb3_recurrent import EvalCallback, RecurrentPPO, evaluate_policy
 from tests.scripted import Scripted, small_model, weights
@@ -159,8 +159,8 @@ def test_the_callback_does_not_replay_a_single_environments_training():
     assert model.env.get_attr("np_random_seed") == [1] and 1 not in env.get_attr("np_random_seed")
 
 
-def test_an_evaluation_environment_without_the_normalisation_is_refused_at_once():
-    model = small_model(VecNormalize(make_vec_env(Scripted)))
+def test_an_evaluation_environment_that_cannot_take_the_statistics_is_refused_at_once():
+    model = small_model(VecFrameStack(VecNormalize(make_vec_env(Scripted)), 2))
     with pytest.raises(ValueError, match="same `VecEnv` wrappers"):
-        model.learn(1, EvalCallback(Scripted(), eval_freq=12))
+        model.learn(1, EvalCallback(VecNormalize(make_vec_env(Scripted)), eval_freq=12))
     assert model.num_timesteps == 0

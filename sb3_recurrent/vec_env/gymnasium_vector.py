@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv, VectorWrapper
-from gymnasium.vector.async_vector_env import AsyncState
 from gymnasium.vector.utils import concatenate, create_empty_array
 from sb3_contrib.common.maskable.utils import EXPECTED_METHOD_NAME
 from stable_baselines3.common.monitor import Monitor
@@ -264,20 +263,6 @@ def _reset_some(env: VectorEnv, which: np.ndarray) -> Any:
         return env.reset(options={"reset_mask": which.copy()})[0]
     finally:
         inner.envs = singles
-
-
-def drain_workers(env: AsyncVectorEnv) -> None:
-    """Read the workers' late replies to an interrupted call, so that the environment takes calls again."""
-    if env.closed:
-        return
-    for pipe in env.parent_pipes:
-        if pipe is None:  # Gymnasium has closed it, after its worker's error.
-            raise BrokenPipeError("A worker process of the vector environment has ended.")
-        # Some replies have been read and some not. Whatever comes before the answer to one more question is stale.
-        pipe.send(("_call", ("__repr__", (), {})))
-        while not isinstance(pipe.recv()[0], str):
-            pass
-    env._state = AsyncState.DEFAULT
 
 
 def _map(function: Callable[[Any], Any], value: Any) -> Any:

@@ -191,8 +191,9 @@ def _find_slip(error: Exception) -> str | None:
         return f"The environment's `info` must be a dict; got {_described(info)}. {_GYM_RULES}."
     if "reward" in values and not isinstance(values["reward"], int | float | np.number):
         return f"The environment's reward must be one number, such as a float; got {_described(values['reward'])}."
-    if module in _BATCHING and function != "reset":
-        return f"The environment's step cannot be stored: {error}. {STEP_RULE}. {_TYPES_RULE}"
+    has_many_flags = any(getattr(values.get(name), "ndim", 0) for name in ("terminated", "truncated"))
+    if has_many_flags or (module in _BATCHING and function != "reset"):
+        return f"The environment's step cannot be stored ({error}). {STEP_RULE}. {_TYPES_RULE}"
     return None
 
 

@@ -1,16 +1,19 @@
 """Turning what a user passes as `env` into a `VecEnv` that is ready to be reset."""
 
+import os
+import pickle
 import warnings
 from typing import Any
 
 import gymnasium as gym
 from gymnasium import spaces
+from gymnasium.vector.async_vector_env import AsyncState, AsyncVectorEnv
 from stable_baselines3.common.base_class import BaseAlgorithm, maybe_make_env
-from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
+from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv, VecEnvWrapper
 from stable_baselines3.common.vec_env.patch_gym import _patch_env
 
 from sb3_recurrent.envs.nested import FlattenNestedObservation, flatten, is_nested, leaves
-from sb3_recurrent.vec_env.gymnasium_vector import GymnasiumVecEnv, drain_workers
+from sb3_recurrent.vec_env.gymnasium_vector import GymnasiumVecEnv
 
 
 def make_env(env: Any, verbose: int = 0) -> Any:
@@ -59,17 +62,35 @@ class _VecFlattenNested(VecEnvWrapper):
 
 
 def drain_replies(env: VecEnv) -> None:
-    """Read the workers' late replies to an interrupted step, which `reset` would mistake for its own."""
+    """Read the workers' late replies to an interrupted call, which `reset` would mistake for its own.
+
+    Some have been read and some not, so each worker is asked one more question, and whatever precedes the answer is stale.
+    The question is `env < None`, since no other reply is `NotImplemented`.
+    """
     inner: Any = env.unwrapped
-    if isinstance(inner, GymnasiumVecEnv) and isinstance(inner.env.unwrapped, gym.vector.AsyncVectorEnv):
-        drain_workers(inner.env.unwrapped)
-    elif getattr(inner, "waiting", False) and hasattr(inner, "remotes"):
-        # Some replies have been read and some not. Whatever comes before the answer to one more question is stale.
-        for remote in inner.remotes:
-            remote.send(("has_attr", "reset"))
-            while remote.recv() is not True:
-                pass
+    inner = inner.env.unwrapped if isinstance(inner, GymnasiumVecEnv) else inner
+    question = "__lt__", (None,), {}
+    if isinstance(inner, AsyncVectorEnv) and not inner.closed:
+        for pipe in inner.parent_pipes:
+            _skip_to_answer(pipe, ("_call", question), answer=(NotImplemented, True))
+        inner._state = AsyncState.DEFAULT
+    elif isinstance(inner, SubprocVecEnv) and not inner.closed:
+        for pipe in inner.remotes:
+            _skip_to_answer(pipe, ("env_method", question), answer=NotImplemented)
         inner.waiting = False
+
+
+def _skip_to_answer(pipe: Any, question: Any, answer: Any) -> None:
+    if pipe is None:  # Gymnasium has closed it, after its worker's error.
+        raise EOFError("A worker process has ended.")
+    pipe.send(question)
+    ending, received = pickle.dumps(answer), b""
+    while not received.endswith(ending):
+        # An interrupt may have come between a message's length and its content. Windows's pipes keep messages whole.
+        chunk = pipe.recv_bytes() if os.name == "nt" else os.read(pipe.fileno(), 2**16)
+        if not chunk:
+            raise EOFError("A worker process has ended.")
+        received = received[-len(ending) :] + chunk
 
 
 def refuse_other_count(n_envs: int, n_envs_before: int) -> None:

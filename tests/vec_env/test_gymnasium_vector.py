@@ -1,5 +1,6 @@
 """`gymnasium.vector` environments, checked against the environments' own logs and against SB3's `DummyVecEnv`."""
 
+import os
 import sys
 from functools import partial
 
@@ -280,7 +281,8 @@ def test_workers_go_on_after_ctrl_c_in_a_step_and_a_dead_one_is_named():
 
     def interrupt_once():
         del env.step_wait
-        env.parent_pipes[0].recv()  # The other two replies are still to come.
+        env.parent_pipes[0].recv()
+        os.read(env.parent_pipes[1].fileno(), 4)  # The second reply is half read, and the third not at all.
         raise KeyboardInterrupt
 
     model, env.step_wait = model_of(env), interrupt_once

@@ -42,6 +42,7 @@ SLIPS = {
     "two tensors": (giving(1, torch.ones(2)), "reward"),
     "no info": (giving(4, None), "`info`"),
     "a list": (giving(4, []), "`info`"),
+    "two flags": (giving(2, np.zeros(2, bool)), "`terminated`"),
     "shape": (giving(0, np.ones(4, np.float32)), "observation.* fit its space"),
     "keys": (giving(0, {"b": np.ones(3)}, space=spaces.Dict(a=VECTOR)), "observation.* fit its space"),
     "four values": ({"step": lambda *result: result[:3] + result[4:]}, "got 4.*truncated"),
