@@ -70,7 +70,7 @@ def read_checkpoint(
         raise ValueError(f"{name} holds a {saved} model, not a {algorithm}. Open it with `{saved}.load`.")
     data = from_entries(entries, replacements, allow_code=allow_code, python=python)
     if not is_ours:
-        foreign.adopt(data)
+        foreign.adopt(data, replacements)
     return Checkpoint(algorithm, data, params, variables)
 
 

@@ -1,9 +1,12 @@
 """Zips that SB3's and sb3-contrib's own algorithms wrote."""
 
-import warnings
+import copy
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.common.vec_env.patch_gym import _convert_space
 
 # Their files do not name the algorithm, so the first of these attributes that one has gives it away.
@@ -31,15 +34,31 @@ def require_recurrent(name: str, entries: dict[str, Any], weights: dict[str, Any
     raise ValueError(f"{name} holds {model}, which has no memory. Open it with that algorithm's own `load`.")
 
 
-def adopt(data: dict[str, Any]) -> None:
-    """Bring the attributes of sb3-contrib's RecurrentPPO up to date, as its own `load` does."""
+def adopt(data: dict[str, Any], supplied: Collection[str]) -> None:
+    """Bring the attributes of sb3-contrib's RecurrentPPO up to date, so that the model acts as it did there."""
     if isinstance(data.get("policy_kwargs"), dict):
         data["policy_kwargs"] = {key: value for key, value in data["policy_kwargs"].items() if key != "device"}
     for name in data.keys() & {"observation_space", "action_space"}:
-        data[name] = _convert_space(data[name])  # Gym's, from `custom_objects` or of a class of the user's.
-        if np.any(getattr(data[name], "start", 0)):
-            warnings.warn(
-                f"sb3-contrib trained this model as if its `{name}`, {data[name]}, started at 0. Here the start counts, so "
-                "the model will act differently. To keep its behaviour, pass the space with `start=0` in `custom_objects`.",
-                stacklevel=5,
+        space = _convert_space(data[name])  # Gym's, from `custom_objects` or of a class of the user's.
+        data[name] = space if name in supplied else _counted_from_zero(space)
+
+
+def refuse_other_start(env: VecEnv, data: dict[str, Any]) -> None:
+    """Raise an error if the environment's spaces differ from the model's only in a `start`, which sb3-contrib ignores."""
+    for name in "observation_space", "action_space":
+        space = getattr(env, name)
+        if space != data[name] and _counted_from_zero(space) == data[name]:
+            raise ValueError(
+                f"The model counts from 0, as sb3-contrib always does, but the environment's `{name}` is {space}. Declare "
+                f"that with `start=0`; or, to shift the model's numbers, pass `custom_objects={{{name!r}: env.{name}}}`."
             )
+
+
+def _counted_from_zero(space: Any) -> Any:
+    if type(space) is spaces.Dict:
+        return spaces.Dict([(key, _counted_from_zero(part)) for key, part in space.items()])
+    if not np.any(getattr(space, "start", 0)):
+        return space
+    space = copy.copy(space)
+    space.start = space.start * 0
+    return space

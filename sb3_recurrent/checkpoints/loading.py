@@ -13,6 +13,7 @@ from stable_baselines3.common.utils import check_for_correct_spaces, get_system_
 from sb3_recurrent.batches import RNNStates
 from sb3_recurrent.checkpoints.archive import Checkpoint, read_checkpoint
 from sb3_recurrent.checkpoints.attributes import SCHEDULES
+from sb3_recurrent.checkpoints.foreign import refuse_other_start
 from sb3_recurrent.checkpoints.load_arguments import merged_attributes, refuse_misspelt_options, refuse_shadowing, set_aside
 from sb3_recurrent.checkpoints.parameters import misfit_named
 from sb3_recurrent.checkpoints.withheld import Withheld
@@ -63,6 +64,7 @@ def load_model(
     later = _take_withheld_settings(data)
     if env is not None:
         env = wrap_env(env, data["verbose"])
+        refuse_other_start(env, data)
         check_for_correct_spaces(env, flat_space(data["observation_space"]), data["action_space"])
         if not force_reset:
             refuse_other_count(env.num_envs, data["n_envs"])

@@ -2,7 +2,7 @@
 
 import codecs
 import io
-from collections import OrderedDict, deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable
 from enum import Enum
 from functools import partial
@@ -29,6 +29,7 @@ SPACE_ARGUMENTS: dict[str, Callable[[dict[str, Any]], dict[str, Any]]] = {
     "Dict": lambda old: {"spaces": list(old["spaces"].items())},
     "Tuple": lambda old: {"spaces": old["spaces"]},
 }
+_FACTORIES: dict[str, Any] = {"int": int, "float": float, "list": list, "dict": dict, "set": set}
 _TORCH_DTYPES = {name: value for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
 _STORAGE_DTYPES = {
     **{"Float": "float32", "Double": "float64", "Half": "float16", "BFloat16": "bfloat16", "Bool": "bool", "Byte": "uint8"},
@@ -97,6 +98,10 @@ class _Builder:
                 return set(members) if name == "set" else frozenset(members)
             case Call(Name("collections", "deque"), () | ((), int())):
                 return deque(build(recipe.items), *recipe.arguments[1:])
+            case Call(Name("collections", "defaultdict"), (Name("builtins", factory),)) if factory in _FACTORIES:
+                return defaultdict(_FACTORIES[factory], self._mapping(recipe))
+            case Call(Name("collections", "Counter"), (Call() as counts,)):
+                return Counter(self._mapping(counts))
             case Call(Name("builtins", "bytes"), ()):
                 return b""
             case Call(Name("_codecs", "encode"), (str(text), "latin1" | "rot13" as encoding)):  # Bytes, and an LSTM's names.
@@ -107,6 +112,10 @@ class _Builder:
             case Call(Name("pathlib" | "pathlib._local", "PosixPath" | "WindowsPath" | "Path"), parts):
                 return Path(*build(parts))
 
+            case Call(Name("numpy", "__generator_ctor"), (Call(_, (Name("numpy", "PCG64"),), state=(state, _)),)):
+                generator = np.random.default_rng()
+                generator.bit_generator.state = build(state)
+                return generator
             case Call(Name("numpy", "dtype"), (str(code), *_)):
                 return _dtype(code, byte_order=recipe.state[1])
             case Call(Name("numpy", "scalar"), (dtype, content)):
@@ -220,7 +229,7 @@ def _dtype(code: str, byte_order: str) -> np.dtype:
     dtype = np.dtype(code)
     if dtype.kind not in "biufcUSO":
         raise NeedsCode(f"an array of the type {dtype}")
-    return dtype.newbyteorder(byte_order) if byte_order == ">" else dtype  # type: ignore[call-overload]
+    return dtype.newbyteorder(">") if byte_order == ">" else dtype
 
 
 def _unusual_dtype(state: dict[str, Any]) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from cloudpickle.cloudpickle import _DYNAMIC_CLASS_TRACKER_BY_ID
+import cloudpickle
 from gymnasium import spaces
 from stable_baselines3.common.buffers import BaseBuffer
 from stable_baselines3.common.noise import ActionNoise
@@ -45,6 +45,8 @@ _KIND_BY_OPTION: dict[str, type] = {
     "rollout_buffer_class": BaseBuffer,
     "replay_buffer_class": BaseBuffer,
 }
+_PICKLED_HERE = vars(cloudpickle.cloudpickle).get("_DYNAMIC_CLASS_TRACKER_BY_ID", {})
+"""The classes that this process has pickled by value, by cloudpickle's id. It tells namesakes apart."""
 _LIBRARIES = ("torch", "gymnasium", "stable_baselines3", "sb3_contrib", __name__.partition(".")[0])
 
 
@@ -100,10 +102,10 @@ def _description(recipe: Any) -> tuple[str, str, Any]:
         case Call(Name("_operator", "getitem"), (Call(_, ("sb3_recurrent.memory.MEMORY_KINDS",)), str(name))):
             return "memory", name, MEMORY_KINDS.get(name)
         case Call(Name("cloudpickle", "_make_skeleton_class"), (_, str(name), _, Call() as members, str(key), _)):
-            module = members.fields().get("__module__")
-            return module if isinstance(module, str) else "__main__", name, _DYNAMIC_CLASS_TRACKER_BY_ID.get(key)
+            home = members.fields().get("__module__")
+            return home if isinstance(home, str) else "__main__", name, _PICKLED_HERE.get(key)
         case Call(Name("cloudpickle", "_make_skeleton_enum"), (_, str(name), _, _, str(module), str(key), _)):
-            return module, name, _DYNAMIC_CLASS_TRACKER_BY_ID.get(key)
+            return module, name, _PICKLED_HERE.get(key)
     raise NeedsCode("a call of something that it computes")
 
 
@@ -135,7 +137,8 @@ def _all_classes() -> Iterator[type]:
     while waiting:
         kind = waiting.pop()
         yield kind
-        waiting += [child for child in type.__subclasses__(kind) if child.__bases__[0] is kind]
+        children: list[type] = type.__subclasses__(kind)
+        waiting += [child for child in children if child.__bases__[0] is kind]
 
 
 def _is_machinery(kind: type) -> bool:

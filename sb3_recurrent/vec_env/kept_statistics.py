@@ -9,19 +9,20 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.vector import SyncVectorEnv, VectorObservationWrapper, VectorWrapper
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorObservationWrapper, VectorWrapper
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.running_mean_std import RunningMeanStd
-from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecEnvWrapper, VecNormalize
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecNormalize, unwrap_vec_normalize
 
+from sb3_recurrent.checks import warn_user
 from sb3_recurrent.envs.nested import FlattenNestedObservation
 from sb3_recurrent.vec_env.gymnasium_vector import GymnasiumVecEnv
 from sb3_recurrent.vec_env.normalization import observation_statistics
-from sb3_recurrent.vec_env.wrapping import drain_replies
 
 Kept = dict[str, Any] | str | None
 
-_OPTIONS = ("norm_obs", "norm_reward", "clip_obs", "clip_reward", "gamma", "epsilon", "norm_obs_keys")
+_ATTRIBUTES: tuple[str, ...] = ("norm_obs", "norm_reward", "clip_obs", "clip_reward", "gamma", "epsilon", "norm_obs_keys")
+_ATTRIBUTES += ("observation_space", "action_space")
 _GYMNASIUMS = (gym.wrappers.NormalizeObservation, gym.wrappers.vector.NormalizeObservation)
 
 
@@ -42,7 +43,7 @@ def scales_observations(kept: Kept) -> bool:
 
 def as_vec_normalize(kept: dict[str, Any]) -> VecNormalize:
     """Return the copy as `VecNormalize.load` would, before it is given its environment."""
-    state = {name: kept[name] for name in (*_OPTIONS, "observation_space", "action_space")}
+    state = {name: kept[name] for name in _ATTRIBUTES}
     state |= {"training": True, "ret_rms": _running(kept["ret_rms"]), "old_reward": np.array([])}
     if statistics := {key: _running(moments) for key, moments in kept["obs_rms"].items()}:
         state["obs_rms"] = statistics.get("", statistics)
@@ -80,6 +81,9 @@ def normalized_as_in_training(model: Any, env: VecEnv, *, training: bool = False
             "`VecNormalize.load(path, env)`; or in `VecNormalize(env, norm_obs=False)` if observations need no scaling."
         )
     normalizer = as_vec_normalize(kept)
+    if isinstance(env.observation_space, gym.spaces.Dict):  # The other parts are the environment's: images may be transposed.
+        scaled = {key: kept["observation_space"][key] for key in kept["obs_rms"]}
+        normalizer.observation_space = gym.spaces.Dict(list((dict(env.observation_space) | scaled).items()))
     try:
         normalizer.set_venv(env)
     except (AssertionError, ValueError) as error:
@@ -93,9 +97,14 @@ def normalized_as_in_training(model: Any, env: VecEnv, *, training: bool = False
 
 def statistics_to_keep(env: VecEnv) -> Kept:
     """Return what a model should remember when it starts to train in `env`. Unlike a save, this may question the workers."""
-    return _copy_from(env) or (
-        "NormalizeObservation" if not _gymnasium_normalizers(env) and _normalizes_in_workers(env) else None
-    )
+    is_out_of_reach = _normalizes_in_workers(env) and not _gymnasium_normalizers(env)
+    kept = "NormalizeObservation" if is_out_of_reach else _copy_from(env)
+    if isinstance(kept, str):
+        warn_user(
+            f"The statistics of `{kept}` cannot be saved with the model: it is in another process, or more than its usual "
+            "formula is applied. `Agent` and export will refuse the model. Normalise with SB3's `VecNormalize` instead."
+        )
+    return kept
 
 
 def without_statistics(wrapper: Any) -> str:
@@ -120,7 +129,7 @@ def _copy_from(env: VecEnv) -> Kept:
         return kind.__name__
     if normalizer.training and scaling and all(map(_is_new, statistics.values())):
         return None
-    return {name: getattr(normalizer, name) for name in (*_OPTIONS, "observation_space", "action_space")} | {
+    return {name: vars(normalizer).get(name) for name in _ATTRIBUTES} | {
         "obs_rms": {key: _moments(part) for key, part in statistics.items()},
         "ret_rms": _moments(normalizer.ret_rms),
     }
@@ -164,9 +173,8 @@ def _is_new(statistics: Any) -> bool:
 
 
 def _vec_normalizers(env: VecEnv) -> list[VecNormalize]:
-    if not isinstance(env, VecEnvWrapper):
-        return []
-    return [env] * isinstance(env, VecNormalize) + _vec_normalizers(env.venv)
+    normalizer = unwrap_vec_normalize(env)
+    return [] if normalizer is None else [normalizer, *_vec_normalizers(normalizer.venv)]
 
 
 def _gymnasium_normalizers(env: VecEnv) -> list[Any]:
@@ -194,9 +202,5 @@ def _wrappers(env: Any) -> Iterator[Any]:
 
 def _normalizes_in_workers(env: VecEnv) -> bool:
     inner = env.unwrapped
-    if not isinstance(
-        inner.env.unwrapped if isinstance(inner, GymnasiumVecEnv) else inner, SubprocVecEnv | gym.vector.AsyncVectorEnv
-    ):
-        return False
-    drain_replies(env)
-    return inner.has_attr("obs_rms")
+    runner = inner.env.unwrapped if isinstance(inner, GymnasiumVecEnv) else inner
+    return isinstance(runner, SubprocVecEnv | AsyncVectorEnv) and inner.has_attr("obs_rms")

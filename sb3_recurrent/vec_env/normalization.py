@@ -1,6 +1,5 @@
 """Reading `VecNormalize`'s statistics, and applying its formula without an environment."""
 
-import warnings
 from typing import Any
 
 import numpy as np
@@ -13,19 +12,6 @@ def observation_statistics(normalizer: VecNormalize) -> dict[str, RunningMeanStd
     """Return the live statistics of each part of the observation, by key. A simple space's one key is empty."""
     statistics = vars(normalizer).get("obs_rms", {})  # It is missing with `norm_obs=False`.
     return statistics if isinstance(statistics, dict) else {"": statistics}
-
-
-def warn_if_statistics_are_missing(model: Any, env: VecEnv, stacklevel: int) -> None:
-    """Warn if the model was trained on observations that `VecNormalize` scaled, and `env` has none."""
-    own = getattr(model, "_vec_normalize_env", None)
-    # `_last_original_obs` is the only sign of it that SB3 saves.
-    was_normalized = own.norm_obs if own is not None else getattr(model, "_last_original_obs", None) is not None
-    if was_normalized and unwrap_vec_normalize(env) is None:
-        warnings.warn(
-            "The model was trained under `VecNormalize`, but this environment has none. Unless that scaled only the rewards, "
-            "wrap it with the saved statistics: `VecNormalize.load(path, env)`.",
-            stacklevel=stacklevel + 1,
-        )
 
 
 class ObservationScaler:

@@ -96,12 +96,13 @@ def test_going_on_without_the_memory_warns_and_resets():
     assert model.learn(16, reset_num_timesteps=False).rollout_buffer.episode_starts[0].all()
 
 
-def test_a_start_that_sb3_contrib_ignored_is_pointed_out():
+def test_a_start_that_sb3_contrib_ignored_stays_ignored_unless_it_is_asked_for():
     peer = make_model(make_env(action_space=spaces.Discrete(3, start=-1)), algorithm=sb3_contrib.RecurrentPPO)
-    with pytest.warns(UserWarning, match="`action_space`.*started at 0"):
-        RecurrentPPO.load(saved(peer))
-    model = RecurrentPPO.load(saved(peer), custom_objects={"action_space": CHOICE})
-    np.testing.assert_allclose(play(model), play(peer), rtol=0, atol=1e-5)
+    np.testing.assert_allclose(play(RecurrentPPO.load(saved(peer))), play(peer), rtol=0, atol=1e-5)
+    with pytest.raises(ValueError, match=r"counts from 0.*custom_objects=\{'action_space'"):
+        RecurrentPPO.load(saved(peer), peer.env)
+    shifted = RecurrentPPO.load(saved(peer), peer.env, custom_objects={"action_space": peer.env.action_space})
+    assert play(shifted, 1)[0] == play(peer, 1)[0] - 1
 
 
 def test_the_zoos_schedule_needs_no_zoo(monkeypatch):

@@ -173,7 +173,7 @@ def test_a_policy_class_of_the_users_script_is_found_by_its_name(path, monkeypat
             return -super().extract_features(obs, features_extractor)
 
     monkeypatch.setattr(sys.modules["__main__"], "Mirrored", Mirrored, raising=False)
-    monkeypatch.setattr(classes, "_DYNAMIC_CLASS_TRACKER_BY_ID", {})  # As in a process that has not unpickled it.
+    monkeypatch.setattr(classes, "_PICKLED_HERE", {})  # As in a process that has not unpickled it.
     model = RecurrentPPO.load(path, "Pendulum-v1", "cpu", allow_code=False)
     assert type(model.policy) is Mirrored
     assert_acts_and_trains_on(model, path, 6)

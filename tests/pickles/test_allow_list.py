@@ -5,7 +5,7 @@ import enum
 import os
 import pickle
 import sys
-from collections import OrderedDict, deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -76,6 +76,13 @@ def test_allowed_values_are_those_that_pickle_gives(values, protocol):
     assert repr(ours).replace(", dtype='>i2'", ", dtype=int16") == repr(theirs).replace(", dtype='>i2'", ", dtype=int16")
 
 
+def test_counts_and_a_random_generator_go_on_where_they_were():
+    generator = np.random.default_rng(0)
+    generator.random()
+    visits, letters, copy = read_pickle(pickle.dumps((defaultdict(int, a=2), Counter("aab"), generator)))
+    assert (visits["a"], visits["b"], letters["a"], letters["c"], copy.random()) == (2, 0, 2, 0, generator.random())
+
+
 def test_a_module_keeps_its_weights_and_what_they_share():
     module, x = nn.Sequential(nn.Linear(2, 2), nn.LSTM(2, 2)), torch.ones(1, 2)
     copy, shared = read_pickle(pickle.dumps((module, module[0].weight)))
@@ -121,7 +128,7 @@ def test_a_class_from_another_process_is_found_only_if_its_name_is_clear(monkeyp
     pickled = cloudpickle.dumps(first)
     second = script_class("Wavy", "a_module")
     assert read_pickle(pickled) is first
-    monkeypatch.setattr(classes, "_DYNAMIC_CLASS_TRACKER_BY_ID", {})
+    monkeypatch.setattr(classes, "_PICKLED_HERE", {})
     with pytest.raises(NeedsCode, match="a name that 2 of this program's classes have"):
         read_pickle(pickled)
     first.__name__ = "Gone"

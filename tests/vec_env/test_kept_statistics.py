@@ -4,7 +4,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
-from gymnasium.vector import SyncVectorEnv
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 from stable_baselines3.common.callbacks import CheckpointCallback
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
 
@@ -85,6 +85,13 @@ def test_training_goes_on_with_the_statistics(trained, wrap, route):
     assert np.abs(model.rollout_buffer.observations).max() < 3
 
 
+def test_a_dict_with_a_transposed_image_trains_on_in_a_raw_environment():
+    space = spaces.Dict(place=FAR, camera=spaces.Box(0, 255, (36, 36, 1), np.uint8))
+    model = make_model(VecNormalize(make_env(space), norm_obs_keys=["place"]), policy="MultiInputLstmPolicy").learn(16)
+    model = RecurrentPPO.load(saved(model), make_env(space)).learn(16)
+    assert np.abs(model.rollout_buffer.observations["place"]).max() < 3
+
+
 def test_a_wrapper_that_does_not_scale_observations_is_the_way_to_train_without(trained):
     model = RecurrentPPO.load(saved(trained), VecNormalize(far_env(), norm_obs=False)).learn(16)
     assert model.rollout_buffer.observations.min() >= 40
@@ -134,7 +141,15 @@ def test_gymnasiums_wrappers_in_the_copies_are_pooled(vectorize):
     np.testing.assert_allclose(kept.mean, mean, rtol=1e-6)
 
 
-def test_gymnasiums_wrapper_under_another_that_changes_observations_is_an_error():
-    env = gym.wrappers.TransformObservation(normalized_noise(), np.tanh, None)
+@pytest.mark.parametrize("place", ["under another wrapper", "in a worker"])
+@pytest.mark.filterwarnings("ignore:.*fork.*")
+def test_gymnasiums_wrapper_out_of_reach_is_named_before_training_and_refused_after(place):
+    if place == "in a worker":
+        env = AsyncVectorEnv([normalized_noise])
+    else:
+        env = gym.wrappers.TransformObservation(normalized_noise(), np.tanh, None)
+    with pytest.warns(UserWarning, match="cannot be saved with the model"):
+        model = make_model(env).learn(8)
+    env.close()
     with pytest.raises(ValueError, match="trained under `NormalizeObservation`, and has no copy"):
-        Agent(RecurrentPPO.load(saved(make_model(env).learn(8))))
+        Agent(RecurrentPPO.load(saved(model)))
