@@ -102,11 +102,11 @@ def test_every_memory_in_every_critic_mode(memory, critic, device):
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("memory", ["lstm", "gru"])
-def test_replay_is_only_approximate_under_cudnns_tf32(memory):
-    """The 1e-5 of the other tests holds with TF32 off, as the `device` fixture has it."""
+def test_an_update_replays_exactly_though_the_program_allows_tf32(memory):
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=True):
-        model = collected(sharpened(small_model(memory=memory, device="cuda")))
-        assert_replay(model, epoch(model, 7), tolerance=3e-2)
+        model = sharpened(small_model(memory=memory, device="cuda"))
+        model.update = lambda: assert_replay(model, epoch(model, 7))
+        model.learn(72)
 
 
 @pytest.mark.parametrize("name", OBSERVATION_SPACES)

@@ -71,7 +71,7 @@ from sb3_recurrent.vec_env.resetting import check_autoreset, resetting_steps_mar
 from sb3_recurrent.vec_env.seeding import seed_for_training, spread_pending_seed
 from sb3_recurrent.vec_env.sharing import ResetWatch
 from sb3_recurrent.vec_env.slips import StepReader, check_reset, slips_named
-from sb3_recurrent.vec_env.wrapping import drain_replies, make_env, refuse_other_count, wrap_env
+from sb3_recurrent.vec_env.wrapping import drain_replies, make_env, refuse_other_count, transposed_keys, wrap_env
 
 SelfAlgorithm = TypeVar("SelfAlgorithm", bound="RecurrentOnPolicyAlgorithm")
 
@@ -110,6 +110,8 @@ class RecurrentOnPolicyAlgorithm(OnPolicyAlgorithm):
     """The collector of the rollout in progress."""
     _critic_warmup = 0
     """How many more rollouts train the critic alone."""
+    _transposed_keys: list[str] | None = None
+    """The images that the environment gives with their channels last, for export. Older files do not say."""
     _wrap_env = staticmethod(wrap_env)
 
     def __init__(
@@ -444,6 +446,7 @@ class RecurrentOnPolicyAlgorithm(OnPolicyAlgorithm):
         self._normalization = kept_statistics(self)
         hand_over_statistics(self._normalization, env)
         self.env, self.n_envs, self._vec_normalize_env = env, env.num_envs, unwrap_vec_normalize(env)
+        self._transposed_keys = transposed_keys(env)
         if force_reset:
             self._start_new_episodes()
 
@@ -460,6 +463,8 @@ class RecurrentOnPolicyAlgorithm(OnPolicyAlgorithm):
     def _setup_model(self) -> None:
         self._check_arguments()
         self.verbose = 0 if connection.rank else self.verbose
+        if self.env is not None:
+            self._transposed_keys = transposed_keys(self.env)
         self._setup_lr_schedule()
         self._rng = np.random.default_rng(np.random.randint(2**31))
         self.set_random_seed(self.seed)

@@ -9,6 +9,7 @@ import torch
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor, NatureCNN
 
+from sb3_recurrent.capacity import require_capacity
 from sb3_recurrent.checks import choice, warn_user
 from sb3_recurrent.hooks import has_own_hooks
 from sb3_recurrent.policies.adapter import refuse_own_methods
@@ -25,6 +26,7 @@ from sb3_recurrent.policies.policy import (
     RecurrentMultiInputActorCriticPolicy,
     overrides,
 )
+from sb3_recurrent.spaces.actions import ActionAdapter
 
 _CONTRIB_MODULE = "sb3_contrib.common.recurrent.policies"
 POLICY_NAMES: dict[str, type[BasePolicy]] = {
@@ -66,9 +68,19 @@ def build_policy(model: Any) -> Any:
         raise TypeError(f"`normalize_value` does not work with {kind.__name__}, which derives from sb3-contrib's policy.")
     if kind in POLICY_NAMES.values():
         MemoryOptions.from_policy_kwargs(options, kind._default_memory).require_room_for_states(model.n_envs, model.device)
+    _require_room_for_actions(model, options)
     policy = kind(model.observation_space, model.action_space, model.lr_schedule, **options).to(model.device)
     adopt(policy, options)
     return policy
+
+
+def _require_room_for_actions(model: Any, options: dict[str, Any]) -> None:
+    """Each step of a minibatch has a row as long as the action has options, several times over. So may each stored state."""
+    n_steps, is_input = model.n_steps * model.n_envs, bool(options.get("previous_action"))
+    batch_size = min(getattr(model, "batch_size", None) or n_steps, n_steps)
+    n_rows = 12 * batch_size + n_steps if is_input else 4 * batch_size
+    what, fix = f"Training on the actions of {model.action_space}", "Split the action into parts with `MultiDiscrete`."
+    require_capacity(4 * n_rows * ActionAdapter(model.action_space).code_size, model.device, what, fix)
 
 
 def check_policy(model: Any) -> None:

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from sb3_recurrent.policies.contrib import ContribMethods
 from sb3_recurrent.policies.names import contrib_name, under_our_keys
+from sb3_recurrent.spaces.running_moments import RunningMoments, complete_old_moments
 
 
 def fitting_weights(given: dict[str, Any], policy: nn.Module, exact_match: bool) -> dict[str, Any]:
@@ -16,6 +17,9 @@ def fitting_weights(given: dict[str, Any], policy: nn.Module, exact_match: bool)
         weights = under_our_keys(given)
     else:  # It derives from sb3-contrib's policy.
         weights = {str(name) if name in own else contrib_name(str(name)): weight for name, weight in given.items()}
+    for name, module in policy.named_modules():
+        if isinstance(module, RunningMoments):
+            complete_old_moments(weights, f"{name}.")
     for name in sorted(own.keys() - weights.keys()):
         if name.startswith("value_scale."):  # It starts as the identity, so it can be switched on for any saved model.
             weights[name] = own[name]

@@ -22,7 +22,7 @@ def main(argv: Sequence[str]) -> None:
     path = args.output or run.model_path.with_suffix(".onnx")
     if path.resolve() == run.model_path.resolve():
         raise ValueError(f"--output would overwrite the model itself, {path}.")
-    export_onnx(run.load_model(), path, run.statistics, channels_last=not args.channels_first)
+    export_onnx(run.load_model(), path, run.statistics, channels_last=False if args.channels_first else None)
     print(f"Wrote {path}" + (f", with the statistics of {run.statistics}" if run.statistics else ""))
     graph = onnx.load(path).graph
     for direction, ports in ("input", graph.input), ("output", graph.output):

@@ -31,7 +31,12 @@ _EXAMPLE_BATCH = 3  # The exporter would take a size of 1 for a constant.
 
 
 def export_onnx(
-    model: RecurrentOnPolicyAlgorithm, path: str | os.PathLike, vec_normalize: Statistics = None, *, channels_last: bool = True
+    model: RecurrentOnPolicyAlgorithm,
+    path: str | os.PathLike,
+    vec_normalize: Statistics = None,
+    *,
+    channels_last: bool | None = None,
+    allow_code: bool = False,
 ) -> None:
     """Write one file that does what `predict(..., deterministic=True)` does, for any number `E` of environments.
 
@@ -42,7 +47,9 @@ def export_onnx(
     Args:
         model: A trained model.
         path: The file to write.
-        vec_normalize: The `VecNormalize` that it was trained under, or its saved file. The graph then takes raw observations.
+        vec_normalize: A `VecNormalize` or its saved file, in place of the statistics that the model was trained under. The
+            graph takes raw observations, unless this is `False`.
+        allow_code: Let that file run code.
         channels_last: Take images as `[E, height, width, channels]`, as most environments give them, or with channels first.
     """
     refuse_own_methods(policy_of(model), "Exporting")
@@ -50,7 +57,7 @@ def export_onnx(
     require("onnxscript", "onnx")
     if Path(path).is_dir():
         raise IsADirectoryError(f"{path} is a folder. Give the path of the file to write, such as {Path(path, 'agent.onnx')}.")
-    step = _ActorStep(model, Normalization(model, vec_normalize), channels_last)
+    step = _ActorStep(model, Normalization(model, vec_normalize, allow_code), channels_last)
     with evaluation_mode(step.policy), torch.no_grad(), _quiet_exporter():
         inputs = obs, state, _, masks = step.example_inputs()
         batch = torch.export.Dim.DYNAMIC
@@ -64,14 +71,14 @@ def export_onnx(
 
 
 class _ActorStep(nn.Module):
-    def __init__(self, model: RecurrentOnPolicyAlgorithm, normalization: Normalization, channels_last: bool) -> None:
+    def __init__(self, model: RecurrentOnPolicyAlgorithm, normalization: Normalization, channels_last: bool | None) -> None:
         super().__init__()
         policy = policy_of(model)
         self.policy = policy if policy.device.type == "cpu" else cpu_copy(policy)  # ONNX lacks CUDA's fused cells.
         self.normalization = normalization
         self.initial = self.policy.initial_states(1).pi
         self.spaces = self.policy.observation_adapter.part_spaces(without=self.policy.critic_only_keys)
-        self.transposed = {key for key, space in self.spaces.items() if channels_last and is_image_space(space)}
+        self.transposed = _keys_to_transpose(self.spaces, channels_last, model._transposed_keys)
         self.action_dtypes = [_torch_dtype(part.space) for part in self.policy.action_adapter.parts.values()]
 
     def forward(self, obs: list[Tensor], state: State, episode_start: Tensor, masks: list[Tensor]) -> tuple[Tensor, ...]:
@@ -110,6 +117,18 @@ class _ActorStep(nn.Module):
         names = [key or "obs" for key in self.spaces]
         obs = {f"obs/{name}" if name in controls | outputs else name: 0 for name in names}
         return obs | controls, outputs
+
+
+def _keys_to_transpose(
+    parts: dict[str, spaces.Space], channels_last: bool | None, transposed_in_training: list[str] | None
+) -> list[str]:
+    images = {key: space.shape or () for key, space in parts.items() if is_image_space(space)}
+    if channels_last is not None:
+        return list(images) if channels_last else []
+    if transposed_in_training is not None:
+        return transposed_in_training
+    # Most environments give the channels last. SB3 moves them to the front, unless the first axis is already the shortest.
+    return [key for key, (channels, height, width) in images.items() if height > min(channels, width)]
 
 
 def _reset(starts: Tensor, initial: State, state: State) -> State:

@@ -53,11 +53,11 @@ class SingleProcess:
     def mean(self, tensor: Tensor) -> Tensor:
         return tensor
 
+    def concatenate(self, values: np.ndarray) -> np.ndarray:
+        return values
+
     def std_mean(self, values: Tensor) -> tuple[Tensor, Tensor]:
         return torch.std_mean(values)
-
-    def mean_variance(self, values: np.ndarray) -> tuple[float, float]:
-        return float(values.mean(dtype=float)), float(values.var(dtype=float))
 
     def average_gradients(self, optimizer: Optimizer, *scalars: Tensor) -> tuple[Tensor, ...]:
         return scalars
@@ -138,14 +138,13 @@ class DataParallel:
 
     def std_mean(self, values: Tensor) -> tuple[Tensor, Tensor]:
         """Return the sample standard deviation and the mean of all ranks' values."""
-        mean, variance = self._moments(values)
-        count = self.size * len(values)
+        mean, mean_square = self.mean(torch.stack([values.double().mean(), values.double().square().mean()]))
+        variance, count = (mean_square - mean.square()).clamp(min=0), self.size * len(values)
         return (variance * count / (count - 1)).sqrt().to(values.dtype), mean.to(values.dtype)
 
-    def mean_variance(self, values: np.ndarray) -> tuple[float, float]:
-        """Return the mean and the variance of all ranks' values."""
-        mean, variance = self._moments(torch.as_tensor(values))
-        return mean.item(), variance.item()
+    def concatenate(self, values: np.ndarray) -> np.ndarray:
+        """Return all ranks' values `[N, ...]`, one rank after another."""
+        return np.concatenate(connection.gather(values))
 
     def average_gradients(self, optimizer: Optimizer, *scalars: Tensor) -> tuple[Tensor, ...]:
         """Give each parameter the mean of the ranks' gradients. The scalars travel along, and their means are returned."""
@@ -161,8 +160,3 @@ class DataParallel:
             elif usage[index] > 0:
                 weight.grad = torch.empty_like(weight).copy_(gradient.view_as(weight))
         return means.unbind()
-
-    def _moments(self, values: Tensor) -> tuple[Tensor, Tensor]:
-        values = values.double()
-        mean, mean_square = self.mean(torch.stack([values.mean(), values.square().mean()]))
-        return mean, (mean_square - mean.square()).clamp(min=0)

@@ -165,6 +165,7 @@ class RecurrentActorCriticPolicy(ContribMethods, ActorCriticPolicy):  # type: ig
         self._finish_building(lr_schedule)
         self.observation_space, self.action_space = observation_space, action_space
         self.observation_adapter, self.action_adapter = observations, actions
+        self._squash_output = self.squash_output  # A subclass's `_build` may have set it.
         self.value_scale = ValueScale(is_balanced=normalize_value == "balanced") if normalize_value else None
         if normalize_value == "balanced":
             nn.init.zeros_(self.value_net.weight)  # Random first values would drown small rewards.
@@ -189,7 +190,7 @@ class RecurrentActorCriticPolicy(ContribMethods, ActorCriticPolicy):  # type: ig
         return extractor_for(self.features_extractor_class, space)(space, **self.features_extractor_kwargs)
 
     def _build_memories(self) -> None:
-        if "actor_memory" in self._modules:  # Scripts call `_build` again for new heads.
+        if hasattr(self, "actor_memory"):  # Scripts call `_build` again for new heads.
             return
         mode, critic_inputs = self._options.critic, self.vf_features_extractor.features_dim
         self.actor_memory = self._options.build(self.features_dim, self._action_code_size)
@@ -216,7 +217,7 @@ class RecurrentActorCriticPolicy(ContribMethods, ActorCriticPolicy):  # type: ig
 
     def _finish_building(self, lr_schedule: Schedule) -> None:
         """Supply what a subclass's `_build` leaves out, since in sb3-contrib the LSTMs and the optimizer come after it."""
-        had_memories, optimizer = "actor_memory" in self._modules, vars(self).get("optimizer")
+        had_memories, optimizer = hasattr(self, "actor_memory"), vars(self).get("optimizer")
         is_stock = optimizer is vars(self).pop("_stock_optimizer", None)
         self._build_memories()
         if optimizer is None or not had_memories:
@@ -233,13 +234,24 @@ class RecurrentActorCriticPolicy(ContribMethods, ActorCriticPolicy):  # type: ig
         return called_if_needed([memory for memory in (self.actor_memory, self.critic_memory) if memory is not None])
 
     @property
+    def _squash_output(self) -> bool:
+        """SB3's switch for actions from -1 to 1, which a subclass with a squashed distribution sets by hand."""
+        return vars(self)["_squash_output"]
+
+    @_squash_output.setter
+    def _squash_output(self, is_on: bool) -> None:
+        vars(self)["_squash_output"] = is_on
+        if is_on and hasattr(self, "action_adapter"):
+            self.action_adapter = ActionAdapter(self.action_space, is_squashed=True).to(self.device)
+
+    @property
     def reset_memory(self) -> bool:
         """Whether an episode's start clears the memory."""
         return self._options.reset
 
     @property
     def predicts_reward(self) -> bool:
-        return isinstance(self._modules.get("reward_predictor"), RewardPredictor)
+        return isinstance(getattr(self, "reward_predictor", None), RewardPredictor)
 
     @property
     def critic_only_keys(self) -> tuple[str, ...]:
@@ -481,8 +493,11 @@ class RecurrentActorCriticPolicy(ContribMethods, ActorCriticPolicy):  # type: ig
         write_policy(path, self._get_constructor_parameters(), self.state_dict())
 
     @classmethod
-    def load(cls: type[SelfPolicy], path: File, device: torch.device | str = "auto") -> SelfPolicy:
-        arguments, weights = read_policy(path)
+    def load(
+        cls: type[SelfPolicy], path: File, device: torch.device | str = "auto", *, allow_code: bool = False
+    ) -> SelfPolicy:
+        """Open the file of `save`. No code from it runs, unless `allow_code` is true."""
+        arguments, weights = read_policy(path, allow_code)
         policy = cls(**arguments)
         policy.load_state_dict(weights)
         return policy.to(get_device(device))

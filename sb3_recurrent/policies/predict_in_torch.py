@@ -10,7 +10,9 @@ from stable_baselines3.common.utils import obs_as_tensor
 
 from sb3_recurrent.memory.base import reset_where
 from sb3_recurrent.policies.cleaning import cleans
+from sb3_recurrent.policies.modes import without_tf32
 from sb3_recurrent.policies.prediction import OUTPUT_NOT_FINITE, check_action_masks, check_episode_start, check_state
+from sb3_recurrent.spaces.masks import refuse_illegal
 
 
 def predict_in_torch(
@@ -29,11 +31,12 @@ def predict_in_torch(
         if policy.reset_memory and starts.any():
             memory_state = reset_where(torch.as_tensor(starts, device=device), initial, memory_state)
     masks = check_action_masks(policy, action_masks, n_envs, is_batch)
-    with torch.no_grad():
+    with torch.no_grad(), without_tf32(device):
         distribution, memory_state = policy.step_actor(obs_as_tensor(batch, device), memory_state, masks)
         chosen = policy._choose(distribution, n_envs, deterministic)
         if not math.isfinite(distribution.log_prob(chosen).sum()):
             raise ValueError(OUTPUT_NOT_FINITE)
+        refuse_illegal(policy.action_adapter, chosen, masks)
         actions, memory_state = policy.action_adapter.to_env(chosen), policy.remember_action(memory_state, chosen)
     next_state = tuple(part.cpu().numpy() for part in memory_state)
     policy._dropped_state_watch.note(state is None and not starts.all(), next_state[0])

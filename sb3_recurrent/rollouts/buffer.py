@@ -18,6 +18,7 @@ from sb3_recurrent.memory import Memory
 from sb3_recurrent.rollouts.gae_lambda import choose_gae_lambda
 from sb3_recurrent.rollouts.states import StateStore
 from sb3_recurrent.sequences import Sequences, cut, shuffle, to_device
+from sb3_recurrent.spaces.running_moments import exact_type
 
 _SCALAR_FIELDS = ("rewards", "episode_starts", "values", "log_probs", "advantages", "returns")
 
@@ -214,10 +215,10 @@ def _with_step(stored: np.ndarray, step: int, values: np.ndarray) -> np.ndarray:
 
 
 def _stored_type(space: spaces.Space) -> type[np.generic]:
-    """The network computes in float32, so no more than that is kept of a number."""
+    """Return a type that torch takes, and that rounds nothing: wide numbers are centred before they become float32."""
     if space.dtype == np.uint8 and isinstance(space, spaces.Box):
         return np.uint8
-    return np.int64 if isinstance(space, spaces.Discrete | spaces.MultiDiscrete) or space.dtype == np.int64 else np.float32
+    return np.int64 if isinstance(space, spaces.Discrete | spaces.MultiDiscrete) else exact_type(space.dtype)
 
 
 def _require_room(

@@ -6,6 +6,7 @@ its parts side by side in the space's own order.
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
@@ -16,6 +17,7 @@ from torch import Tensor, nn
 from sb3_recurrent.envs.nested import leaves, unflatten
 from sb3_recurrent.sequences import offsets
 from sb3_recurrent.spaces.distributions import ActionDistribution, Bernoulli, Categorical, Gaussian, Joint
+from sb3_recurrent.spaces.running_moments import exact_type
 
 # Squashed actions stay inside the bounds, which are infinitely far away before the tanh.
 _LARGEST_SQUASHED = 0.999
@@ -98,25 +100,40 @@ class _Bits(_Part):
 class _Continuous(_Part):
     low: Tensor
     high: Tensor
+    """The bounds in float32, for the network's own view of an action."""
 
     def __init__(self, space: spaces.Box, is_squashed: bool) -> None:
         if not space.is_bounded():
             raise ValueError(f"Continuous actions need finite bounds, got {space}. Give the Box the range that makes sense.")
         super().__init__(space, [], int(np.prod(space.shape)))
         self.is_squashed, self.is_whole = is_squashed, not np.issubdtype(space.dtype, np.floating)
-        low, high = space.low.astype(np.float32), space.high.astype(np.float32)
-        # Rounded inwards, so that a clipped action is inside a float64 space too.
-        inner_low = np.where(low < space.low, np.nextafter(low, high), low)
-        inner_high = np.where(high > space.high, np.nextafter(high, low), high)
-        self.register_buffer("low", torch.tensor(inner_low.ravel()), persistent=False)
-        self.register_buffer("high", torch.tensor(inner_high.ravel()), persistent=False)
+        if np.any(self.bounds[0] > self.bounds[1]):
+            raise ValueError(f"The bounds of {space} are too close together for their size. Count the action from 0.")
+        largest = np.finfo(np.float32).max
+        for name, bound in zip(("low", "high"), self.bounds, strict=True):
+            self.register_buffer(name, torch.tensor(bound.clip(-largest, largest), dtype=torch.float32), persistent=False)
+
+    @cached_property
+    def bounds(self) -> tuple[np.ndarray, np.ndarray]:
+        """The bounds `[width]` that the environment's actions are computed with: in float64, unless float32 holds them."""
+        space: Any = self.space
+        dtype = np.float32 if exact_type(space.dtype) is np.float32 else np.float64
+        low, high = space.low.ravel().astype(dtype), space.high.ravel().astype(dtype)
+        # Even float64 rounds the largest whole numbers, and that must be inwards. Python compares them exactly.
+        low = np.where(low.astype(object) < space.low.ravel().astype(object), np.nextafter(low, np.inf), low)
+        high = np.where(high.astype(object) > space.high.ravel().astype(object), np.nextafter(high, -np.inf), high)
+        return low, high
 
     def distribution(self, outputs: Tensor, log_std: Any, mask: Tensor | None) -> ActionDistribution:
         return Gaussian(outputs, log_std)
 
     def decode(self, actions: Tensor) -> Tensor:
-        low, high = self.low, self.high
-        actions = (low + 0.5 * (actions + 1) * (high - low) if self.is_squashed else actions).clamp(low, high)
+        low, high = map(torch.from_numpy, self.bounds)
+        return self.within(actions.cpu().to(torch.promote_types(actions.dtype, low.dtype)), low, high)
+
+    def within(self, actions: Array, low: Array, high: Array) -> Array:
+        """Scale, clip and round the network's actions to these bounds."""
+        actions = (low + 0.5 * (actions + 1) * (high - low) if self.is_squashed else actions).clip(low, high)
         return actions.round() if self.is_whole else actions
 
     def encode(self, values: Tensor) -> Tensor:
@@ -125,22 +142,24 @@ class _Continuous(_Part):
         return self._in_unit_range(values).clamp(-_LARGEST_SQUASHED, _LARGEST_SQUASHED)
 
     def code(self, actions: Tensor) -> Tensor:
-        return self._in_unit_range(self.decode(actions))
+        return self._in_unit_range(self.within(actions, self.low, self.high))
 
     def _in_unit_range(self, values: Tensor) -> Tensor:
         span = self.high - self.low
         return 2 * (values - self.low) / torch.where(span > 0, span, 1) - 1
 
 
-def _part_for(space: spaces.Space, is_squashed: bool) -> _Part:
+def _part_for(key: str, space: spaces.Space, is_squashed: bool) -> _Part:
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         return _Categories(space)
     if isinstance(space, spaces.MultiBinary):
         return _Bits(space)
     if isinstance(space, spaces.Box):
         return _Continuous(space, is_squashed)
+    place = f", as under the key {key!r}," if key else ""
     raise TypeError(
-        f"Actions of {space} are not supported. Use Box, Discrete, MultiDiscrete, MultiBinary, or a Dict or Tuple of them."
+        f"Actions of {space}{place} are not supported. Use Box, Discrete, MultiDiscrete, MultiBinary, or a Dict or Tuple of "
+        "them."
     )
 
 
@@ -158,7 +177,7 @@ class ActionAdapter(nn.Module):
         super().__init__()
         self.space = space
         self.is_mixed = isinstance(space, spaces.Dict | spaces.Tuple)
-        self.parts = {key: _part_for(part, is_squashed) for key, part in leaves(space).items()}
+        self.parts = {key: _part_for(key, part, is_squashed) for key, part in leaves(space).items()}
         if not self.parts:
             raise ValueError(f"The action space {space} is empty.")
         self.part_modules = nn.ModuleList(self.parts.values())  # So that their tensors follow the policy's device.

@@ -1,6 +1,7 @@
 """Between an observation space and the network: nesting, `start` offsets, one-hot codes and images."""
 
 from collections.abc import Callable, Collection
+from numbers import Number
 from typing import Any
 
 import numpy as np
@@ -13,11 +14,10 @@ from torch import Tensor, nn
 from sb3_recurrent.capacity import require_capacity
 from sb3_recurrent.checks import all_finite
 from sb3_recurrent.envs.nested import flatten, is_nested, leaves
-from sb3_recurrent.spaces.running_moments import RunningMoments
+from sb3_recurrent.spaces.running_moments import LIMIT, RunningMoments
 
 SMALLEST_CNN_IMAGE = 36
 """The fewest pixels a side that SB3's `NatureCNN` can read."""
-STANDARDIZED_LIMIT = 10
 _Categorical = spaces.Discrete | spaces.MultiDiscrete
 IsCleaned = Callable[[Any], bool] | None
 """Says whether the policy makes finite features of a batch that holds NaN or infinity."""
@@ -79,11 +79,11 @@ class _Standardized(_Part):
 
     def __init__(self, space: spaces.Box) -> None:
         super().__init__(space)
-        self.network_space = spaces.Box(-STANDARDIZED_LIMIT, STANDARDIZED_LIMIT, self.shape or (1,))
+        self.network_space = spaces.Box(-LIMIT, LIMIT, self.shape or (1,))
         self.moments = RunningMoments(self.shape)
 
     def encode(self, values: Tensor) -> Tensor:
-        standardized = self.moments(values.float()).clamp(-STANDARDIZED_LIMIT, STANDARDIZED_LIMIT)
+        standardized = self.moments.compressed(self.moments(values))
         return standardized if self.shape else standardized.reshape(-1, 1)
 
 
@@ -134,7 +134,7 @@ class ObservationAdapter(nn.Module):
         self.user_space, self.space = space, flat_space(space)
         self.normalize_images = normalize_images
         self.is_dict = isinstance(self.space, spaces.Dict)
-        self.parts = {key: _part_for(part, normalize_images, standardize) for key, part in leaves(self.space).items()}
+        self.parts = {key: _part_for(key, part, normalize_images, standardize) for key, part in leaves(self.space).items()}
         self.part_modules = nn.ModuleList(self.parts.values())  # So that their tensors follow the policy's device.
 
     def network_space(self, without: Collection[str] = ()) -> spaces.Space:
@@ -175,16 +175,19 @@ class ObservationAdapter(nn.Module):
         return None
 
     def to_batch(self, obs: Any, optional_keys: Collection[str] = (), is_cleaned: IsCleaned = None) -> tuple[Any, bool]:
-        """Return a user's observation, or batch of them, as a checked batch; and whether it was a batch already."""
+        """Return a user's observation, or batch of them, as a checked batch; and whether it was a batch already.
+
+        It is converted as a `VecEnv` converts it in training: cast to the space's type, and broadcast to its shape.
+        """
         given = self._by_key(obs)
         if missing := [key for key in self.parts if key not in given and key not in optional_keys]:
             raise ValueError(f"The observation lacks {missing}. The model's observation space is {self.user_space}.")
         arrays = {key: self._as_array(key, given[key]) for key in self.parts if key not in optional_keys}
         batch_shapes = {key: values.shape[: values.ndim - len(self.parts[key].shape)] for key, values in arrays.items()}
-        batch_shape, *others = set(batch_shapes.values())
-        if others:
+        batch_shape, *others = sorted(set(batch_shapes.values()))
+        if others not in ([], [(1,)]):  # One environment may give a part in an array of one.
             raise ValueError(f"The observation's parts are for different numbers of environments: {batch_shapes}.")
-        batch = self.from_parts({key: values if batch_shape else values[None] for key, values in arrays.items()})
+        batch = self.from_parts({key: values if batch_shapes[key] else values[None] for key, values in arrays.items()})
         if fault := self.find_fault(batch, is_cleaned):
             raise ValueError(f"In environment {fault[0]}, {fault[1]}.")
         return batch, bool(batch_shape)
@@ -206,22 +209,48 @@ class ObservationAdapter(nn.Module):
         part = self.parts[key]
         name = f"observation[{key!r}]" if key else "The observation"
         values = np.asarray(value.detach().cpu() if isinstance(value, Tensor) else value)
+        if values.dtype == object and all(isinstance(entry, Number | np.bool_) for entry in values.flat):
+            values = values.astype(np.float64)  # Such as a row of a pandas table.
         if values.dtype.kind not in "biuf":
             raise TypeError(f"{name} must be numbers, for {part.space}; got {type(value).__name__}.")
         if values.ndim in (3, 4):
             values = maybe_transpose(values, part.space)
         if part.shape not in (values.shape, values.shape[1:]) or not values.size:
-            batch_shape = ", ".join(["n_envs", *map(str, part.shape)])
-            raise ValueError(f"{name} has shape {values.shape}, but the model takes {part.shape} or a batch ({batch_shape}).")
-        return values.copy()  # torch takes neither read-only arrays nor negative strides.
+            values = _broadcast(values, part.shape, name)
+        return _cast(values, part.space)
 
 
-def _part_for(space: spaces.Space, normalize_images: bool, standardize: bool) -> _Part:
+def _broadcast(values: np.ndarray, shape: tuple[int, ...], name: str) -> np.ndarray:
+    """Return one environment's values in their space's shape."""
+    broadcast = np.empty(shape, values.dtype)
+    try:
+        broadcast[...] = values
+    except ValueError:
+        batch_shape = ", ".join(["n_envs", *map(str, shape)])
+        raise ValueError(f"{name} has shape {values.shape}, but the model takes {shape} or a batch ({batch_shape}).") from None
+    return broadcast
+
+
+def _cast(values: np.ndarray, space: Any) -> np.ndarray:
+    """Return a copy in the space's type. torch takes neither read-only arrays nor negative strides."""
+    if values.dtype == space.dtype:
+        return values.copy()
+    with np.errstate(all="ignore"):
+        cast = values.astype(space.dtype, "C")
+    if cast.dtype.kind == "f" or np.array_equal(cast, values // 1 if is_image_space(space) else values):
+        return cast
+    return values.copy()  # `VecNormalize` makes fractions of whole numbers, and a category that is wrong must be named.
+
+
+def _part_for(key: str, space: spaces.Space, normalize_images: bool, standardize: bool) -> _Part:
     if isinstance(space, _Categorical):
         return _Categories(space)
     if not isinstance(space, spaces.Box | spaces.MultiBinary):
+        place = f", as under the key {key!r}," if key else ""
+        fix = " Gymnasium's `FilterObservation` leaves a key out." if key else ""
         raise TypeError(
-            f"Observations of {space} are not supported. Use Box, Discrete, MultiDiscrete, MultiBinary, Dict or Tuple."
+            f"Observations of {space}{place} are not supported. Use Box, Discrete, MultiDiscrete, MultiBinary, Dict or "
+            f"Tuple.{fix}"
         )
     if isinstance(space, spaces.Box) and standardize and not is_large_image(space):
         return _Standardized(space)

@@ -41,6 +41,8 @@ class Learner:
         """The processes that train together. Outside `learn` each is alone, so that any one can `pretrain` or `save`."""
         self._advantage_moments = 0.0, 1.0
         """The mean of the whole rollout's advantages, and the scale that they are divided by."""
+        self._return_std: float | None = None
+        """With `normalize_value`, the returns' deviation, with this rollout's counted in full however large they are."""
         self._auxiliary_losses: list[Tensor] = []
 
     def minibatches(self, batch_size: int | None, epoch: int = 0) -> Iterator[SequenceBatch]:
@@ -104,9 +106,8 @@ class Learner:
         loss, scale = functional.mse_loss(values, returns), self._model.policy.value_scale
         if scale is None:
             return loss
-        if not scale.is_balanced:
-            return loss / scale.std.square()
-        return loss / (scale.std * self._advantage_moments[1])
+        std = self._return_std or scale.std.item()
+        return loss / (std * (self._advantage_moments[1] if scale.is_balanced else std))
 
     def auxiliary_loss(self, evaluation: Evaluation) -> Tensor | float:
         """Return and log the loss of `predict_reward` that came with an evaluation, or 0 if the policy has none."""
@@ -190,20 +191,20 @@ class Learner:
         buffer._forget_tensors()
         model._update_learning_rate(policy.optimizer)
         if policy.predicts_reward:
-            policy.reward_predictor.moments.update(buffer.real(buffer.extras["rewards"]), self._ranks.mean, self._ranks.size)
+            policy.reward_predictor.moments.update(self._of_all_ranks(buffer.extras["rewards"]))
         if model.gae_lambda == "auto":
             model.logger.record("train/gae_lambda", buffer.last_gae_lambda)
         if policy.value_scale is not None:
-            mean, variance = self._ranks.mean_variance(returns := buffer.real(buffer.returns))
-            policy.value_scale.update(mean, variance, returns.size * self._ranks.size, policy.value_net)
+            returns, rewards = self._of_all_ranks(buffer.returns), self._of_all_ranks(buffer.rewards)
+            self._return_std = policy.value_scale.take_in(returns, rewards, policy.value_net)
             model.logger.record("train/return_mean", policy.value_scale.mean.item())
             model.logger.record("train/return_std", policy.value_scale.std.item())
         is_balanced = policy.value_scale is not None and policy.value_scale.is_balanced
         if is_balanced or getattr(model, "normalize_advantage", None) == "rollout":
-            mean, variance = self._ranks.mean_variance(buffer.real(buffer.advantages))
+            advantages = self._of_all_ranks(buffer.advantages).astype(float)
             # A rollout in which little happened must not move the policy as far as one that found a large reward.
             floor = _LEAST_ADVANTAGE_SCALE * policy.value_scale.std.item() if is_balanced else 0
-            self._advantage_moments = mean, max(variance**0.5, floor)
+            self._advantage_moments = float(advantages.mean()), max(float(advantages.std()), floor)
 
     def _finish_update(self, was_warm_up: bool) -> None:
         """Take the rollout into the observations' statistics. Until now they stood still, so that it replayed exactly."""
@@ -211,14 +212,17 @@ class Learner:
         adapter = model.policy.observation_adapter
         # The critic's warm-up must leave the actor as it is, and so its inputs too.
         for key, moments in ({} if was_warm_up else adapter.running_moments()).items():
-            values = adapter.to_parts(model.rollout_buffer.observations)[key]
-            moments.update(model.rollout_buffer.real(values), self._ranks.mean, self._ranks.size)
+            moments.update(self._of_all_ranks(adapter.to_parts(model.rollout_buffer.observations)[key]))
         self._ranks.broadcast_buffers(model.policy)
         if self._auxiliary_losses:
             model.logger.record("train/reward_loss", torch.stack(self._auxiliary_losses).mean().item())
             self._auxiliary_losses.clear()
         elif model.policy.predicts_reward and not was_warm_up:
             warn_user("`predict_reward` has no effect, since `update` does not add `self.learner.auxiliary_loss` to its loss.")
+
+    def _of_all_ranks(self, field: np.ndarray) -> np.ndarray:
+        """Return the real steps `[N, ...]` of one of the buffer's fields, followed by those of any other ranks."""
+        return self._ranks.concatenate(self._model.rollout_buffer.real(field))
 
     @torch.no_grad()
     def _final_states(self, batch: SequenceBatch) -> RNNStates:

@@ -9,7 +9,7 @@ import gymnasium as gym
 from gymnasium import spaces
 from gymnasium.vector.async_vector_env import AsyncState, AsyncVectorEnv
 from stable_baselines3.common.base_class import BaseAlgorithm, maybe_make_env
-from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv, VecEnvWrapper
+from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv, VecEnvWrapper, VecTransposeImage, unwrap_vec_wrapper
 from stable_baselines3.common.vec_env.patch_gym import _patch_env
 
 from sb3_recurrent.envs.nested import FlattenNestedObservation, flatten, is_nested, leaves
@@ -44,6 +44,15 @@ def wrap_env(env: Any, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv
     if is_nested(env.observation_space):
         env = _VecFlattenNested(env) if isinstance(env, VecEnv) else FlattenNestedObservation(env)
     return BaseAlgorithm._wrap_env(env, verbose, monitor_wrapper)
+
+
+def transposed_keys(env: VecEnv) -> list[str]:
+    """Return the keys of the images that the environment gives with their channels last. A simple space's key is empty."""
+    wrapper = unwrap_vec_wrapper(env, VecTransposeImage)
+    if wrapper is None:
+        return []
+    given = leaves(wrapper.venv.observation_space)
+    return [key for key, shown in leaves(wrapper.observation_space).items() if shown.shape != given[key].shape]
 
 
 class _VecFlattenNested(VecEnvWrapper):

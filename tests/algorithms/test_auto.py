@@ -446,7 +446,7 @@ def test_cloning_learns_from_raw_units():
 
 
 def test_a_clone_keeps_its_inputs_through_the_warm_up_and_then_they_shift_slowly():
-    observations = np.tile([[0.0, 5000, 0], [0.1, 5100, 1e-4]], (5, 1))  # Far from the rollouts' mean of 7,000.
+    observations = np.tile([[0.0, 4550, 0], [0.1, 5550, 1e-4]], (5, 1))  # Far from the rollouts' mean of 7,000.
     model = small_auto()
     model.pretrain([(observations, np.zeros((10, 2)))], n_epochs=1, critic_warmup=1)
     cloned = by_predict(model)

@@ -267,4 +267,4 @@ def test_an_oversize_space_is_refused_before_it_is_allocated(spaces_):
 
 def test_oversize_states_are_refused_before_they_are_allocated():
     with pytest.raises(ValueError, match="states would need"):
-        small_model(memory="transformer", policy_kwargs={"memory_kwargs": {"hidden_size": 256, "window": 10**10}})
+        small_model(memory="transformer", policy_kwargs={"memory_kwargs": {"hidden_size": 256, "window": 10**9}})

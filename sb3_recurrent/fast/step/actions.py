@@ -134,13 +134,14 @@ class _Box(Actions):
 
     def code(self, actions: ndarray) -> ndarray:
         span = self._high - self._low
-        return 2 * (self._decode(actions) - self._low) / np.where(span > 0, span, 1) - 1
+        return 2 * (self._decode(actions, self._low, self._high) - self._low) / np.where(span > 0, span, 1) - 1
 
     def to_env(self, actions: ndarray) -> ndarray:
-        return self._decode(actions).astype(self._part.space.dtype, copy=False).reshape(-1, *self._part.shape)
+        part = self._part
+        values = self._decode(actions.astype(part.bounds[0].dtype, copy=False), *part.bounds)
+        return values.astype(part.space.dtype, copy=False).reshape(-1, *part.shape)
 
-    def _decode(self, actions: ndarray) -> ndarray:
-        low, high = self._low, self._high
+    def _decode(self, actions: ndarray, low: ndarray, high: ndarray) -> ndarray:
         actions = low + 0.5 * (actions + 1) * (high - low) if self._part.is_squashed else actions
         actions = np.minimum(np.maximum(actions, low), high)
         return np.rint(actions) if self._part.is_whole else actions

@@ -15,8 +15,8 @@ from sb3_recurrent.fast.step.snapshot import Snapshot
 from sb3_recurrent.fast.stock import NotStock, require
 from sb3_recurrent.kernels import load_compiled
 from sb3_recurrent.spaces import observations
-from sb3_recurrent.spaces.observations import STANDARDIZED_LIMIT, ObservationAdapter
-from sb3_recurrent.spaces.running_moments import RunningMoments
+from sb3_recurrent.spaces.observations import ObservationAdapter
+from sb3_recurrent.spaces.running_moments import LIMIT, RunningMoments, exact_type
 
 _ACTIVATIONS = {nn.ReLU: RELU, nn.Tanh: TANH}
 _ROWS_WORTH_PANELS = 4  # As in `dense.forward`, so that a rollout rounds alike with a callback and without.
@@ -126,11 +126,17 @@ class Layers:
             return lambda values: one_hot(values.astype(np.int64, "C").reshape(len(values), -1), columns, symbols)
         if kind is observations._Standardized:
             moments = snapshot.stock(part.moments, RunningMoments)
-            mean, std = (snapshot.array(moments, name, *part.shape) for name in ("mean", "std"))
+            origin, mean, std = (snapshot.array(moments, name, *part.shape) for name in ("origin", "mean", "std"))
+            knee = snapshot.array(moments, "knee")
 
             def standardized(values: ndarray) -> ndarray:
-                values = ((values.astype(np.float32, "C") - mean) / std).reshape(len(values), -1)
-                return np.minimum(np.maximum(values, -STANDARDIZED_LIMIT), STANDARDIZED_LIMIT)
+                values = values - origin.astype(exact_type(values.dtype), copy=False)
+                values = ((values.astype(np.float32, "C", copy=False) - mean) / std).reshape(len(values), -1)
+                if np.abs(values).max() <= knee:
+                    return values
+                inner = np.minimum(np.maximum(values, -knee), knee)
+                values = inner + np.copysign(0.5 * np.log1p(np.abs(values - inner)), values)
+                return np.minimum(np.maximum(values, -LIMIT), LIMIT)
 
             return standardized
         raise NotStock

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from sb3_recurrent.fast.stock import NotStock, classes_of, is_unmodified, is_unpatched, require
-from sb3_recurrent.hooks import BOOKKEEPING, forward_hook_tables, global_forward_hook_tables
+from sb3_recurrent.hooks import BOOKKEEPING, HAS_MEMBER_TABLES, forward_hook_tables, global_forward_hook_tables
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -73,6 +73,7 @@ class Snapshot:
         self.watch_values(vars(kind), [name for name in vars(kind) if not name.startswith("__")])
 
     def watch(self, module: nn.Module) -> None:
+        require(HAS_MEMBER_TABLES)
         self._watch_type(module)
         self.watch_sizes(*forward_hook_tables(module))
         self.watch_values(vars(module), vars(module).keys() - BOOKKEEPING)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 from numpy import ndarray
+from torch import from_numpy
 
 from sb3_recurrent.fast.stock import NotStock, is_all_stock
 from sb3_recurrent.fast.update.layers import Layer, Pass, dense, kernels, views
@@ -52,7 +53,7 @@ class ActorLoss:
             return surrogate, 0.0, d_latent
 
         predictions, backward = self._reward_head(latent, run)
-        rewards = (steps["rewards"] - self._reward_moments.mean.numpy()) / self._reward_moments.std.numpy()
+        rewards = self._reward_moments(from_numpy(steps["rewards"])).numpy()
         errors = np.einsum("nc,nc->n", predictions, steps["action_codes"]) - rewards
         slopes = errors.clip(-HUBER_DELTA, HUBER_DELTA)
         d_latent += backward(steps["action_codes"] * (slopes / n_steps)[:, None])
