@@ -132,7 +132,10 @@ def _update_factors(state: dict[str, Any], factors: tuple[Tensor, Tensor], group
 def _solve(state: dict[str, Any], block: Block, damping: float) -> dict[Tensor, Tensor]:
     """Return `(F + damping I)^-1 g`. In the factors' eigenbases `F` is diagonal, with the products of their eigenvalues."""
     parts = [(torch.zeros_like(weight) if weight.grad is None else weight.grad).reshape(len(weight), -1) for weight in block]
-    eigenvalues = state["rows_eigenvalues"].outer(state["columns_eigenvalues"])
-    solved = rotate(rotate(torch.cat(parts, dim=1), state) / (eigenvalues + damping), state, back=True)
-    columns = solved.split([part.shape[1] for part in parts], dim=1)
+    matrix = torch.cat(parts, dim=1)
+    # Under a diagonal factor each column stands alone, and a wide one-hot input leaves most of them at 0.
+    used = slice(None) if "columns_basis" in state else matrix.any(dim=0)
+    eigenvalues = state["rows_eigenvalues"].outer(state["columns_eigenvalues"][used])
+    matrix[:, used] = rotate(rotate(matrix[:, used], state) / (eigenvalues + damping), state, back=True)
+    columns = matrix.split([part.shape[1] for part in parts], dim=1)
     return {weight: part.reshape(weight.shape) for weight, part in zip(block, columns, strict=True)}
