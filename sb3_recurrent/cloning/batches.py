@@ -51,7 +51,9 @@ def _piece(episode: Demonstration, steps: slice) -> Demonstration:
 
 def _batch(policy: RecurrentActorCriticPolicy, pieces: list[Demonstration], states: list[State]) -> SequenceBatch:
     def joined(arrays: list[Any]) -> torch.Tensor:
-        return torch.as_tensor(np.concatenate(arrays), device=policy.device)
+        values = torch.as_tensor(np.concatenate(arrays))
+        lacks_type = policy.device.type == "mps" and values.dtype is torch.float64
+        return (values.float() if lacks_type else values).to(policy.device)
 
     observations = {key: joined([piece.observations[key] for piece in pieces]) for key in pieces[0].observations}
     fields = {

@@ -380,3 +380,10 @@ def test_a_frozen_actor_is_refused_and_a_frozen_critic_needs_no_warm_up():
     model.policy.requires_grad_(False)
     with pytest.raises(ValueError, match="The actor has nothing to train"):
         model.pretrain(episodes)
+
+
+def test_float64_demonstrations_reach_the_policy_unrounded():
+    policy = tiny_model(Scripted(observation_space=spaces.Box(0, 2e9, (1,), np.float64))).policy
+    episodes = read_episodes([([1.7e9 - 1, 1.7e9 + 1], [0, 1])], policy)
+    (batch,) = demonstration_batches(episodes, policy, 2, np.random.default_rng(0))
+    assert batch.observations.ravel().tolist() == [1.7e9 - 1, 1.7e9 + 1]
