@@ -45,7 +45,7 @@ class CompositeMemory(Memory):
     @property
     def members(self) -> list[Memory]:
         """The memories and stages, in the order of their states."""
-        return [*self.memories, *self.stages]  # type: ignore[list-item]
+        return [*self.memories, *self.stages]
 
     def initial_state(self, batch_size: int) -> State:
         return tuple(part for member in self.members for part in member.initial_state(batch_size))

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any
 
 import torch
 from stable_baselines3.common.policies import BasePolicy
@@ -64,7 +65,8 @@ class _Tf32Switch:
                 self._undo.callback(setattr, cudnn, "allow_tf32", True)
                 cudnn.allow_tf32 = False
         except RuntimeError:  # The program has set torch's newer switches, and torch refuses a mix of the two.
-            for operation in cudnn.conv, cudnn.rnn:
+            operations: list[Any] = [cudnn.conv, cudnn.rnn]  # type: ignore[attr-defined]
+            for operation in operations:
                 if operation.fp32_precision == "tf32":
                     self._undo.callback(setattr, operation, "fp32_precision", "tf32")
                     operation.fp32_precision = "ieee"
