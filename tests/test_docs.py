@@ -57,6 +57,7 @@ def test_the_quick_start_trains_an_agent_that_remembers(capsys):
     assert capsys.readouterr().out == "20 of 20 right\n"
 
 
+@pytest.mark.filterwarnings("ignore:.*never comes due")  # In a run that is cut short.
 @pytest.mark.filterwarnings("error::UserWarning:__main__|sb3_recurrent|stable_baselines3|gymnasium")
 @pytest.mark.parametrize("page", [page for page in PAGES if samples(page, "python") and page not in TESTED_ALONE])
 def test_a_pages_python_runs_from_the_top_without_a_warning(page, monkeypatch):
