@@ -21,9 +21,8 @@ def write_file(file: File, content: bytes, suffix: str = "") -> None:
         while (n_written := stream.write(rest)) and n_written < len(rest):  # An unbuffered file may take only a part.
             rest = rest[n_written:]
         return
-    path = Path(file) if Path(file).suffix else Path(f"{Path(file)}{suffix}")
+    path = wanted = Path(file) if Path(file).suffix else Path(f"{Path(file)}{suffix}")
     while path.is_dir():
-        warnings.warn(f"Path '{path}' is a folder. Will save instead to {path}_2", stacklevel=2)
         path = Path(f"{path}_2")
     try:
         if path.exists() and not path.is_file():  # A pipe or a device must stay what it is.
@@ -37,6 +36,8 @@ def write_file(file: File, content: bytes, suffix: str = "") -> None:
         os.replace(draft, target)
     except OSError:
         _overwrite(target, content, draft)
+    if path != wanted:  # Only now, since a filter may turn the warning into an error.
+        warnings.warn(f"Path '{wanted}' is a folder. Saved as '{path}' instead.", stacklevel=2)
 
 
 def _write_draft(path: Path, content: bytes) -> Path:

@@ -1,7 +1,6 @@
 """From a checkpoint to a model."""
 
 import math
-import warnings
 from collections import deque
 from typing import Any
 
@@ -17,7 +16,7 @@ from sb3_recurrent.checkpoints.foreign import refuse_other_start
 from sb3_recurrent.checkpoints.load_arguments import merged_attributes, refuse_misspelt_options, refuse_shadowing, set_aside
 from sb3_recurrent.checkpoints.parameters import misfit_named
 from sb3_recurrent.checkpoints.withheld import Withheld
-from sb3_recurrent.checks import count, flag, known_names
+from sb3_recurrent.checks import count, flag, known_names, warn_user
 from sb3_recurrent.devices import faster_device
 from sb3_recurrent.distributed.connection import connection
 from sb3_recurrent.files import File
@@ -129,10 +128,9 @@ def _restore_position(model: Any, memory: Any) -> None:
         pi, vf = (tuple(map(torch.Tensor.new_tensor, *pair)) for pair in zip(initial, memory, strict=True))
         model._move_to(position._replace(states=RNNStates(pi, vf)))
     elif model.env is not None:
-        warnings.warn(
+        warn_user(
             "The file holds no memory for the episodes in progress (sb3-contrib's never do), so `learn` will reset the "
-            "environment in spite of `force_reset=False`.",
-            stacklevel=4,
+            "environment in spite of `force_reset=False`."
         )
 
 

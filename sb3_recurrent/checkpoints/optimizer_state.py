@@ -1,13 +1,14 @@
 """Optimizer state by parameter name. Positions differ between one group and two, and between us and sb3-contrib."""
 
 import copy
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+
+from sb3_recurrent.checks import warn_user
 
 # How a step is computed belongs to the optimizer at hand, not to the file.
 _NOT_SETTINGS = {"params", "param_names", "fused", "foreach", "capturable", "differentiable", "initial_lr"}
@@ -35,7 +36,7 @@ def matched_by_name(
     own_settings = optimizer.param_groups[0].keys() - _NOT_SETTINGS
     # Releases of torch add settings, but only another kind of optimizer both adds some and lacks some.
     if not found or any(theirs.keys() - own_settings and own_settings - theirs.keys() for theirs, _ in found.values()):
-        warnings.warn("The saved optimizer is of another kind or has other parameters, so ours starts afresh.", stacklevel=3)
+        warn_user("The saved optimizer is of another kind or has other parameters, so ours starts afresh.")
         found = {}
 
     state, groups = {}, []
