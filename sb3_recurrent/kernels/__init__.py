@@ -12,13 +12,13 @@ import gc
 import importlib
 import queue
 import threading
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import numpy as np
 
+from sb3_recurrent.checks import warn_user
 from sb3_recurrent.kernels.autograd import Kernel
 
 T = TypeVar("T")
@@ -87,7 +87,5 @@ def _import_or_warn(name: str, failure: str, context: AbstractContextManager[Any
     loader.join()
     if not isinstance(outcome, BaseException):
         return outcome
-    warnings.warn(
-        f"Training will be slower, on torch's own code, as {failure}: {outcome} ({type(outcome).__name__})", stacklevel=3
-    )
+    warn_user(f"Training will be slower, on torch's own code, as {failure}: {outcome} ({type(outcome).__name__})")
     return None
