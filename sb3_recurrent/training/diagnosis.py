@@ -213,7 +213,7 @@ class Diagnosis:
         """Return whether some bounds may only stand for "unbounded". An agent whose actions are scaled to those is lost."""
         for part in self._model.policy.action_adapter.parts.values():
             if not part.choices:
-                reach = np.float64([-1.0 * part.space.low, part.space.high])
+                reach = np.array([-1.0 * part.space.low, part.space.high], dtype=float)
                 if reach.min(0).max() >= _PLACEHOLDER or reach.max() >= _ONE_SIDED_PLACEHOLDER:
                     return True
         return False

@@ -78,7 +78,7 @@ def drain_replies(env: VecEnv) -> None:
     """
     inner: Any = env.unwrapped
     inner = inner.env.unwrapped if isinstance(inner, GymnasiumVecEnv) else inner
-    question = "__lt__", (None,), {}
+    question: Any = "__lt__", (None,), {}
     if isinstance(inner, AsyncVectorEnv) and not inner.closed:
         for pipe in inner.parent_pipes:
             _skip_to_answer(pipe, ("_call", question), answer=(NotImplemented, True))
