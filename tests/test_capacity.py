@@ -4,7 +4,7 @@ import gymnasium as gym
 import psutil
 import pytest
 
-from sb3_recurrent import RecurrentPPO
+from sb3_recurrent import DenseExtractor, RecurrentPPO, WindowExtractor
 
 pytestmark = pytest.mark.skipif(not psutil.LINUX, reason="needs a cap on the address space")
 
@@ -34,3 +34,17 @@ def test_auto_refuses_an_absurd_size_before_it_makes_a_second_environment(given,
     once = iter([gym.make("CartPole-v1")])
     with pytest.raises(ValueError, match=message):
         RecurrentPPO.auto(lambda: next(once), **given)
+
+
+@pytest.mark.parametrize(
+    ("options", "name"),
+    [
+        ({"encoder_size": 10**9}, "encoder_size"),
+        ({"net_arch": [10**7]}, "net_arch"),
+        ({"features_extractor_class": DenseExtractor, "features_extractor_kwargs": {"features_dim": 10**9}}, "features_dim"),
+        ({"features_extractor_class": WindowExtractor, "features_extractor_kwargs": {"features_dim": 10**6}}, "features_dim"),
+    ],
+)
+def test_an_absurd_layer_is_refused(options, name):
+    with pytest.raises(ValueError, match=f"would need .* `{name}`"):
+        RecurrentPPO.auto("CartPole-v1", 1, policy_kwargs=options)

@@ -1,10 +1,12 @@
 """A feature extractor of one layer."""
 
+import torch
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import get_flattened_obs_dim
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import Tensor, nn
 
+from sb3_recurrent.capacity import require_capacity
 from sb3_recurrent.checks import count
 
 
@@ -25,7 +27,9 @@ class DenseExtractor(BaseFeaturesExtractor):
                 "environment in `gymnasium.wrappers.FlattenObservation`."
             )
         super().__init__(observation_space, count("features_dim", features_dim))
-        self.layer = nn.Linear(get_flattened_obs_dim(observation_space), self.features_dim)
+        n_inputs = int(get_flattened_obs_dim(observation_space))
+        require_capacity(16 * n_inputs * self.features_dim, torch.device("cpu"), "The layer", "Lower `features_dim`.")
+        self.layer = nn.Linear(n_inputs, self.features_dim)
 
     def forward(self, observations: Tensor) -> Tensor:
         return self.layer(observations.flatten(1)).relu()

@@ -98,6 +98,8 @@ class MemoryOptions:
             stages.append(Delay(size, n_delayed))  # Last, so that the action is the last part of the state.
         encoder = None
         if self.encoder_size is not None:
+            n_bytes = 16 * (size + 3) * self.encoder_size  # Weights, gradients and Adam's two moments.
+            require_capacity(n_bytes, torch.device("cpu"), "The encoder's weights", "Lower `encoder_size`.")
             encoder = nn.Sequential(nn.Linear(size, self.encoder_size), nn.LayerNorm(self.encoder_size), nn.SiLU())
             size = self.encoder_size
         memories = self._build_side_by_side(size)

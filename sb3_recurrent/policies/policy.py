@@ -41,7 +41,7 @@ from sb3_recurrent.policies.policy_file import read_policy, write_policy
 from sb3_recurrent.policies.predict_in_torch import predict_in_torch
 from sb3_recurrent.policies.prediction import DroppedStateWatch
 from sb3_recurrent.policies.reward_predictor import RewardPredictor
-from sb3_recurrent.policies.sb3_options import SB3_OPTIONS, check_spaces, checked_sb3_kwargs
+from sb3_recurrent.policies.sb3_options import SB3_OPTIONS, check_spaces, checked_sb3_kwargs, require_room_for_heads
 from sb3_recurrent.policies.value_scale import ValueScale
 from sb3_recurrent.spaces.actions import ActionAdapter
 from sb3_recurrent.spaces.distributions import ActionDistribution, FromSb3, Noise, Squashed, StateDependentGaussian
@@ -226,6 +226,7 @@ class RecurrentActorCriticPolicy(ContribMethods, ActorCriticPolicy):  # type: ig
             optimizer.param_groups[0]["params"] = list(self.parameters())
 
     def _build_mlp_extractor(self) -> None:
+        require_room_for_heads(self.lstm_output_dim, self.net_arch)
         self.mlp_extractor = MlpExtractor(self.lstm_output_dim, self.net_arch, self.activation_fn, self.device)
 
     @property

@@ -2,7 +2,6 @@
 
 import inspect
 import itertools
-import math
 from typing import Any
 
 import torch
@@ -58,10 +57,13 @@ def _checked_net_arch(net_arch: Any) -> list[int] | dict[str, Any]:
         return {head: _checked_net_arch(widths) for head, widths in net_arch.items()}
     if not isinstance(net_arch, list | tuple):
         raise TypeError(f"`net_arch` must be a list of widths or `dict(pi=[...], vf=[...])`, got {net_arch!r}.")
-    widths = [count("net_arch", width) for width in net_arch]
-    n_weights = sum(map(math.prod, itertools.pairwise([1, *widths])))
-    require_capacity(16 * n_weights, torch.device("cpu"), "A head's weights, gradients and moments", "Narrow `net_arch`.")
-    return widths
+    return [count("net_arch", width) for width in net_arch]
+
+
+def require_room_for_heads(n_inputs: int, net_arch: list[int] | dict[str, list[int]]) -> None:
+    heads = [net_arch.get(name, []) if isinstance(net_arch, dict) else net_arch for name in ("pi", "vf")]
+    n_weights = sum(int(a) * b for widths in heads for a, b in itertools.pairwise([n_inputs, *widths]))
+    require_capacity(16 * n_weights, torch.device("cpu"), "The heads' weights, gradients and moments", "Narrow `net_arch`.")
 
 
 def check_spaces(

@@ -1,6 +1,5 @@
 """A feature extractor for observations that hold a stretch of a time series."""
 
-import warnings
 from typing import Any
 
 import torch
@@ -8,7 +7,8 @@ from gymnasium import spaces
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, CombinedExtractor
 from torch import Tensor, nn
 
-from sb3_recurrent.checks import choice, count
+from sb3_recurrent.capacity import require_capacity
+from sb3_recurrent.checks import choice, count, warn_user
 from sb3_recurrent.policies.dict_keys import extractor_for
 
 _N_HEADS = 4
@@ -80,6 +80,7 @@ class WindowExtractor(BaseFeaturesExtractor):
         normalized_image: bool = False,
     ) -> None:
         kind, size = _ENCODERS[choice("encoder", encoder, _ENCODERS)], count("features_dim", features_dim)
+        require_capacity(16 * 4 * size**2, torch.device("cpu"), "An encoder's weights", "Lower `features_dim`.")
         parts = observation_space.spaces if isinstance(observation_space, spaces.Dict) else {"": observation_space}
         shapes = {key: part.shape for key, part in parts.items() if isinstance(part, spaces.Box) and len(part.shape) == 2}
         if not shapes:
@@ -87,7 +88,7 @@ class WindowExtractor(BaseFeaturesExtractor):
             if not isinstance(observation_space, spaces.Dict):
                 raise ValueError(f"{problem} Give a single series the shape (time, 1).")
             # No error, since with `critic_only_keys` the critic may be the only one to see a window.
-            warnings.warn(problem, stacklevel=2)
+            warn_user(problem)
         other_parts = [(key, part) for key, part in parts.items() if key not in shapes]
         other_space = spaces.Dict(other_parts)
         combined = extractor_for(CombinedExtractor, other_space)

@@ -1,5 +1,3 @@
-import warnings
-
 import numpy as np
 import pytest
 import torch
@@ -110,16 +108,15 @@ def test_a_loop_that_drops_the_state_gets_one_warning(model):
     assert [warning.filename for warning in caught] == [__file__]
 
 
+@pytest.mark.filterwarnings("error")
 def test_correct_loops_get_no_warning(model):
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        for _ in range(10):  # Short episodes that each begin with no state.
-            model.predict(OBS, model.predict(OBS)[1])
-        states = [None] * 20  # Many agents, each with its own.
-        for _ in range(2):
-            states = [model.predict(OBS, state)[1] for state in states]
-        for _ in range(10):
-            model.predict(OBS, episode_start=True)
+    for _ in range(10):  # Short episodes that each begin with no state.
+        model.predict(OBS, model.predict(OBS)[1])
+    states = [None] * 20  # Many agents, each with its own.
+    for _ in range(2):
+        states = [model.predict(OBS, state)[1] for state in states]
+    for _ in range(10):
+        model.predict(OBS, episode_start=True)
 
 
 def test_stochastic_predict_uses_the_learnt_gsde_noise():
