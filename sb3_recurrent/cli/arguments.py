@@ -33,17 +33,20 @@ class KeyValues(argparse.Action):
     ) -> None:
         import rl_zoo3.utils
 
+        from sb3_recurrent.cli.values import merged
+
         pairs = dict(getattr(namespace, self.dest) or {})
         for pair in values:
             key, colon, text = pair.partition(":")
             if not (colon and key.isidentifier()):
                 raise argparse.ArgumentError(self, f"expected KEY:VALUE, such as n_steps:64, but got {pair!r}")
             try:
-                pairs[key] = eval(text, dict(vars(rl_zoo3.utils)))
+                value = eval(text, dict(vars(rl_zoo3.utils)))
             except Exception:
-                pairs[key] = {"true": True, "false": False}.get(text, text)
-            if self.dest == "hyperparams" and inspect.isfunction(pairs[key]):
-                pairs[key] = text  # The run's YAML files could not hold a lambda. The entry evaluates it.
+                value = {"true": True, "false": False}.get(text, text)
+            if self.dest == "hyperparams" and inspect.isfunction(value):
+                value = text  # The run's YAML files could not hold a lambda. The entry evaluates it.
+            pairs[key] = merged(key, pairs.get(key), value)
         setattr(namespace, self.dest, pairs)
 
 

@@ -5,21 +5,26 @@ stopped, and may add seeds or steps.
 """
 
 import argparse
+import itertools
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 from functools import partial
 from io import StringIO
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from huggingface_sb3 import EnvironmentName
 
 from sb3_recurrent.analysis import plot_learning_curves
+from sb3_recurrent.checks import flag
 from sb3_recurrent.cli import evaluate, train
 from sb3_recurrent.cli.arguments import Parser, command_parser, whole_above_0, whole_number
+from sb3_recurrent.cli.entries import Entry
 from sb3_recurrent.cli.intervals import Estimate, cells, decimals_for, difference, mean_of_runs, table
+from sb3_recurrent.cli.memory_choice import with_memory
 from sb3_recurrent.cli.registration import ALGORITHMS, DEFAULT_ALGORITHM
-from sb3_recurrent.cli.side_by_side import train_all
+from sb3_recurrent.cli.side_by_side import Job, train_all
 from sb3_recurrent.cli.values import evaluated
 from sb3_recurrent.extras import require
 from sb3_recurrent.policies.options import is_memoryless
@@ -27,6 +32,7 @@ from sb3_recurrent.policies.options import is_memoryless
 _MEMORY = "memory"
 # Where a run either solves the task or fails, two seeds each set equal agents apart by luck one time in eight.
 _FEWEST_SEEDS = 3
+_SMALL_MEMORIES = {"previous_action": "their last action", "clock": "the time"}
 _PASSED_ON = ("env", "algo", "conf_file", "hyperparams", "env_kwargs", "gym_packages", "device", "vec_env", "num_threads")
 
 
@@ -36,7 +42,6 @@ def _parser() -> Parser:
     add, two_or_more = parser.add_argument, partial(whole_number, low=2)
     add("--env", required=True, metavar="ID", help="environment id")
     add("-n", "--n-timesteps", type=whole_above_0, metavar="STEPS", help="for each run (default: the entry's)")
-    # Environment i of a run gets seed + i, so neighbouring seeds would train on much the same episodes.
     add("--seed", nargs="+", type=whole_number, default=[0, 100, 200], help="each agent trains on each (default: 0 100 200)")
     add("-o", "--output", type=Path, metavar="FILE", help=".png, .svg or .pdf (default: curves.png, beside the runs)")
     add("-f", "--log-folder", default="logs", metavar="FOLDER", help="the runs go in FOLDER/compare/ID (default: logs)")
@@ -62,45 +67,75 @@ def main(argv: Sequence[str]) -> None:
     require("scipy", "zoo")  # Fail now rather than after the training.
     require("matplotlib", "plot")
     root = Path(args.log_folder, "compare", EnvironmentName(args.env))
-    runs, budget = _train(args, root)
-    returns = {agent: _returns(folders, args) for agent, folders in runs.items()}
-    print(f"\n{report(returns, budget)}\n")
+    flags = _training_flags(args)
+    entry = train.plan_of([*flags, f"--n-timesteps={args.n_timesteps or -1}"]).entry
+    budget = entry.values["n_timesteps"]
+    jobs = _jobs(_agents(entry, args.frames), [*flags, f"--n-timesteps={budget}"], args.seed, root)
+    # Seed by seed, so that an agent that cannot be trained fails early.
+    train_all(itertools.chain(*zip(*jobs.values(), strict=True)), args.n_jobs, train.train)
+    returns = {agent: np.stack([_returns(job, args) for job in own]) for agent, own in jobs.items()}
+    print(f"\n{report(returns, budget)}")
+    if shared := [words for name, words in _SMALL_MEMORIES.items() if _small_memories(entry)[name]]:
+        print(f"All three agents see {' and '.join(shared)}. The lead is what the memory adds to that.")
+    runs = {agent: [job.folder for job in own] for agent, own in jobs.items()}
     path = args.output or root / "curves.png"
     plot_learning_curves({args.env: runs}, path, window=args.window)
-    print(f"Wrote {path}")
+    print(f"\nWrote {path}")
 
 
-def _train(args: argparse.Namespace, root: Path) -> tuple[dict[str, list[Path]], int]:
-    """Train what is missing. Returns each agent's folders, and the steps of a run."""
+def _training_flags(args: argparse.Namespace) -> list[str]:
     flags = ["--eval-freq=-1"]
     for name in _PASSED_ON:
         if value := getattr(args, name):
             flags += [f"--{name.replace('_', '-')}", *(value if isinstance(value, list) else [value])]
-    entry = train.plan_of([*flags, f"--n-timesteps={args.n_timesteps or -1}"]).entry.values
-    if is_memoryless((evaluated("policy_kwargs", entry.get("policy_kwargs")) or {}).get("memory")):
+    return flags
+
+
+def _agents(entry: Entry, n_frames: int) -> dict[str, list[str]]:
+    """Return each agent's changes to the entry, as flags of `train`.
+
+    The baselines keep the last action and the clock, and with them `auto`'s momentum, which `--memory none` would take away.
+    """
+    if is_memoryless(_policy_kwargs(entry).get("memory")):
         raise ValueError("The entry has `memory: none`, so there is no memory to compare. Give it one.")
-    agents = {
+    options = {"memory": "none"} | {name: True for name, is_on in _small_memories(entry).items() if is_on}
+    baseline = ["--hyperparams", f"policy_kwargs:{options}"]
+    if policy := with_memory(entry.values, "none").get("policy"):
+        baseline.append(f"policy:{policy}")
+    return {
         _MEMORY: [],
-        "no memory": ["--memory=none", *(["--hyperparams=frame_stack:1"] if "frame_stack" in entry else [])],
-        f"{args.frames} frames": ["--memory=none", f"--hyperparams=frame_stack:{args.frames}"],
+        "no memory": [*baseline, "frame_stack:1"] if "frame_stack" in entry.values else baseline,
+        f"{n_frames} frames": [*baseline, f"frame_stack:{n_frames}"],
     }
-    budget, seeds = entry["n_timesteps"], list(dict.fromkeys(args.seed))
-    runs = {agent: [root / agent.replace(" ", "_") / f"seed_{seed}" for seed in seeds] for agent in agents}
-    jobs = [
-        train.job_in(runs[agent][index], [*flags, *changes, f"--n-timesteps={budget}", f"--seed={seed}"])
-        for index, seed in enumerate(seeds)  # Seed by seed, so that an agent that cannot be trained fails early.
+
+
+def _policy_kwargs(entry: Entry) -> dict[str, Any]:
+    with entry.blaming("policy_kwargs"):
+        return evaluated("policy_kwargs", entry.values.get("policy_kwargs")) or {}
+
+
+def _small_memories(entry: Entry) -> dict[str, bool]:
+    """Return which of them the entry's agent has. `auto` gives both to an agent with a memory."""
+    return {name: flag(name, _policy_kwargs(entry).get(name, entry.is_auto)) for name in _SMALL_MEMORIES}
+
+
+def _jobs(agents: dict[str, list[str]], flags: list[str], seeds: list[int], root: Path) -> dict[str, list[Job]]:
+    """Return each agent's job for each seed."""
+    return {
+        agent: [
+            train.job_in(root / agent.replace(" ", "_") / f"seed_{seed}", [*flags, *changes, f"--seed={seed}"])
+            for seed in dict.fromkeys(seeds)
+        ]
         for agent, changes in agents.items()
-    ]
-    train_all(jobs, args.n_jobs, train.train)
-    return runs, budget
+    }
 
 
-def _returns(folders: list[Path], args: argparse.Namespace) -> np.ndarray:
-    """Return what `evaluate` measures for the runs, as `[seeds, episodes]`."""
+def _returns(job: Job, args: argparse.Namespace) -> np.ndarray:
+    """Return what `evaluate` measures for a run."""
     flags = [f"--episodes={args.episodes}", f"--device={args.device or 'auto'}", *["--stochastic"] * args.stochastic]
     with redirect_stdout(StringIO()):
-        results = evaluate.evaluate(evaluate.parser().parse_args([*flags, "--", *map(str, folders)]))
-    return np.stack([result.returns for result in results])
+        (result,) = evaluate.evaluate(evaluate.parser().parse_args([*flags, "--", str(job.folder)]))
+    return result.returns
 
 
 def report(returns: dict[str, np.ndarray], budget: int) -> str:

@@ -24,7 +24,7 @@ from sb3_recurrent.checks import flag, known_names, suggestion
 from sb3_recurrent.cli.memory_choice import with_memory
 from sb3_recurrent.cli.registration import ALGORITHMS, DEFAULT_ALGORITHM
 from sb3_recurrent.cli.search import chosen_memory
-from sb3_recurrent.cli.values import tidied
+from sb3_recurrent.cli.values import merged, tidied
 from sb3_recurrent.cli.yaml_file import Section, read_yaml
 
 _ZOO_KEYS = {"n_timesteps", "n_envs", "normalize", "frame_stack", "env_wrapper", "vec_env_wrapper", "callback"}
@@ -54,6 +54,13 @@ class Entry:
     def update(self, values: dict[str, Any], place: str) -> None:
         self.values |= values
         self.places |= dict.fromkeys(values, place)
+
+    def merge(self, changes: dict[str, Any], place: str) -> None:
+        """Update the keys, and let a dict such as `policy_kwargs` keep what the change does not name."""
+        for key, change in changes.items():
+            self.places[key] = f"{self.places[key]} and {place}" if isinstance(change, dict) and key in self.places else place
+            with self.blaming(key):
+                self.values[key] = merged(key, self.values.get(key), change)
 
     def mapped(self, convert: Callable[[str, Any], Any]) -> dict[str, Any]:
         """Return `convert(key, value)` for each key."""
@@ -131,14 +138,14 @@ def requested_entry(args: argparse.Namespace) -> Entry:
     params = {} if args.trial_id is None else load_trial(args, args.trial_id)
     if params:
         entry.take_trial(params, args.algo)
-    entry.update(args.hyperparams or {}, "--hyperparams")
+    entry.merge(args.hyperparams or {}, "--hyperparams")
     if args.n_timesteps > 0:
         entry.update({"n_timesteps": args.n_timesteps}, "--n-timesteps")
     if args.env_kwargs:
-        entry.update({"env_kwargs": args.env_kwargs}, "--env-kwargs")
+        entry.merge({"env_kwargs": args.env_kwargs}, "--env-kwargs")
     entry.complete(args.algo)
     entry.tidy(args.env)
-    if "memory" in params:  # Again, since --hyperparams replaces `policy_kwargs` whole, as it did before the search.
+    if "memory" in params:  # Again, since in the search the draw came after --hyperparams.
         entry.set_memory(*chosen_memory(params))
     if args.memory:
         entry.set_memory(args.memory)

@@ -26,15 +26,14 @@ from sb3_recurrent.algorithms.auto import auto_arguments
 from sb3_recurrent.analysis.logs import RANKS_FILE
 from sb3_recurrent.cli.closing import close_environment
 from sb3_recurrent.cli.continuing import continue_evaluations, continue_monitors, continue_tensorboard, rewind_monitors
-from sb3_recurrent.cli.lock import locked
 from sb3_recurrent.cli.plan import Plan
 from sb3_recurrent.cli.registration import ALGORITHMS
 from sb3_recurrent.cli.runs import Settings, latest_run_number
-from sb3_recurrent.cli.saves import Checkpoints, CompleteBest, Saves
+from sb3_recurrent.cli.saves import Checkpoints, CompleteBest, Saves, locked
 from sb3_recurrent.cli.signals import StopSignals
 from sb3_recurrent.cli.stacking import OneHotParts
 from sb3_recurrent.cli.statistics import apply_options, find_statistics, load_statistics
-from sb3_recurrent.cli.values import evaluated
+from sb3_recurrent.cli.values import evaluated, merged
 from sb3_recurrent.distributed import is_main, share, world_size
 from sb3_recurrent.envs.nested import FlattenNestedObservation, is_nested
 from sb3_recurrent.files import write_file
@@ -180,7 +179,8 @@ class Experiment(ExperimentManager):
         """Return the values to use, and the values to save."""
         if self.verbose > 0:
             pprint(self._entry.values)
-        self.eval_env_kwargs = self._eval_env_kwargs_args or self._values.get("env_kwargs", {})
+        env_kwargs = self._values.get("env_kwargs", self.env_kwargs)  # The zoo's script saves the flag apart.
+        self.eval_env_kwargs = merged("env_kwargs", env_kwargs, self._eval_env_kwargs_args) or env_kwargs
         return self._values, OrderedDict(sorted(self._entry.values.items()))
 
     def _preprocess_hyperparams(self, hyperparams: dict[str, Any]) -> Any:

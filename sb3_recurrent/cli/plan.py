@@ -11,9 +11,8 @@ from huggingface_sb3 import EnvironmentName
 
 from sb3_recurrent.analysis.logs import MONITOR_FILES, RANKS_FILE, count_ranks
 from sb3_recurrent.cli.entries import Entry, requested_entry
-from sb3_recurrent.cli.lock import LOCK_FILE
 from sb3_recurrent.cli.runs import Settings, import_environments
-from sb3_recurrent.cli.saves import Saved, Saves
+from sb3_recurrent.cli.saves import LOCK_FILE, Saved, Saves
 from sb3_recurrent.distributed import world_size
 
 OUTPUT_FILE = "output.txt"

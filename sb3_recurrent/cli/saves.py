@@ -6,9 +6,12 @@ import json
 import time
 import warnings
 import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import filelock
 from stable_baselines3.common.callbacks import BaseCallback
 
 from sb3_recurrent.analysis.logs import monitor_files
@@ -16,9 +19,26 @@ from sb3_recurrent.checkpoints.statistics import write_statistics
 from sb3_recurrent.cli.statistics import BEST_STATISTICS
 from sb3_recurrent.files import write_file
 
+LOCK_FILE = ".lock"
 _SHORTEST_PAUSE = 5.0
 """Seconds between the checkpoints that replace each other."""
 _SHARE_OF_TIME = 0.01
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Hold the folder's lock, which the system takes back even from a killed process."""
+    lock = filelock.FileLock(folder / LOCK_FILE, timeout=0, fallback_to_soft=False, preserve_lock_file=True)
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        raise OSError(f"Another process is training in {folder}. Wait for it, or end it.") from None
+    except OSError:
+        pass  # Some network file systems have no locks. A marker file instead would outlive a killed job, and block its rerun.
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 class Saved(NamedTuple):
@@ -100,7 +120,8 @@ class Saves:
         for suffix in "zip", "pkl":
             for path in self.folder.glob(f"checkpoint_*_steps.{suffix}"):
                 if not path.stem.endswith(f"_{but}"):
-                    path.unlink()
+                    with suppress(OSError):  # Windows deletes no file that is open elsewhere. The next save tries again.
+                        path.unlink()
 
 
 class Checkpoints(BaseCallback):

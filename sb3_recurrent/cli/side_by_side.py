@@ -1,6 +1,7 @@
 """Training several runs, each in a process of its own where there are cores."""
 
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -11,8 +12,8 @@ from typing import IO, NamedTuple
 
 import torch
 
-from sb3_recurrent.cli.lock import LOCK_FILE
 from sb3_recurrent.cli.plan import OUTPUT_FILE, Plan
+from sb3_recurrent.cli.saves import LOCK_FILE
 from sb3_recurrent.cli.signals import StopSignals
 
 _SECONDS_BETWEEN_LOOKS = 0.1
@@ -66,7 +67,7 @@ def _train_in_processes(waiting: list[Job], n_jobs: int) -> None:
                         print(f"Finished {folder}")
         finally:
             for process in running:
-                process.terminate()  # It saves its model.
+                _ask_to_stop(process)
             for process in running:
                 process.wait()
         if signals.received:
@@ -77,8 +78,21 @@ def _train_in_processes(waiting: list[Job], n_jobs: int) -> None:
 
 def _launch(job: Job, n_threads: int) -> subprocess.Popen:
     threads = [] if job.plan.args.num_threads > 0 else ["--num-threads", str(n_threads)]
+    # With `-m`, the run would also import from the working folder, which may be a stranger's run.
+    script = f"import sys; sys.path[:] = {list(map(str, sys.path))!r}; from sb3_recurrent.cli import main; sys.exit(main())"
+    command = [sys.executable, "-c", script, "train", *job.argv, *threads]
     with _started(job) as output:
-        return subprocess.Popen([sys.executable, "-m", "sb3_recurrent", "train", *job.argv, *threads], stdout=output)
+        if sys.platform == "win32":  # Only a group of its own can be sent a Ctrl-Break.
+            return subprocess.Popen(command, stdout=output, creationflags=subprocess.CREATE_NEW_PROCESS_GROUP)
+        return subprocess.Popen(command, stdout=output)
+
+
+def _ask_to_stop(process: subprocess.Popen) -> None:
+    """Send a signal at which the run saves its model. On Windows, `terminate` would kill it at once."""
+    if sys.platform == "win32":
+        process.send_signal(signal.CTRL_BREAK_EVENT)
+    else:
+        process.terminate()
 
 
 def _started(job: Job) -> IO[str]:

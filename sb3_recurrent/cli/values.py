@@ -18,6 +18,9 @@ _ZOO_COUNTS = ("n_timesteps", "n_envs", "frame_stack")
 _COMPONENT_LISTS = ("env_wrapper", "vec_env_wrapper", "callback")
 _DICTS = ("policy_kwargs", "rollout_buffer_kwargs", "monitor_kwargs", "normalize")
 _SCHEDULES = ("learning_rate", "critic_learning_rate", "clip_range", "clip_range_vf", "ent_coef", "action_std")
+_MERGED = (*_DICTS, "env_kwargs", "replay_buffer_kwargs")
+_SYNONYMS = {"lstm_hidden_size": "hidden_size", "n_lstm_layers": "n_layers"}
+"""sb3-contrib's names in `policy_kwargs`, and ours in its `memory_kwargs`."""
 _PYTHON_NAMES = vars(exp_manager) | ENTRY_NAMES | {"torch": torch}
 
 
@@ -51,6 +54,28 @@ def evaluated(key: str, value: Any) -> Any:
             raise ValueError(f"`{key}` must be a number such as 0.001, `lin_0.001`, or a schedule in Python; got {value!r}.")
         return _python(key, value)
     return _class(key, value) if key == "rollout_buffer_class" else value
+
+
+def merged(key: str, written: Any, change: Any) -> Any:
+    """Return an entry's value after a change. A dict keeps its other keys, at any depth, unless the change is empty."""
+    if key not in _MERGED or not (written and change):
+        return change
+    old, new = (_python(key, it) if isinstance(it, str) and it.lower() not in _WORDS else it for it in (written, change))
+    if not (isinstance(old, dict) and isinstance(new, dict)):
+        return change
+    old = _plain(old)  # A copy.
+    for theirs, ours in _SYNONYMS.items() if key == "policy_kwargs" else ():
+        if theirs in new:
+            (old.get("memory_kwargs") or {}).pop(ours, None)
+        if ours in (new.get("memory_kwargs") or {}):
+            old.pop(theirs, None)
+    return _overlaid(old, new)
+
+
+def _overlaid(old: Any, new: Any) -> Any:
+    if not (isinstance(old, dict) and isinstance(new, dict) and new):
+        return new
+    return old | {name: _overlaid(old.get(name), value) for name, value in new.items()}
 
 
 def _options(value: Any, key: str = "") -> Any:

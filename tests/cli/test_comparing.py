@@ -121,7 +121,7 @@ def test_compare_trains_three_agents_and_goes_on_where_it_stopped(command):
     root = Path("logs/compare/NBack-v0")
     memory, none, frames = (RecurrentPPO.load(root / name / "seed_0/NBack-v0") for name in ("memory", "no_memory", "3_frames"))
     assert none.policy_kwargs == frames.policy_kwargs
-    assert none.policy_kwargs == memory.policy_kwargs | {"memory": "none", "previous_action": False, "clock": False}
+    assert none.policy_kwargs == memory.policy_kwargs | {"memory": "none"}
     assert none.observation_space == memory.observation_space
     assert frames.observation_space.shape == (3 * memory.observation_space.n,)
     with Image.open("out/c.png") as picture:
@@ -139,6 +139,14 @@ def test_compare_carries_masks_and_takes_the_entrys_own_frames_from_the_baseline
     command(f"{COMPARE} --env MaskedNoise-v0 --seed 0 -n 32 --stochastic -params frame_stack:2 policy:MlpLnLstmPolicy")
     shapes = [RecurrentPPO.load(path).observation_space.shape[0] for path in sorted(Path().glob("logs/**/*-v0.zip"))]
     assert shapes == [n_frames * VECTOR.shape[0] for n_frames in (4, 2, 1)]
+
+
+def test_the_baselines_keep_autos_clock_last_action_and_momentum(command):
+    Path("tiny.yml").write_text("default: {auto: true, n_envs: 1, n_steps: 8, policy_kwargs: {memory: gru}}")
+    printed = command(f"{COMPARE} --env Pendulum-v1 --env-kwargs max_episode_steps:2 --seed 0 -n 8")
+    frames, memory, none = (RecurrentPPO.load(path).policy_kwargs for path in sorted(Path().glob("logs/**/*-v1.zip")))
+    assert frames == none == memory | {"memory": "none"} and none["clock"] and none["action_momentum"]
+    assert "All three agents see their last action and the time" in printed
 
 
 def test_compare_needs_a_memory(command):

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import gymnasium as gym
+import numpy as np
 import pytest
 import rl_zoo3
 import torch
@@ -10,10 +11,11 @@ import yaml
 from rl_zoo3.utils import get_wrapper_class
 
 from sb3_recurrent import RecurrentPPO, StepSchedule
+from sb3_recurrent.analysis.logs import read_episodes
 from sb3_recurrent.cli.entries import find_entry
 from sb3_recurrent.cli.registration import ALGORITHMS, register
 from sb3_recurrent.cli.runs import import_environments
-from sb3_recurrent.cli.values import evaluated, tidied
+from sb3_recurrent.cli.values import evaluated, merged, tidied
 from sb3_recurrent.memory import MEMORY_KINDS
 from sb3_recurrent.rollouts.buffer import RecurrentRolloutBuffer
 
@@ -134,6 +136,43 @@ PendulumHiddenVelocity-v0:
     policy = model.policy
     assert type(policy.actor_memory) is MEMORY_KINDS["gru"] and policy.activation_fn is torch.nn.ELU
     assert policy.critic is not None and not policy.reset_memory
+
+
+def test_flags_change_single_keys_of_the_entrys_dicts(command):
+    Path("own.yml").write_text(CLEAN.replace("delay: 10", "delay: 10\n    max_episode_steps: 3"))
+    changes = "-params policy_kwargs:dict(activation_fn=nn.ELU) policy_kwargs:dict(memory_kwargs=dict(n_layers=2))"
+    command(f"{TRAIN} own.yml -n 20 --eval-freq 20 --env-kwargs delay:5 --eval-env-kwargs delay:6 {changes}")
+    run = Path("logs/ppo_lstm/CueRecall-v0_1")
+    expected = {"net_arch": [10], "memory_kwargs": {"hidden_size": 10, "n_layers": 2}, "activation_fn": torch.nn.ELU}
+    assert RecurrentPPO.load(run / "CueRecall-v0.zip").policy_kwargs == expected
+    # The time limit cuts each episode to three steps.
+    assert {*read_episodes(run).lengths} == {3} and np.load(run / "evaluations.npz")["ep_lengths"].max() <= 6
+
+
+@pytest.mark.parametrize(
+    ("key", "written", "change", "expected"),
+    [
+        ("policy_kwargs", "dict(net_arch=[4], clock=True)", "dict(clock=False)", {"net_arch": [4], "clock": False}),
+        (
+            "policy_kwargs",
+            {"memory_kwargs": {"hidden_size": 4}},
+            {"lstm_hidden_size": 8},
+            {"memory_kwargs": {}, "lstm_hidden_size": 8},
+        ),
+        (
+            "policy_kwargs",
+            {"lstm_hidden_size": 8},
+            {"memory_kwargs": {"hidden_size": 4}},
+            {"memory_kwargs": {"hidden_size": 4}},
+        ),
+        ("policy_kwargs", {"net_arch": [4]}, {}, {}),
+        ("normalize", "{'norm_obs': False}", {"clip_reward": 2}, {"norm_obs": False, "clip_reward": 2}),
+        ("normalize", "true", {"clip_reward": 2}, {"clip_reward": 2}),
+        ("env_wrapper", {"a.B": {}}, {"c.D": {}}, {"c.D": {}}),
+    ],
+)
+def test_how_a_change_meets_the_entrys_value(key, written, change, expected):
+    assert merged(key, written, change) == expected
 
 
 def test_text_that_looks_like_a_number_stays_text_where_text_is_due():

@@ -8,6 +8,7 @@ import signal
 import sys
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import gymnasium as gym
 import numpy as np
@@ -16,10 +17,9 @@ from stable_baselines3 import PPO
 
 from sb3_recurrent import RecurrentPPO
 from sb3_recurrent.analysis.logs import read_episodes
-from sb3_recurrent.cli import main
-from sb3_recurrent.cli.lock import locked
+from sb3_recurrent.cli import main, side_by_side
 from sb3_recurrent.cli.runs import Settings
-from sb3_recurrent.cli.saves import Saves
+from sb3_recurrent.cli.saves import Saves, locked
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals and locks")
 # Episodes of four steps, in rollouts of 32.
@@ -196,7 +196,6 @@ def test_a_run_goes_on_in_its_own_tensorboard_folder_and_without_the_model_that_
     assert [len(list(run.iterdir())) for run in sorted(Path("board/CueRecall-v0").iterdir())] == [1, 2, 0]
 
 
-@posix_only
 def test_a_folder_in_use_is_refused(command):
     command(START)
     with locked(RUN):
@@ -238,6 +237,30 @@ def test_a_warning_names_the_run_that_gave_it(command, monkeypatch, capsys):
     assert main(f"{START} -n 32 --seed 0 1 --n-jobs 1".split()) == 0
     warned = [line for line in capsys.readouterr().err.splitlines() if "Stuck" in line]
     assert warned == [f"sb3-recurrent: warning: {RUN.with_name(f'CueRecall-v0_{number}')}: Stuck." for number in (1, 2)]
+
+
+def test_a_checkpoint_that_windows_cannot_delete_does_not_fail_the_run(command, monkeypatch):
+    def unlink(path, *args, real=Path.unlink, **kwargs):
+        if path.name.startswith("checkpoint"):
+            raise PermissionError("The file is being used by another process.")
+        real(path, *args, **kwargs)
+
+    monkeypatch.setattr(Path, "unlink", unlink)
+    command(START)
+    assert final_model().num_timesteps == 64 and list(RUN.glob("checkpoint*"))
+    assert "has trained 64 steps of 64" in command(f"train --resume {RUN}")
+
+
+def test_ctrl_c_on_windows_reaches_each_seed_as_a_ctrl_break(command, monkeypatch):
+    """With mocks, and Windows' own numbers for the flag and the event."""
+    processes = [mock.Mock(poll=lambda: None), mock.Mock(poll=lambda: signal.raise_signal(signal.SIGINT))]
+    popen = mock.Mock(side_effect=processes)
+    monkeypatch.setattr(side_by_side, "sys", mock.Mock(platform="win32", path=[]))
+    monkeypatch.setattr(side_by_side, "subprocess", mock.Mock(Popen=popen, CREATE_NEW_PROCESS_GROUP=512))
+    monkeypatch.setattr(signal, "CTRL_BREAK_EVENT", 1, raising=False)
+    assert main(f"{START} --seed 0 1 --n-jobs 2".split()) == 130
+    assert popen.call_args.kwargs["creationflags"] == 512
+    assert [process.method_calls for process in processes] == [[mock.call.send_signal(1), mock.call.wait()]] * 2
 
 
 @posix_only

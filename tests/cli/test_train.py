@@ -128,7 +128,7 @@ def test_a_search_keeps_the_memory_and_the_masks_and_its_trials_can_be_trained(c
         RecurrentPPO.load("trials/trial_0/best_model.zip"),
         RecurrentPPO.load("logs/ppo_lstm/MaskedNoise-v0_1/MaskedNoise-v0"),
     )
-    assert tried.policy_kwargs == trained.policy_kwargs == {"memory": "gru", "lstm_hidden_size": 6}
+    assert tried.policy_kwargs == trained.policy_kwargs == {"memory": "gru", "lstm_hidden_size": 6, "net_arch": []}
     assert (tried.sequence_length, tried.gamma) == (trained.sequence_length, trained.gamma) != (None, 0.99)
     assert "no study 's' with a trial 5" in command(f"{study} --trial-id 5", exit_code=1)
 
