@@ -44,7 +44,7 @@ def read_episodes(folder: Path, column: str = "r") -> Episodes:
         raise ValueError(f"{folder} holds no `*monitor.csv`, the file in which `Monitor` lists episodes.")
     starts, rows = [], []
     for file in files:
-        with _named(file):
+        with damage_named(file):
             if text := file.read_text(encoding="utf-8-sig", errors="replace").strip():  # A new file is empty for a moment.
                 header, _, table = text.partition("\n")
                 starts.append(_start_time(header))
@@ -90,7 +90,7 @@ def read_evaluations(folder: Path, key: str) -> tuple[np.ndarray, np.ndarray]:
     """Return the timestep of each evaluation, and the mean of `key` over its episodes."""
     if not (file := folder / "evaluations.npz").is_file():
         raise ValueError(f"{folder} holds no `evaluations.npz`: the run was never evaluated.")
-    with _named(file), file.open("rb") as stream, np.load(stream) as log:
+    with damage_named(file), file.open("rb") as stream, np.load(stream) as log:
         if key == "successes" and key not in log:
             raise ValueError("it has no success rate, since the environment's `info` has no `is_success`")
         return log["timesteps"], log[key].mean(axis=1)
@@ -98,12 +98,12 @@ def read_evaluations(folder: Path, key: str) -> tuple[np.ndarray, np.ndarray]:
 
 def count_ranks(folder: Path) -> int:
     """Return how many processes trained the run in this folder."""
-    with _named(file := folder / RANKS_FILE):
+    with damage_named(file := folder / RANKS_FILE):
         return int(file.read_text(encoding="utf-8-sig")) if file.is_file() else 1
 
 
 @contextmanager
-def _named(file: Path) -> Iterator[None]:
+def damage_named(file: Path) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # Damage shows as a dozen kinds of exception.

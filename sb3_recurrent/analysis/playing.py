@@ -1,6 +1,5 @@
 """Playing a model in an environment without disturbing the model, its statistics or the global generators."""
 
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -12,13 +11,14 @@ from stable_baselines3.common.utils import check_for_correct_spaces
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, unwrap_vec_normalize
 from torch import Tensor
 
-from sb3_recurrent.checks import count, flag
-from sb3_recurrent.deploy.models import had_normalized_observations, policy_of
+from sb3_recurrent.checks import flag
+from sb3_recurrent.deploy.models import policy_of
 from sb3_recurrent.envs.nested import FlattenNestedObservation
 from sb3_recurrent.policies.adapter import refuse_own_methods
 from sb3_recurrent.policies.modes import evaluation_mode
 from sb3_recurrent.policies.prediction import check_action_masks
 from sb3_recurrent.spaces.distributions import ActionDistribution
+from sb3_recurrent.vec_env.kept_statistics import normalized_as_in_training
 from sb3_recurrent.vec_env.masks import offers_masks, read_masks
 from sb3_recurrent.vec_env.playing import Outcome, play
 from sb3_recurrent.vec_env.resetting import check_autoreset
@@ -38,11 +38,10 @@ class Player:
             raise ValueError("The model was trained with action masks, but this environment has no `action_masks()`.")
 
     def play(self, seed: int, decide: Callable[[Any, Tensor | None, np.ndarray], Tensor]) -> Iterator[Outcome]:
-        """Play with environment `e` seeded by `seed + e`. `decide(obs, masks, episode_starts)` returns the actions."""
+        """Reset the environments and play. `decide(obs, masks, episode_starts)` returns the actions; `seed` samples them."""
         policy, env = self.policy, self.env
-        self._generator, self._n_steps = torch.Generator(policy.device).manual_seed(count("seed", seed, low=0)), 0
+        self._generator, self._n_steps = torch.Generator(policy.device).manual_seed(seed), 0
         self.noise = policy.draw_noise(env.num_envs, self._generator)
-        env.seed(seed)
 
         def act(obs: Any, starts: np.ndarray) -> np.ndarray:
             masks = check_action_masks(policy, read_masks(env) if self._has_masks else None, env.num_envs)
@@ -59,23 +58,20 @@ class Player:
 
 @contextmanager
 def playing(model: Any, env: Any, deterministic: bool, n_copies: int = 1) -> Iterator[Player]:
-    """Yield a player in `env`, or in `n_copies` of it if it is an id. `VecNormalize` is frozen and leaves rewards alone."""
+    """Yield a player in `env`, or in `n_copies` of it if it is an id.
+
+    An environment without `VecNormalize` gets the model's statistics. They are frozen, and leave rewards alone.
+    """
     policy = policy_of(model)
     with ExitStack() as stack:
         if isinstance(env_id := env, str):
             env = DummyVecEnv([lambda: FlattenNestedObservation(gym.make(env_id))] * n_copies)
             stack.callback(env.close)
-        env = wrap_env(env, monitor_wrapper=False)
+        env = normalized_as_in_training(model, wrap_env(env, monitor_wrapper=False))
         check_for_correct_spaces(env, policy.observation_adapter.space, policy.action_space)
         if normalizer := unwrap_vec_normalize(env):
             stack.callback(vars(normalizer).update, training=normalizer.training, norm_reward=normalizer.norm_reward)
             normalizer.training = normalizer.norm_reward = False
-        elif had_normalized_observations(model):
-            warnings.warn(
-                "The model was trained under `VecNormalize`, but this environment is not wrapped in it. "
-                "Pass `VecNormalize.load(path, vec_env)`, or the model's own `get_env()`.",
-                stacklevel=4,
-            )
         if getattr(model, "env", None) is not None and model.env.unwrapped is env.unwrapped:
             model.set_env(model.env)  # Its episodes are about to be lost, so the next `learn` must reset it.
         stack.enter_context(evaluation_mode(policy))

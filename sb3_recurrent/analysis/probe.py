@@ -20,6 +20,7 @@ from sb3_recurrent.checks import count
 from sb3_recurrent.deploy.models import policy_of
 from sb3_recurrent.memory import Memory, State
 from sb3_recurrent.memory.base import join_states, reset_where
+from sb3_recurrent.vec_env.seeding import seed_for_evaluation
 
 _NEGLIGIBLE_SHARE = 0.05
 _NEGLIGIBLE_SHARE_OF_RETURN = 0.001
@@ -118,12 +119,13 @@ def probe_memory(
         horizons: The values of `k`, to which 0 is added. `None` doubles `k` until it is enough, then bisects.
         n_episodes: Independent episodes for each `k`.
         deterministic: As in `predict`.
-        seed: Episode `i` starts from `seed + i`.
+        seed: Chooses the episodes. They are those of the command's `evaluate`, and no training has them.
         trial_length: Play this many episodes in a row for each of `n_episodes`, and take their mean return. The default is
             1, or 50 for a model with `reset_memory=False`, whose memory spans episodes.
         max_steps: Where an episode or a trial is cut off.
     """
     n_episodes, max_steps = count("n_episodes", n_episodes, low=2), count("max_steps", max_steps)
+    seed = count("seed", seed, low=0)
     default_length = 1 if policy_of(model).reset_memory else _TRIAL_LENGTH
     n_in_a_row = count("trial_length", default_length if trial_length is None else trial_length)
     if horizons is not None and not isinstance(horizons, Iterable):
@@ -133,8 +135,8 @@ def probe_memory(
     with playing(model, env, deterministic, n_copies=min(n_episodes, _MOST_COPIES)) as player:
 
         def measure(k: int | None) -> np.ndarray:
-            seeds = range(seed, seed + n_episodes, player.env.num_envs)
-            return np.concatenate([_play(player, k, first, n_in_a_row, max_steps) for first in seeds])[:n_episodes]
+            firsts = range(0, n_episodes, player.env.num_envs)
+            return np.concatenate([_play(player, k, seed, first, n_in_a_row, max_steps) for first in firsts])[:n_episodes]
 
         probe = MemoryProbe({}, measure(None))
         if ks is None:
@@ -159,7 +161,7 @@ def _search(probe: MemoryProbe, measure: Callable[[int], np.ndarray], longest: i
         tried[middle] = measure(middle)
 
 
-def _play(player: Player, k: int | None, seed: int, n_in_a_row: int, max_steps: int) -> np.ndarray:
+def _play(player: Player, k: int | None, seed: int, first: int, n_in_a_row: int, max_steps: int) -> np.ndarray:
     """Return each environment's mean return over its first `n_in_a_row` episodes."""
     policy, n_envs = player.policy, player.env.num_envs
     memory = _ShortMemory(policy.actor_memory, policy.initial_states(n_envs).pi, k)
@@ -171,8 +173,9 @@ def _play(player: Player, k: int | None, seed: int, n_in_a_row: int, max_steps: 
         memory.remember(policy.remember_action, actions)
         return actions
 
+    seed_for_evaluation(player.env, seed, first)
     totals, n_finished = np.zeros(n_envs), np.zeros(n_envs, dtype=int)
-    for outcome in itertools.islice(player.play(seed, decide), max_steps):
+    for outcome in itertools.islice(player.play(seed + first, decide), max_steps):
         totals += np.where(n_finished < n_in_a_row, outcome.rewards, 0)
         n_finished += outcome.dones
         if n_finished.min() >= n_in_a_row:

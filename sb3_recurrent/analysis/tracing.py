@@ -80,12 +80,15 @@ def trace(
     """Play `n_episodes` in a row and record every step. Of a vectorised environment, the first is recorded.
 
     Args:
+        seed: Chooses the episode, as `env.reset(seed=seed)` does.
         names: A name for each column of the observation, which then gets a panel of its own; `None` hides a column. For a
             Dict or Tuple observation, `{key: names}`.
     """
     n_episodes, max_steps = count("n_episodes", n_episodes), count("max_steps", max_steps)
+    seed = count("seed", seed, low=0)
     steps: list[dict[str, Any]] = []
     with playing(model, env, deterministic) as player:
+        player.env.seed(seed)
         recorder = _Recorder(player)
         outcomes = (outcome for outcome in player.play(seed, recorder.decide) if outcome.is_real[0])
         for outcome in itertools.islice(outcomes, max_steps):

@@ -2,7 +2,6 @@
 
 import argparse
 import importlib
-import os
 import sys
 import warnings
 from collections.abc import Sequence
@@ -33,13 +32,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     arguments = [argument for argument in args.arguments if argument != "--traceback"]  # The flag may also come last.
     shows_traceback = args.traceback or arguments != args.arguments
-    if "" not in sys.path and os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())  # As under `python -m`, so that a user's own environments and wrappers are found.
     try:
         with warnings.catch_warnings():
             if not shows_traceback:
                 warnings.showwarning = _show_warning
-            if args.command in ("train", "compare"):  # Their modules import the zoo at once.
+            if args.command != "plot":  # The others import the zoo at once.
                 require("rl_zoo3", "zoo")
             importlib.import_module(f"{__name__}.{args.command}").main(arguments)
     except Terminated as stop:
@@ -71,7 +68,7 @@ def _parser() -> Parser:
 
 def _describe(error: Exception) -> str:
     if isinstance(error, _USER_ERRORS) and str(error):
-        return _one_line(error)
+        return _one_line(error).replace("`allow_code=True`", "--allow-code")
     return f"{type(error).__name__}: {_one_line(error)} (--traceback shows where)"
 
 

@@ -71,8 +71,9 @@ def add_run_arguments(parser: Parser, several: bool = False) -> None:
     add("--algo", help="algorithm (default: the run's own, or ppo_lstm)")
     add("-f", "--folder", default="logs", help="the folder that `train` logged to (default: logs)")
     add("--exp-id", type=int, default=0, metavar="N", help="the run's number (default: 0, the latest; -1: no run folder)")
-    add("--gym-packages", nargs="+", default=[], metavar="MODULE", help="modules to import, besides those of the run")
-    add("--device", default="auto", help="cpu, cuda, ... (default: auto)")
+    add("--gym-packages", nargs="+", default=[], metavar="MODULE", help="modules of yours that the run needs")
+    add("--device", default="auto", help="cpu, cuda, ... (default: auto, the faster one)")
+    add_allow_code(parser)
     add = _one_of(parser, "which of its files (default: the final model)")
     add("--load-best", action="store_true", help="the model with the best evaluation")
     add("--load-checkpoint", type=whole_number, metavar="STEPS", help="the checkpoint after this many steps")
@@ -80,6 +81,10 @@ def add_run_arguments(parser: Parser, several: bool = False) -> None:
     add = _one_of(parser, "which statistics (default: the model's own)")
     add("--vec-normalize", type=Path, metavar="FILE", help="a file that `VecNormalize.save` wrote")
     add("--no-normalize", action="store_true", help="none")
+
+
+def add_allow_code(parser: Parser) -> None:
+    parser.add_argument("--allow-code", action="store_true", help="let the files of a run or model that you trust run code")
 
 
 def add_playing_arguments(parser: Parser) -> None:

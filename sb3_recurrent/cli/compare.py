@@ -19,7 +19,7 @@ from huggingface_sb3 import EnvironmentName
 from sb3_recurrent.analysis import plot_learning_curves
 from sb3_recurrent.checks import flag
 from sb3_recurrent.cli import evaluate, train
-from sb3_recurrent.cli.arguments import Parser, command_parser, whole_above_0, whole_number
+from sb3_recurrent.cli.arguments import Parser, add_allow_code, command_parser, whole_above_0, whole_number
 from sb3_recurrent.cli.entries import Entry
 from sb3_recurrent.cli.intervals import Estimate, cells, decimals_for, difference, mean_of_runs, table
 from sb3_recurrent.cli.memory_choice import with_memory
@@ -59,6 +59,7 @@ def _parser() -> Parser:
     add("--device")
     add("--vec-env", choices=["dummy", "subproc"])
     add("--num-threads", metavar="N")
+    add_allow_code(parser)
     return parser
 
 
@@ -84,7 +85,7 @@ def main(argv: Sequence[str]) -> None:
 
 
 def _training_flags(args: argparse.Namespace) -> list[str]:
-    flags = ["--eval-freq=-1"]
+    flags = ["--eval-freq=-1", *["--allow-code"] * args.allow_code]
     for name in _PASSED_ON:
         if value := getattr(args, name):
             flags += [f"--{name.replace('_', '-')}", *(value if isinstance(value, list) else [value])]
@@ -133,6 +134,8 @@ def _jobs(agents: dict[str, list[str]], flags: list[str], seeds: list[int], root
 def _returns(job: Job, args: argparse.Namespace) -> np.ndarray:
     """Return what `evaluate` measures for a run."""
     flags = [f"--episodes={args.episodes}", f"--device={args.device or 'auto'}", *["--stochastic"] * args.stochastic]
+    if args.allow_code or not job.plan.is_resumed:  # What this command has trained from the start is the user's own.
+        flags.append("--allow-code")
     with redirect_stdout(StringIO()):
         (result,) = evaluate.evaluate(evaluate.parser().parse_args([*flags, "--", str(job.folder)]))
     return result.returns

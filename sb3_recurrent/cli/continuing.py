@@ -10,7 +10,7 @@ from stable_baselines3.common.callbacks import EvalCallback
 from stable_baselines3.common.logger import configure
 from stable_baselines3.common.monitor import ResultsWriter
 
-from sb3_recurrent.analysis.logs import monitor_files, read_episodes
+from sb3_recurrent.analysis.logs import damage_named, monitor_files, read_episodes
 
 
 def rewind_monitors(folder: Path, sizes: dict[str, int], most_steps: float) -> None:
@@ -21,7 +21,7 @@ def rewind_monitors(folder: Path, sizes: dict[str, int], most_steps: float) -> N
         most_steps: How many steps each environment had taken by then, which decides for a file without a size.
     """
     for file in monitor_files(folder):
-        with file.open("r+b") as stream:
+        with damage_named(file), file.open("r+b") as stream:
             lines = stream.read(sizes.get(file.name, -1)).split(b"\n")[:-1]
             if file.name not in sizes:
                 ends = np.cumsum([float(line.split(b",")[1]) for line in lines[2:]])  # After two headers, each is r,l,t.
@@ -38,22 +38,24 @@ def continue_monitors(folder: Path, n_envs: int, monitor_kwargs: dict[str, Any])
     return read_episodes(folder).seconds.max(initial=0)
 
 
-def continue_evaluations(callback: EvalCallback, folder: Path, steps: int) -> None:
-    """Give the callback the evaluations up to `steps`. It writes its file anew each time, and keeps the best mean."""
+def continue_evaluations(callback: EvalCallback, folder: Path, steps: int) -> dict[int, float]:
+    """Give the callback the evaluations up to `steps`, since it writes its file anew. Returns their means by step."""
     if not (file := folder / "evaluations.npz").is_file():
-        return
+        return {}
     try:
         with file.open("rb") as stream, np.load(stream) as log:
             kept = {key: log[key][log["timesteps"] <= steps].tolist() for key in log}
+        timesteps, results, lengths = kept["timesteps"], kept["results"], kept["ep_lengths"]
     except Exception:  # SB3 writes it in place, so a kill can leave any part of it.
         warnings.warn(f"{file} is damaged, so the evaluations start afresh.", stacklevel=1)
-        return
-    callback.evaluations_timesteps, callback.evaluations_results = kept["timesteps"], kept["results"]
-    callback.evaluations_length, callback.evaluations_successes = kept["ep_lengths"], kept.get("successes", [])
-    callback.best_mean_reward = float(max(map(np.mean, kept["results"]), default=-np.inf))
+        return {}
+    callback.evaluations_timesteps, callback.evaluations_results = timesteps, results
+    callback.evaluations_length, callback.evaluations_successes = lengths, kept.get("successes", [])
+    means = [float(np.mean(returns)) for returns in results]
+    return {step: mean for mean, step in sorted(zip(means, timesteps, strict=True))}  # Of two at one step, the higher.
 
 
 def continue_tensorboard(model: Any, folder: str | None) -> None:
     """Log to the run's own folder. SB3 would take the latest, which may be another run's."""
-    if folder and model.tensorboard_log:
+    if folder:
         model.set_logger(configure(folder, ["stdout", "tensorboard"] if model.verbose else ["tensorboard"]))

@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,8 +14,12 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_recurrent.cli.arguments import Parser, add_playing_arguments, add_run_arguments, command_parser, whole_above_0
 from sb3_recurrent.cli.episodes import Episode, Player
 from sb3_recurrent.cli.gif import GifRecorder
+from sb3_recurrent.cli.intervals import figure
 from sb3_recurrent.cli.runs import Run
 from sb3_recurrent.extras import require
+from sb3_recurrent.vec_env.seeding import seed_for_evaluation
+
+_figure = partial(figure, decimals=2, separator="")
 
 
 def _parser() -> Parser:
@@ -44,6 +49,7 @@ def main(argv: Sequence[str]) -> None:
     run = Run(args)
     with closing(_make_env(run, args)) as env:
         player = Player(run, env)
+        seed_for_evaluation(env, args.seed)
         recorder = GifRecorder(env, args.gif_width) if args.gif else None
         episodes = _play(player, args, recorder.capture if recorder else lambda: None)
     if args.verbose > 0:
@@ -85,7 +91,7 @@ def _play(player: Player, args: argparse.Namespace, capture: Callable[[], None])
             for episode in ended:
                 episodes.append(episode._replace(score=episode.total) if args.norm_reward else episode)
                 if args.verbose > 0:
-                    print(f"Episode {len(episodes)}: return {episodes[-1].score:.2f}, length {episode.length}")
+                    print(f"Episode {len(episodes)}: return {_figure(episodes[-1].score)}, length {episode.length}")
     return episodes
 
 
@@ -97,6 +103,6 @@ def _summarize(episodes: list[Episode], n_steps: int) -> None:
     print(f"{len(episodes)} episodes")  # From here on the words are the zoo's, since scripts read them.
     for label, field in ("Mean reward", "score"), ("Mean episode length", "length"):
         values = [getattr(episode, field) for episode in episodes]
-        print(f"{label}: {np.mean(values):.2f} +/- {np.std(values):.2f}")
+        print(f"{label}: {_figure(np.mean(values))} +/- {_figure(np.std(values))}")
     if successes := [episode.is_success for episode in episodes if episode.is_success is not None]:
         print(f"Success rate: {np.mean(successes):.2%}")

@@ -24,7 +24,8 @@ from sb3_recurrent.checks import flag, known_names, suggestion
 from sb3_recurrent.cli.memory_choice import with_memory
 from sb3_recurrent.cli.registration import ALGORITHMS, DEFAULT_ALGORITHM
 from sb3_recurrent.cli.search import chosen_memory
-from sb3_recurrent.cli.values import merged, tidied
+from sb3_recurrent.cli.trust import OWN, Trust
+from sb3_recurrent.cli.values import evaluated, merged, tidied
 from sb3_recurrent.cli.yaml_file import Section, read_yaml
 
 _ZOO_KEYS = {"n_timesteps", "n_envs", "normalize", "frame_stack", "env_wrapper", "vec_env_wrapper", "callback"}
@@ -50,6 +51,7 @@ class Entry:
     values: dict[str, Any]
     places: dict[str, str]
     """Where each key was written."""
+    trust: Trust = OWN
 
     def update(self, values: dict[str, Any], place: str) -> None:
         self.values |= values
@@ -62,7 +64,7 @@ class Entry:
             with self.blaming(key):
                 self.values[key] = merged(key, self.values.get(key), change)
 
-    def mapped(self, convert: Callable[[str, Any], Any]) -> dict[str, Any]:
+    def _mapped(self, convert: Callable[[str, Any], Any]) -> dict[str, Any]:
         """Return `convert(key, value)` for each key."""
         converted = {}
         for key, value in self.values.items():
@@ -127,14 +129,18 @@ class Entry:
                 raise ValueError(f"{entry} lacks `{key}`. Add {auto}a line such as `{key}: {example}`.")
 
     def tidy(self, env_id: str) -> None:
-        self.values = self.mapped(partial(tidied, env_id=env_id))
+        self.values = self._mapped(partial(tidied, env_id=env_id, trust=self.trust))
+
+    def evaluated(self) -> dict[str, Any]:
+        """Return the values of a tidied entry as the zoo takes them."""
+        return self._mapped(partial(evaluated, trust=self.trust))
 
 
-def requested_entry(args: argparse.Namespace) -> Entry:
-    """Return the environment's entry, with the changes that `train`'s flags make."""
+def requested_entry(args: argparse.Namespace, entry: Entry | None = None) -> Entry:
+    """Return the environment's entry, or `entry`, with the changes that `train`'s flags make."""
     if (args.memory or args.optimize_memory is not None) and args.algo not in ALGORITHMS:
         raise ValueError(f"{args.algo} has no memory to choose. Use one of {', '.join(ALGORITHMS)} as --algo.")
-    entry = find_entry(args.conf_file, args.algo, args.env, ExperimentManager.is_atari(args.env))
+    entry = entry or find_entry(args.conf_file, args.algo, args.env, ExperimentManager.is_atari(args.env))
     params = {} if args.trial_id is None else load_trial(args, args.trial_id)
     if params:
         entry.take_trial(params, args.algo)

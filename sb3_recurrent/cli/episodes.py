@@ -6,12 +6,13 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
-from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from sb3_recurrent.cli.runs import Run
 from sb3_recurrent.deploy.models import had_normalized_observations
 from sb3_recurrent.vec_env.masks import read_masks
 from sb3_recurrent.vec_env.playing import play
+from sb3_recurrent.vec_env.seeding import seed_for_evaluation
 
 
 class Episode(NamedTuple):
@@ -31,9 +32,11 @@ class Player:
         self.model = run.load_model(env)
         self.env: VecEnv = self.model.get_env()
         self._is_deterministic, self._is_atari = run.is_deterministic, run.is_atari
-        if run.statistics is None and had_normalized_observations(self.model):
-            warnings.warn(
-                "The model was trained under `VecNormalize`. Name its statistics with --vec-normalize.", stacklevel=1
+        has_normalizer = unwrap_vec_normalize(env) or env.has_attr("obs_rms")
+        if had_normalized_observations(self.model) and not has_normalizer:
+            raise ValueError(
+                f"{run.model_path} was trained under `VecNormalize`, and has no copy of the statistics. "
+                "Name their file with --vec-normalize, or give --no-normalize."
             )
 
     def steps(self, before_step: Callable[[], None] = lambda: None) -> Iterator[list[Episode]]:
@@ -62,9 +65,9 @@ class Player:
                 totals[index] = lengths[index] = 0
             yield ended
 
-    def returns(self, seed: int, n_in_a_row: int, max_steps: int) -> np.ndarray:
-        """Return each environment's mean return over its first `n_in_a_row` episodes. Environment `e` gets `seed + e`."""
-        self.env.seed(seed)
+    def returns(self, seed: int, first: int, n_in_a_row: int, max_steps: int) -> np.ndarray:
+        """Return each environment's mean return over `n_in_a_row` episodes. Environment `e` begins with number `first + e`."""
+        seed_for_evaluation(self.env, seed, first)
         scores: list[list[float]] = [[] for _ in range(self.env.num_envs)]
         for ended in itertools.islice(self.steps(), max_steps):
             for episode in ended:

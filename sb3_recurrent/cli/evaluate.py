@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import yaml
 
 from sb3_recurrent.cli.arguments import (
     Parser,
@@ -28,6 +29,7 @@ from sb3_recurrent.cli.episodes import Player
 from sb3_recurrent.cli.intervals import Estimate, cells, decimals_for, mean_of, mean_of_runs, table
 from sb3_recurrent.cli.runs import Run
 from sb3_recurrent.extras import require
+from sb3_recurrent.vec_env.seeding import pending_seed, seed_for_evaluation
 
 _TRIAL_LENGTH = 50
 
@@ -37,6 +39,8 @@ class Result(NamedTuple):
     run: Run
     steps: int
     returns: np.ndarray
+    first_seed: int | None
+    """Episode `i` began with `env.reset(seed=first_seed + i)`."""
 
 
 def parser() -> Parser:
@@ -61,11 +65,11 @@ def main(argv: Sequence[str]) -> None:
     groups = _seeds_of_one_setting(results)
     for group in groups:
         _warn_if_unequally_trained(group)
-    print(json.dumps(_report(results, groups, args.seed)) if args.json else _table(results, groups))
+    print(json.dumps(_report(results, groups)) if args.json else _table(results, groups))
 
 
 def evaluate(args: argparse.Namespace) -> list[Result]:
-    """Play each model that the flags name. Episode `i` starts from the seed `args.seed + i`."""
+    """Play each model that the flags name. Episode `i` has the same seed for each, and no training has it."""
     runs: dict[Path, tuple[str, Run]] = {}
     for name in args.run or [None]:  # All are opened first, so that a mistake shows at once.
         run = Run(argparse.Namespace(**vars(args) | {"run": name}))
@@ -77,9 +81,10 @@ def _play(name: str, run: Run, args: argparse.Namespace) -> Result:
     with closing(run.make_env(min(args.n_envs, args.episodes))) as env:
         player = Player(run, env)
         n_in_a_row = args.trial_length or (1 if getattr(player.model.policy, "reset_memory", True) else _TRIAL_LENGTH)
-        seeds = range(args.seed, args.seed + args.episodes, env.num_envs)
-        returns = np.concatenate([player.returns(seed, n_in_a_row, args.max_steps) for seed in seeds])
-    return Result(name, run, player.model.num_timesteps, returns[: args.episodes])
+        firsts = range(0, args.episodes, env.num_envs)
+        returns = np.concatenate([player.returns(args.seed, first, n_in_a_row, args.max_steps) for first in firsts])
+        seed_for_evaluation(env, args.seed)
+        return Result(name, run, player.model.num_timesteps, returns[: args.episodes], pending_seed(env))
 
 
 def _seeds_of_one_setting(results: list[Result]) -> list[list[Result]]:
@@ -89,9 +94,8 @@ def _seeds_of_one_setting(results: list[Result]) -> list[list[Result]]:
         run, flags = result.run, result.run.settings.flags
         if not flags:  # Nothing says how a model outside a run was trained.
             continue
-        hyperparams = {key: value for key, value in run.settings.hyperparams.items() if key != "normalize_kwargs"}
         origin = [flags.get(name) for name in ("env", "algo", "trained_agent")] + [run.model_path.name]
-        group = groups.setdefault(require("yaml", "zoo").dump([origin, hyperparams, run.settings.env_kwargs]), {})
+        group = groups.setdefault(yaml.dump([origin, run.settings.hyperparams, run.settings.env_kwargs]), {})
         if (first := group.setdefault(flags.get("seed", result.name), result)) is not result:
             warnings.warn(f"{result.name} has the seed of {first.name}, so it is not counted as another.", stacklevel=1)
     return [list(group.values()) for group in groups.values() if len(group) > 1]
@@ -124,11 +128,11 @@ def _table(results: list[Result], groups: list[list[Result]]) -> str:
     return table(rows)
 
 
-def _report(results: list[Result], groups: list[list[Result]], first_seed: int) -> dict[str, Any]:
+def _report(results: list[Result], groups: list[list[Result]]) -> dict[str, Any]:
     def of_run(result: Result) -> dict[str, Any]:
         facts = {"run": result.name, "model": str(result.run.model_path), "env": result.run.env_id}
         facts |= {"seed": result.run.settings.flags.get("seed"), "steps": result.steps}
         return facts | mean_of(result.returns)._asdict() | {"returns": result.returns.tolist()}
 
     over_seeds = [{"runs": [result.name for result in group]} | _over_seeds(group)._asdict() for group in groups]
-    return {"first_episode_seed": first_seed, "runs": list(map(of_run, results)), "over_seeds": over_seeds}
+    return {"first_episode_seed": results[0].first_seed, "runs": list(map(of_run, results)), "over_seeds": over_seeds}

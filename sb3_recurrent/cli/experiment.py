@@ -1,6 +1,8 @@
 """rl-zoo's experiment manager, changed to check entries and to keep statistics beside every model."""
 
+import io
 import math
+import pickle
 import shutil
 import uuid
 import warnings
@@ -12,31 +14,43 @@ from pprint import pprint
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 import torch
 import yaml
 from huggingface_sb3 import EnvironmentName
 from rl_zoo3.exp_manager import ExperimentManager
 from sb3_contrib.common.vec_env import AsyncEval
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.callbacks import BaseCallback, CheckpointCallback, EvalCallback
+from stable_baselines3.common.callbacks import BaseCallback, CheckpointCallback, ProgressBarCallback
 from stable_baselines3.common.evaluation import evaluate_policy
-from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from sb3_recurrent.algorithms.auto import auto_arguments
 from sb3_recurrent.analysis.logs import RANKS_FILE
+from sb3_recurrent.checkpoints.other_files import read_pickle_file
 from sb3_recurrent.cli.closing import close_environment
 from sb3_recurrent.cli.continuing import continue_evaluations, continue_monitors, continue_tensorboard, rewind_monitors
+from sb3_recurrent.cli.monitor import ExactMonitor, ReportCutEpisodes
 from sb3_recurrent.cli.plan import Plan
 from sb3_recurrent.cli.registration import ALGORITHMS
-from sb3_recurrent.cli.runs import Settings, latest_run_number
-from sb3_recurrent.cli.saves import Checkpoints, CompleteBest, Saves, locked
+from sb3_recurrent.cli.runs import latest_run_number, load_model
+from sb3_recurrent.cli.saves import Checkpoints, SaveBest, Saves, locked
+from sb3_recurrent.cli.settings import Settings
 from sb3_recurrent.cli.signals import StopSignals
 from sb3_recurrent.cli.stacking import OneHotParts
-from sb3_recurrent.cli.statistics import apply_options, find_statistics, load_statistics
-from sb3_recurrent.cli.values import evaluated, merged
+from sb3_recurrent.cli.statistics import apply_options, find_statistics, has_normalizing_wrapper, statistics_file
+from sb3_recurrent.cli.values import merged
+from sb3_recurrent.devices import faster_device
 from sb3_recurrent.distributed import is_main, share, world_size
 from sb3_recurrent.envs.nested import FlattenNestedObservation, is_nested
+from sb3_recurrent.evaluation import EvalCallback
 from sb3_recurrent.files import write_file
+from sb3_recurrent.vec_env.seeding import seed_for_evaluation, seed_for_training
+
+_FIRST_EPISODE_FOR_CHOOSING = 2**27
+"""The best model is chosen on episodes far beyond those that `evaluate` then measures it on."""
 
 
 class Experiment(ExperimentManager):
@@ -45,8 +59,9 @@ class Experiment(ExperimentManager):
         self._plan, self._entry, self._signals, self._cleanup = plan, plan.entry, signals, cleanup
         self._open_envs: list[VecEnv] = []
         self._steps_before = plan.start.steps if plan.start else 0
-        if plan.start:
-            self.seed = (self.seed + plan.start.steps) % 2**31  # The first seed would replay the run's first episodes.
+        self._run_seed = self.seed
+        if plan.start:  # The run's seed would replay its first episodes, and a neighbouring number another run's.
+            self.seed = int(np.random.default_rng([self.seed, plan.start.steps]).integers(2**30, 2**31))
 
     def setup_experiment(self) -> tuple[BaseAlgorithm, dict[str, Any]] | None:
         if self._entry.source is None:
@@ -55,9 +70,12 @@ class Experiment(ExperimentManager):
             print(f"Hyperparameters: the entry `{self._entry.name}` of {self._entry.source}")
         if self._plan.is_resumed:
             print(f"Resuming at step {self._steps_before:,} of {self._plan.budget:,}")
-        self._statistics = self._statistics_of(Path(self.trained_agent)) if self.continue_training else None
+        self._statistics = None
+        if self.continue_training:
+            path, use_zip = Path(self.trained_agent), not has_normalizing_wrapper(self._entry.values, self._entry.trust)
+            self._statistics = find_statistics(path, Settings.of(path).folder, self.args.allow_code, use_zip)
         self._follow_statistics()
-        self._values = self._entry.mapped(evaluated)
+        self._values = self._entry.evaluated()
         if is_main():
             self._claim_folder()
         self.seed, self.save_path = share((self.seed, self.save_path))
@@ -74,6 +92,9 @@ class Experiment(ExperimentManager):
                 if is_main() and not self._plan.is_resumed:
                     with suppress(OSError):
                         shutil.rmtree(self.save_path)  # If left, it would pass for the latest run.
+        print(f"Device: {result[0].device if result else self.device}")
+        if result and self.algo not in ALGORITHMS:  # SB3 has given them the seed, the seed plus 1, and so on.
+            seed_for_training(self._open_envs[-1], self.seed)
         return result
 
     def learn(self, model: BaseAlgorithm) -> None:
@@ -82,15 +103,16 @@ class Experiment(ExperimentManager):
         The zoo's `learn` would first close the workers, which can fail or hang.
         """
         # These write several files that belong together, so a signal waits for them.
-        writers: list[Any] = [Saves.save_checkpoint, CheckpointCallback._on_step, EvalCallback._on_step]
+        writers: list[Any] = [Saves.save_checkpoint, CheckpointCallback._on_step, EvalCallback._evaluate]
         self._signals.hold(except_in=[Experiment._train, evaluate_policy], even_in=writers)
         try:
             with torch.enable_grad():  # An interrupt inside `no_grad`'s own code would leave gradients off for the caller.
                 self._train(model)
         except BaseException as error:
-            if self.callbacks:
-                with suppress(Exception):
-                    self.callbacks[0].on_training_end()  # As the zoo does, to take down its progress bar.
+            for callback in self.callbacks:
+                if isinstance(callback, ProgressBarCallback):
+                    with suppress(Exception):
+                        callback.on_training_end()
             # A signal may also end the workers, and so come as an error.
             if not (self._signals.received or isinstance(error, KeyboardInterrupt)):
                 raise
@@ -127,21 +149,36 @@ class Experiment(ExperimentManager):
         self._signals.hold()  # There is a model now, and `learn` will save it.
         if not self._plan.is_resumed:
             return super()._save_config(saved_hyperparams)
+        if self._plan.is_extended:
+            self._saves.keep_final()
         # The budget may have grown. The zoo would write in place, where a kill leaves half a file.
-        flags = OrderedDict(sorted(vars(self._plan.args).items()))
+        flags = OrderedDict(sorted(self._plan.saved_flags.items()))
         for name, values in ("config.yml", saved_hyperparams), ("args.yml", flags):
             write_file(Path(self.params_path, name), yaml.dump(values).encode())
 
     def _load_pretrained_agent(self, hyperparams: dict[str, Any], env: VecEnv) -> BaseAlgorithm:
-        model = super()._load_pretrained_agent(hyperparams, env)
+        """Load as the zoo does, but run no code from the model or its replay buffer unless that is allowed."""
+        path = Path(self.trained_agent)
+        options = {key: value for key, value in hyperparams.items() if key not in ("policy", "policy_kwargs")}
+        options |= {"seed": self.seed, "tensorboard_log": self.tensorboard_log, "verbose": self.verbose}
+        model = load_model(self.algo, path, env, str(self.device), self.args.allow_code, options)
+        if isinstance(model, OffPolicyAlgorithm) and (buffer_file := path.with_name("replay_buffer.pkl")).is_file():
+            print(f"Loading {buffer_file}")
+            checked = pickle.dumps(read_pickle_file(buffer_file, self.args.allow_code))  # SB3 takes only a pickle.
+            model.load_replay_buffer(io.BytesIO(checked), self.truncate_last_trajectory)
         if self._plan.start and is_main():
-            continue_tensorboard(model, self._saves.tensorboard_folder())
-            if getattr(model, "replay_buffer", None) and not model.replay_buffer.size():  # type: ignore[attr-defined]
+            if self.tensorboard_log:
+                continue_tensorboard(model, self._saves.tensorboard_folder(self.tensorboard_log))
+            if getattr(model, "replay_buffer", None) and not model.replay_buffer.size():
                 warnings.warn("The replay buffer starts empty. --save-replay-buffer saves it when a run ends.", stacklevel=1)
         return model
 
     def create_envs(self, n_envs: int, eval_env: bool = False, no_log: bool = False) -> VecEnv:
         env = super().create_envs(n_envs, eval_env, no_log)
+        if eval_env:
+            seed_for_evaluation(env, self._run_seed, _FIRST_EPISODE_FOR_CHOOSING)
+        elif self.algo not in ALGORITHMS:  # For a search, which does not seed its models. Ours do this themselves.
+            seed_for_training(env, self.seed)
         if not self.optimize_hyperparameters:  # A search closes its own environments.
             self._open_envs.append(env)
         return env
@@ -149,10 +186,6 @@ class Experiment(ExperimentManager):
     def _close_envs(self) -> None:
         while self._open_envs:
             close_environment(self._open_envs.pop())
-
-    def _statistics_of(self, model_path: Path) -> Path | None:
-        trained_on = Settings.of(model_path.parent).flags.get("env", self.env_name.gym_id)  # It may have been another task.
-        return find_statistics(model_path, EnvironmentName(trained_on))
 
     def _follow_statistics(self) -> None:
         """Keep `normalize` on for a model that was trained with it, and warn where model and entry disagree."""
@@ -163,9 +196,12 @@ class Experiment(ExperimentManager):
                 warnings.warn("`normalize` is off, but the model was trained with it, so it stays on.", stacklevel=1)
             entry.update({"normalize": True}, "--trained-agent")  # Or the new run would not save the statistics that it uses.
         elif self.continue_training and self._entry_normalizes and not self._statistics:
-            warnings.warn(
-                f"{self.trained_agent} has no `VecNormalize` statistics beside it, so they start afresh.", stacklevel=1
-            )
+            if self._plan.start:  # Training on other statistics would ruin the run's model.
+                raise FileNotFoundError(
+                    f"{self.trained_agent} was trained with `normalize`, but {statistics_file(Path(self.trained_agent))} is "
+                    "missing. Restore that file, or start a new run from the model with --trained-agent."
+                )
+            warnings.warn(f"{self.trained_agent} has no `VecNormalize` statistics, so they start afresh.", stacklevel=1)
 
     def _claim_folder(self) -> None:
         if folder := self._plan.folder:
@@ -189,7 +225,7 @@ class Experiment(ExperimentManager):
         schedules = {name: hyperparams.pop(name) for name in names if name in hyperparams}
         hyperparams.pop("auto", None)
         hyperparams, wrapper, callbacks, vec_wrapper = super()._preprocess_hyperparams(hyperparams)
-        is_stacked, seconds_before = self.frame_stack is not None, 0.0
+        is_stacked, is_atari, seconds_before = self.frame_stack is not None, self._is_atari, 0.0
         if self._plan.start and is_main():
             # A wrapper may repeat actions, and the `Monitor` below it then counts more steps than the model.
             most_steps = math.inf if wrapper or vec_wrapper else self._steps_before / (self.n_envs * world_size())
@@ -197,22 +233,26 @@ class Experiment(ExperimentManager):
             self.monitor_kwargs = (self.monitor_kwargs or {}) | {"override_existing": False}
             seconds_before = continue_monitors(Path(self.save_path), self.n_envs, self.monitor_kwargs)
 
-        def wrap(env: gym.Env) -> gym.Env:
-            env.t_start -= seconds_before  # type: ignore[attr-defined]  # It is the `Monitor`, whose clock goes on.
-            env = env if wrapper is None else wrapper(env)
+        def wrap(monitor: Monitor) -> gym.Env:
+            monitor.t_start -= seconds_before  # Its clock goes on.
+            env: gym.Env = ExactMonitor(monitor)
+            if wrapper is not None:  # In Atari games, what a wrapper ends is only a life.
+                env = wrapper(env) if is_atari else ReportCutEpisodes(wrapper(env))
             env = FlattenNestedObservation(env) if is_nested(env.observation_space) else env
             return OneHotParts(env) if is_stacked else env
 
         return hyperparams | schedules, wrap, callbacks, vec_wrapper
 
     def _preprocess_action_noise(self, hyperparams: dict[str, Any], saved: dict[str, Any], env: VecEnv) -> dict[str, Any]:
-        """Add `auto`'s settings. The zoo calls this once it has the environment, just before it builds or loads the model."""
+        """Add `auto`'s settings and choose the device. The zoo calls this with the environment, just before the model."""
         hyperparams = super()._preprocess_action_noise(hyperparams, saved, env)
-        if not self._entry.is_auto:
+        if self.continue_training:  # The file has the settings.
             return hyperparams
-        if self.continue_training:
-            return {"policy": None} | hyperparams  # The file has the settings. The zoo deletes this key, and needs it there.
-        return auto_arguments(env, self.n_envs, hyperparams)
+        if self._entry.is_auto:
+            hyperparams = auto_arguments(env, self.n_envs, hyperparams)
+        if self.device == "auto" and self.algo in ALGORITHMS:
+            self.device = faster_device(env.observation_space, hyperparams.get("policy_kwargs"), hyperparams["policy"])
+        return hyperparams
 
     def create_log_folder(self) -> None:
         super().create_log_folder()
@@ -229,17 +269,37 @@ class Experiment(ExperimentManager):
         for callback in self.callbacks[n_given:]:
             callback.n_calls = self._steps_before // n_envs
             if isinstance(callback, EvalCallback):
-                callback.callback_on_new_best = CompleteBest(self._saves)
-                if self._plan.start:
-                    continue_evaluations(callback, Path(self.save_path), self._steps_before)
+                self._take_over_best(callback)
+                if not self._comes_due(callback.eval_freq * n_envs):
+                    print("The run ends before --eval-freq comes due, so it is evaluated only at its end.")
+                    callback.eval_freq = math.inf  # type: ignore[assignment]  # Or `learn` would advise in other units.
+        if save_freq and save_freq > 0 and not self._comes_due(save_freq):
+            better = max((self.n_timesteps - self._steps_before) // 10, 1)
+            warnings.warn(f"The run ends before --save-freq {save_freq} comes due. Use {better}, for example.", stacklevel=1)
+
+    def _comes_due(self, n_steps: int) -> bool:
+        """Return whether a multiple of `n_steps` lies in what is left of the run."""
+        return self.n_timesteps // n_steps > self._steps_before // n_steps
+
+    def _take_over_best(self, callback: EvalCallback) -> None:
+        """Have the best model saved with its statistics and its return, and in a resumed run only by a better one."""
+        callback.best_model_save_path, callback.callback_on_new_best = None, SaveBest(self._saves)
+        callback.callback_on_new_best.parent = callback
+        if self._plan.start:
+            evaluations = continue_evaluations(callback, Path(self.save_path), self._steps_before)
+            callback.best_mean_reward = self._saves.return_to_beat(evaluations)
 
     def _maybe_normalize(self, env: VecEnv, eval_env: bool) -> VecEnv:
+        """Wrap in `VecNormalize`. The zoo would unpickle any `ENV/vecnormalize.pkl`, even in the working folder."""
+        if not self.normalize:
+            return env
         if self._statistics is None:
-            return super()._maybe_normalize(env, eval_env)
-        print(f"Loading the statistics {self._statistics}")
-        normalizer = load_statistics(self._statistics, env)
-        both = {"norm_obs": True, "norm_reward": True} if self._entry_normalizes else {}
-        apply_options(normalizer, both | self.normalize_kwargs)  # The zoo has added the entry's `gamma`.
+            normalizer = VecNormalize(env, **self.normalize_kwargs)
+        else:
+            print(f"Loading the statistics of {self._statistics.source}")
+            normalizer = self._statistics.around(env)
+            both = {"norm_obs": True, "norm_reward": True} if self._entry_normalizes else {}
+            apply_options(normalizer, both | self.normalize_kwargs)  # The zoo has added the entry's `gamma`.
         if eval_env:
             normalizer.training = normalizer.norm_reward = False
         return normalizer
@@ -277,4 +337,6 @@ class _StopAtSignal(BaseCallback):
         self._signals = signals
 
     def _on_step(self) -> bool:
-        return not self._signals.received
+        if self._signals.received:
+            raise KeyboardInterrupt  # After `False` there would be a last evaluation, for which a scheduler may not wait.
+        return True

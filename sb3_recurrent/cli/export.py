@@ -1,5 +1,6 @@
 """Write a trained agent as one ONNX file, with the run's observation normalisation built in."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from sb3_recurrent import export_onnx
 from sb3_recurrent.cli.arguments import add_run_arguments, command_parser
 from sb3_recurrent.cli.runs import Run
+from sb3_recurrent.cli.trust import listed
 from sb3_recurrent.extras import require
 
 
@@ -22,15 +24,20 @@ def main(argv: Sequence[str]) -> None:
     path = args.output or run.model_path.with_suffix(".onnx")
     if path.resolve() == run.model_path.resolve():
         raise ValueError(f"--output would overwrite the model itself, {path}.")
-    export_onnx(run.load_model(), path, run.statistics, channels_last=False if args.channels_first else None)
-    print(f"Wrote {path}" + (f", with the statistics of {run.statistics}" if run.statistics else ""))
+    statistics = run.statistics()
+    normalizer: Any = statistics.normalizer if statistics else False if args.no_normalize else None
+    export_onnx(run.load_model(), path, normalizer, channels_last=False if args.channels_first else None)
+    print(f"Wrote {path}" + (f", with the statistics of {statistics.source}" if statistics else ""))
     graph = onnx.load(path).graph
     for direction, ports in ("input", graph.input), ("output", graph.output):
         for port in ports:
             tensor = port.type.tensor_type
             shape = ", ".join(size.dim_param or str(size.dim_value) for size in tensor.shape.dim)
             print(f"  {direction:<7}{port.name}: {onnx.TensorProto.DataType.Name(tensor.elem_type)} [{shape}]")
-    if wrappers := _wrappers(run.settings.hyperparams):
+    wrappers = _wrappers(run.settings.hyperparams)
+    if statistics and not run.settings.hyperparams.get("normalize"):  # Then they are a listed wrapper's.
+        wrappers = [wrapper for wrapper in wrappers if not re.search(r"\b(NormalizeObservation|VecNormalize)\(", wrapper)]
+    if wrappers:
         print("These wrappers of the run are not in the file. Do what they do, to observations and to actions, yourself:")
         print("\n".join(f"  {wrapper}" for wrapper in wrappers))
 
@@ -39,8 +46,7 @@ def _wrappers(hyperparams: dict[str, Any]) -> list[str]:
     """Describe each of an entry's wrappers, from the environment outwards."""
     described = []
     for key in "env_wrapper", "vec_env_wrapper":
-        listed = hyperparams.get(key) or []
-        for item in listed if isinstance(listed, list) else [listed]:
+        for item in listed(hyperparams, key):
             for wrapper, arguments in item.items() if isinstance(item, dict) else [(item, None)]:
                 text = ", ".join(f"{name}={value!r}" for name, value in (arguments or {}).items())
                 described.append(f"{key}: {getattr(wrapper, '__name__', wrapper)}({text})")

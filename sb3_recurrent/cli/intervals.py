@@ -58,10 +58,18 @@ def decimals_for(values: Sequence[float] | np.ndarray) -> int:
     return max(3 - math.floor(math.log10(largest)), 0) if 0 < largest < math.inf else 0
 
 
+def figure(value: float, decimals: int, sign: str = "", separator: str = ",") -> str:
+    """Write a number with so many decimals; or with three digits, where those would show fewer than two."""
+    is_too_small = 0 < abs(value) < 10.0 ** (1 - decimals)
+    return f"{value:{sign}.3g}" if is_too_small else f"{value:{sign}{separator}.{decimals}f}"
+
+
 def cells(estimate: Estimate, decimals: int, sign: str = "") -> list[str]:
     """Return the mean and its interval as text. With `sign="+"` each number has one."""
-    form = f"{sign},.{decimals}f"
-    return [f"{estimate.mean:{form}}", " to ".join(f"{end:{form}}" for end in estimate.interval or ()) or "-"]
+    return [
+        figure(estimate.mean, decimals, sign),
+        " to ".join(figure(end, decimals, sign) for end in estimate.interval or ()) or "-",
+    ]
 
 
 def table(rows: list[list[str]]) -> str:

@@ -2,23 +2,31 @@
 
 import argparse
 import copy
-from dataclasses import dataclass
+import warnings
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import rl_zoo3
 import yaml
 from huggingface_sb3 import EnvironmentName
 
 from sb3_recurrent.analysis.logs import MONITOR_FILES, RANKS_FILE, count_ranks
+from sb3_recurrent.checks import choice, count
 from sb3_recurrent.cli.entries import Entry, requested_entry
-from sb3_recurrent.cli.runs import Settings, import_environments
 from sb3_recurrent.cli.saves import LOCK_FILE, Saved, Saves
+from sb3_recurrent.cli.settings import Settings
+from sb3_recurrent.cli.trust import OWN, Trust, refusal, search_working_folder
 from sb3_recurrent.distributed import world_size
 
 OUTPUT_FILE = "output.txt"
 """In the folder of a run that was one of several: what it would have printed."""
 _FIXED_FLAGS = ("env", "algo", "seed", "trained_agent", "eval_episodes", "eval_env_kwargs")
 _ENTRY_FLAGS = {"conf_file", "hyperparams", "env_kwargs", "memory", "trial_id"}
+# What a resumed run takes from its saved flags. The others name files, modules or servers.
+_HARMLESS_FLAGS = {"env", "algo", "seed", "n_timesteps", "memory", "env_kwargs", "eval_env_kwargs", "vec_env", "device"}
+_HARMLESS_FLAGS |= {"eval_freq", "eval_episodes", "n_eval_envs", "save_freq", "save_replay_buffer", "truncate_last_trajectory"}
+_HARMLESS_FLAGS |= {"num_threads", "log_interval", "verbose", "progress"}
 
 
 @dataclass(frozen=True)
@@ -31,6 +39,10 @@ class Plan:
     start: Saved | None = None
     """The model that a resumed run goes on from. `None` if it ended before it had saved any."""
     is_finished: bool = False
+    is_extended: bool = False
+    """Whether a resumed run's total has been raised."""
+    saved_flags: dict[str, Any] = field(default_factory=dict)
+    """What a resumed run's `args.yml` is to hold."""
 
     @property
     def budget(self) -> int:
@@ -39,14 +51,17 @@ class Plan:
 
 def make_plan(args: argparse.Namespace, given: set[str]) -> Plan:
     """Return the plan of one run. `given` names the flags that were on the command line."""
+    if args.conf_file or args.hyperparams:  # They may name the user's wrappers.
+        search_working_folder()
     folder = args.resume and Path(args.resume)
     if folder and folder.is_file():
         raise ValueError(f"--resume takes a run's folder, and {folder} is a file. --trained-agent starts a new run from one.")
-    if folder and (settings := Settings.of(folder)).flags:
+    if folder and (settings := Settings.of(folder, args.allow_code, args.env)).flags:
         return _resumed(folder, settings, args, given)
     if folder and "env" not in given:
         raise FileNotFoundError(f"There is no run in {folder}. Check the path, or add --env to start one there.")
-    import_environments(args.gym_packages, args.env)
+    Trust(args.allow_code, tuple(args.gym_packages)).import_packages()
+    OWN.require_env(args.env)
     if folder and folder.exists():
         _require_unused(folder, args.env)
     return Plan(args, requested_entry(args), folder)
@@ -69,31 +84,83 @@ def _resumed(folder: Path, settings: Settings, typed: argparse.Namespace, given:
     _refuse_changes(folder, flags, {name: getattr(typed, name) for name in _FIXED_FLAGS if name in given})
     if (n_ranks := count_ranks(folder)) != world_size():
         raise ValueError(f"{folder} was trained by {n_ranks} process(es), so it cannot go on with {world_size()}.")
+    trust = Trust(typed.allow_code, tuple(typed.gym_packages))
+    if not trust.allow_code:
+        _refuse_links(folder)
+    trust.import_packages(flags.get("gym_packages") or ())
     args = copy.copy(typed)
-    vars(args).update({name: flags[name] for name in flags.keys() & vars(args).keys() - given - {"resume"}})
-    import_environments(args.gym_packages, args.env)
+    taken = flags.keys() & (vars(args).keys() if trust.allow_code else _HARMLESS_FLAGS) - given - {"allow_code"}
+    vars(args).update({name: trust.built(name, flags[name]) for name in taken})
+    args.algo = choice("algo", args.algo, rl_zoo3.ALGOS)
+    trust.require_env(args.env)
 
-    values = {key: value for key, value in settings.hyperparams.items() if key != "normalize_kwargs"}  # The zoo's reader's.
     source = str(folder / EnvironmentName(args.env) / "config.yml")
-    entry = Entry(args.env, source, values, dict.fromkeys(values, source))
-    planned = flags["n_timesteps"] if flags["n_timesteps"] > 0 else float(values["n_timesteps"])  # The zoo saves -n apart.
+    entry = Entry(args.env, source, dict(settings.hyperparams), dict.fromkeys(settings.hyperparams, source), trust)
+    entry.complete(args.algo)  # Any other key would reach `load` as an argument, even `allow_code`.
+    saved_total = flags.get("n_timesteps", -1)  # The zoo saves -n apart.
+    planned = count("n_timesteps", saved_total if saved_total > 0 else entry.values["n_timesteps"])
     if 0 < args.n_timesteps < planned:
         raise ValueError(
-            f"{folder} is a run of {planned:,.0f} steps, and -n is the total. Give at least that many, or use another folder."
+            f"{folder} is a run of {planned:,} steps, and -n is the total. Give at least that many, or use another folder."
         )
-    if args.n_timesteps > 0:
-        entry.update({"n_timesteps": args.n_timesteps}, "--n-timesteps")
-    entry.tidy(args.env)
+    entry.update({"n_timesteps": max(args.n_timesteps, planned)}, "--n-timesteps")
     if given & _ENTRY_FLAGS:  # As when a cluster runs a job's command again.
-        requested = {"normalize": False} | requested_entry(args).values
-        if args.trained_agent:
-            requested["normalize"] = entry.values["normalize"]  # That model's statistics have decided it.
-        entry.values["n_timesteps"] = requested["n_timesteps"] = max(entry.values["n_timesteps"], requested["n_timesteps"])
-        _refuse_changes(folder, entry.values, dict.fromkeys(entry.values) | requested)
+        entry = _confirmed(folder, entry, flags, args, given)
+    entry.tidy(args.env)
+    entry.evaluated()  # A refusal comes before anything is written.
+
     saves = Saves(folder, EnvironmentName(args.env))
-    start = saves.newest()
-    is_finished = start is not None and saves.final_steps() == start.steps >= entry.values["n_timesteps"]
-    return Plan(args, entry, folder, is_resumed=True, start=start, is_finished=is_finished)
+    start, budget = saves.newest(), entry.values["n_timesteps"]
+    if start is None and flags.get("trained_agent") and not args.trained_agent:
+        what = f"is {flags['trained_agent']}, outside its folder, and it has no model of its own yet"
+        raise refusal("trained_agent", what, "name that file with --trained-agent, or add --allow-code")
+    if not args.tensorboard_log and flags.get("tensorboard_log"):
+        args.tensorboard_log = _own_tensorboard_log(saves, flags["tensorboard_log"])
+    is_finished = start is not None and saves.final_steps() == start.steps >= budget
+    flags |= {name: getattr(typed, name) for name in given - {"allow_code"}}
+    flags["gym_packages"] = list(dict.fromkeys([*(settings.flags.get("gym_packages") or ()), *typed.gym_packages]))
+    return Plan(args, entry, folder, True, start, is_finished, is_extended=budget > planned, saved_flags=flags)
+
+
+def _confirmed(folder: Path, saved: Entry, flags: dict[str, Any], args: argparse.Namespace, given: set[str]) -> Entry:
+    """Return the entry that the command line asks for, which is the user's own. It must be the same as the run's."""
+    args, base = copy.copy(args), None
+    if (flags.get("conf_file") and not args.conf_file) or (flags.get("trial_id") is not None and args.trial_id is None):
+        base = _checked(saved, args.env)  # It stands in for files outside the run, which are not read.
+    elif "hyperparams" not in given and flags.get("hyperparams"):
+        changes = dict(flags["hyperparams"])
+        places = dict.fromkeys(changes, str(saved.source))
+        args.hyperparams = _checked(Entry(saved.name, saved.source, changes, places, saved.trust), args.env).values
+    entry = requested_entry(args, base)
+    entry.values.setdefault("normalize", False)
+    if flags.get("trained_agent") and saved.values["normalize"] is True:
+        entry.values["normalize"] = True  # That model's statistics have decided it.
+    saved.values["n_timesteps"] = entry.values["n_timesteps"] = max(saved.values["n_timesteps"], entry.values["n_timesteps"])
+    _refuse_changes(folder, saved.values, dict.fromkeys(saved.values) | entry.values)
+    return entry
+
+
+def _checked(saved: Entry, env_id: str) -> Entry:
+    """Return a copy of a run's entry that may pass for the user's own, since it holds nothing that its trust refuses."""
+    saved = copy.copy(saved)
+    saved.tidy(env_id)
+    saved.evaluated()
+    return Entry(saved.name, saved.source, saved.values, dict(saved.places))
+
+
+def _refuse_links(folder: Path) -> None:
+    """Raise an error if training in the folder could write to a file outside it."""
+    for path in folder.rglob("*"):
+        if not path.resolve().is_relative_to(folder.resolve()):
+            raise refusal(str(path.relative_to(folder)), f"is a link to {path.resolve()}, which training might overwrite")
+
+
+def _own_tensorboard_log(saves: Saves, saved: str) -> str:
+    """Return the saved `--tensorboard-log` if the run's own log is found there. A run may not choose a new place to write."""
+    if saves.tensorboard_folder(saved):
+        return saved
+    warnings.warn(f"The run's log is not found in {saved}. Give --tensorboard-log to log to TensorBoard.", stacklevel=1)
+    return ""
 
 
 def _refuse_changes(folder: Path, saved: dict[str, Any], requested: dict[str, Any]) -> None:

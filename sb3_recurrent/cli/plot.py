@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 from sb3_recurrent.analysis.curves import X_AXES, Y_AXES, plot_learning_curves
 from sb3_recurrent.analysis.logs import MONITOR_FILES, count_ranks, read_episodes, visible
 from sb3_recurrent.checks import number
-from sb3_recurrent.cli.arguments import command_parser, whole_above_0
-from sb3_recurrent.cli.runs import Settings
+from sb3_recurrent.cli.arguments import add_allow_code, command_parser, whole_above_0
+from sb3_recurrent.cli.settings import Settings
 
 _LONGEST_LABEL = 60
 
@@ -39,11 +39,12 @@ def main(argv: Sequence[str]) -> None:
     add("--evaluations", action="store_true", help="draw the evaluations instead of the training episodes")
     lines = "a horizontal line at this level, such as 'base stock=-46000'; may be repeated"
     add("-r", "--reference", action="append", type=_reference, default=[], metavar="[LABEL=]LEVEL", help=lines)
+    add_allow_code(parser)
     args = parser.parse_args(argv)
     if len(levels := dict(args.reference)) < len(args.reference):
         parser.error("give each --reference a label of its own, as in random=22")
 
-    curves = _find_curves(args.folders or [Path("logs")], args.env, args.evaluations)
+    curves = _find_curves(args.folders or [Path("logs")], args.env, args.evaluations, args.allow_code)
     labels = _labels(list(curves))
     if args.labels:
         own = list(dict.fromkeys(labels))
@@ -67,7 +68,7 @@ def _reference(text: str) -> tuple[str, float]:
         raise argparse.ArgumentTypeError(f"expected a number or LABEL=NUMBER, such as random=22.5, got {text!r}") from None
 
 
-def _find_curves(folders: list[Path], envs: list[str] | None, evaluations: bool) -> dict[_Curve, list[Path]]:
+def _find_curves(folders: list[Path], envs: list[str] | None, evaluations: bool, allow_code: bool) -> dict[_Curve, list[Path]]:
     runs: dict[Path, None] = {}
     name = "evaluations.npz" if evaluations else MONITOR_FILES
     for folder in folders:
@@ -76,7 +77,7 @@ def _find_curves(folders: list[Path], envs: list[str] | None, evaluations: bool)
         runs |= dict.fromkeys(file.parent.resolve() for file in files)
     curves: dict[_Curve, list[Path]] = {}
     for run in runs:
-        settings = Settings.of(run)
+        settings = Settings.of(run, allow_code)
         if envs and settings.flags.get("env") not in envs:
             continue
         if not (evaluations or len(read_episodes(run).values)):
@@ -84,7 +85,6 @@ def _find_curves(folders: list[Path], envs: list[str] | None, evaluations: bool)
             continue
         values = settings.hyperparams | {"env_kwargs": settings.env_kwargs, "continuing": settings.flags.get("trained_agent")}
         values["ranks"] = n_ranks if (n_ranks := count_ranks(run)) > 1 else None
-        values.pop("normalize_kwargs", None)  # The zoo's reader derives it from `normalize`.
         curve = _Curve(settings.flags.get("env", ""), run.parent, frozenset(_flattened(values)))
         curves.setdefault(curve, []).append(run)
     if not curves:

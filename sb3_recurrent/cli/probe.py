@@ -8,6 +8,7 @@ from sb3_recurrent import probe_memory, trace
 from sb3_recurrent.cli.arguments import add_playing_arguments, add_run_arguments, command_parser, whole_above_0, whole_number
 from sb3_recurrent.cli.runs import Run
 from sb3_recurrent.extras import require
+from sb3_recurrent.vec_env.seeding import pending_seed, seed_for_evaluation
 
 
 def main(argv: Sequence[str]) -> None:
@@ -33,12 +34,17 @@ def main(argv: Sequence[str]) -> None:
     run = Run(args)
     with closing(run.make_env(min(args.n_envs, args.n_episodes))) as env:
         model = run.load_model()
-        options = {"deterministic": run.is_deterministic, "seed": args.seed, "max_steps": args.max_steps}
-        probe = probe_memory(model, env, args.horizons, args.n_episodes, trial_length=args.trial_length, **options)
+        options = {"deterministic": run.is_deterministic, "max_steps": args.max_steps}
+        probe = probe_memory(
+            model, env, args.horizons, args.n_episodes, seed=args.seed, trial_length=args.trial_length, **options
+        )
         print(probe)
         if args.output:
             probe.plot(args.output)
             print(f"Wrote {args.output}")
         if args.trace:
-            trace(model, env, args.trial_length or 1, names=args.names, **options).plot(args.trace)
+            seed_for_evaluation(env, args.seed)  # The probe's first episode.
+            trace(model, env, args.trial_length or 1, seed=pending_seed(env) or 0, names=args.names, **options).plot(
+                args.trace
+            )
             print(f"Wrote {args.trace}")

@@ -2,53 +2,29 @@
 
 import argparse
 import glob
-import importlib
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-import gymnasium as gym
+import rl_zoo3
 import torch
+from huggingface_sb3 import EnvironmentName
+from rl_zoo3.exp_manager import ExperimentManager
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
-from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecFrameStack
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecFrameStack, VecNormalize
 
-from sb3_recurrent.checks import choice, suggestion
-from sb3_recurrent.cli.registration import DEFAULT_ALGORITHM, register
+from sb3_recurrent.checkpoints.other_files import load_other_model
+from sb3_recurrent.checks import choice
+from sb3_recurrent.cli.monitor import ExactMonitor
+from sb3_recurrent.cli.registration import ALGORITHMS, DEFAULT_ALGORITHM, register
+from sb3_recurrent.cli.settings import Settings
 from sb3_recurrent.cli.stacking import OneHotParts
-from sb3_recurrent.cli.statistics import find_statistics, load_statistics
+from sb3_recurrent.cli.statistics import Statistics, find_statistics, has_normalizing_wrapper
+from sb3_recurrent.cli.trust import Trust, listed
+from sb3_recurrent.cli.values import merged, tidied
 from sb3_recurrent.envs import FlattenNestedObservation
-from sb3_recurrent.extras import require
 
 _DEFAULT_ENV = "CartPole-v1"
-_WHERE_TO_RUN = "Run the command in the folder that holds the module's file, or add that folder to PYTHONPATH."
-
-
-@dataclass(frozen=True)
-class Settings:
-    """What a run was started with. Both are empty for a folder that the zoo did not write."""
-
-    flags: dict[str, Any]
-    hyperparams: dict[str, Any]
-
-    @classmethod
-    def of(cls, folder: Path) -> "Settings":
-        flags_file = next((file for file in folder.glob("*/args.yml") if file.with_name("config.yml").is_file()), None)
-        if flags_file is None:
-            return cls({}, {})
-        zoo, yaml = require("rl_zoo3", "zoo"), require("yaml", "zoo")
-        file = flags_file
-        try:
-            flags = dict(yaml.unsafe_load(file.read_bytes()))  # As the zoo reads it: it holds Python objects.
-            file = file.with_name("config.yml")
-            return cls(flags, dict(zoo.get_saved_hyperparams(str(flags_file.parent))[0]))
-        except Exception as error:  # They are evaluated as Python, which can raise anything.
-            raise ValueError(f"The run's settings in {file} cannot be read ({error}). Restore that file.") from error
-
-    @property
-    def env_kwargs(self) -> dict[str, Any]:
-        return self.hyperparams.get("env_kwargs") or self.flags.get("env_kwargs") or {}
 
 
 class Run:
@@ -56,110 +32,107 @@ class Run:
 
     def __init__(self, args: argparse.Namespace) -> None:
         register()
-        import rl_zoo3
-        from huggingface_sb3 import EnvironmentName
-
-        self._args = args
+        self._args, self._trust = args, Trust(args.allow_code, tuple(args.gym_packages))
         given = _latest_run(args) if args.run is None else Path(args.run)
         if Path(f"{given}.zip").is_file():  # As in SB3. A run also has a folder of that name.
             given = Path(f"{given}.zip")
         if not given.exists():
             raise FileNotFoundError(f"There is no run or model at {given}.")
-        self.settings = Settings.of(given if given.is_dir() else given.parent)
-        self._model_class = rl_zoo3.ALGOS[choice("--algo", args.algo or self._flag("algo", DEFAULT_ALGORITHM), rl_zoo3.ALGOS)]
+        self.settings = settings = Settings.of(given, args.allow_code, args.env)
+        self._algo = choice("--algo", args.algo or self._flag("algo", DEFAULT_ALGORITHM), rl_zoo3.ALGOS)
         self.env_id = args.env or self._flag("env", None if args.run else _DEFAULT_ENV)
-        trained_on = EnvironmentName(self._flag("env", self.env_id or _DEFAULT_ENV))
+        trained_on = settings.folder.name if settings.folder else EnvironmentName(self.env_id or _DEFAULT_ENV)
         self.model_path = _chosen_model(given, trained_on, args)
-        self.statistics: Path | Literal[False] | None = (
-            False if args.no_normalize else args.vec_normalize or find_statistics(self.model_path, trained_on)
-        )
-        if self.settings.hyperparams.get("normalize") and self.statistics is None:
+        # `export` makes no environment, and so needs the run's packages only for a class in the model's file.
+        self._trust.import_packages(self._flag("gym_packages", []) if args.allow_code else [])
+
+    def _flag(self, name: str, default: Any) -> Any:
+        return self.settings.flags.get(name) or default
+
+    def statistics(self, use_zip: bool = True) -> Statistics | None:
+        """Return the statistics that the command line chooses, or else the model's own."""
+        args = self._args
+        if args.no_normalize:
+            return None
+        if args.vec_normalize:
+            return Statistics.of_file(args.vec_normalize, args.allow_code)
+        found = find_statistics(self.model_path, self.settings.folder, args.allow_code, use_zip)
+        if found is None and self.settings.hyperparams.get("normalize"):
             raise FileNotFoundError(
                 f"{self.model_path} was trained with `normalize`, but its `vecnormalize.pkl` is missing. "
                 "Name one with --vec-normalize."
             )
-        import_environments([*self._flag("gym_packages", []), *args.gym_packages])
-
-    def _flag(self, name: str, default: Any) -> Any:
-        return self.settings.flags.get(name, default)
+        return found
 
     def load_model(self, env: VecEnv | None = None) -> Any:
-        print(f"Loading {self.model_path}")
-        if getattr(self._args, "num_threads", 0) > 0:
-            torch.set_num_threads(self._args.num_threads)
+        args = self._args
+        if getattr(args, "num_threads", 0) > 0:
+            torch.set_num_threads(args.num_threads)
         # As in the zoo: schedules are not needed, and their pickles may be from another version of Python.
         unneeded = {"learning_rate": 0.0, "lr_schedule": lambda _: 0.0, "clip_range": lambda _: 0.0}
-        options: dict[str, Any] = {"buffer_size": 1} if issubclass(self._model_class, OffPolicyAlgorithm) else {}
-        seed = getattr(self._args, "seed", 0)
-        return self._model_class.load(self.model_path, env, self._args.device, unneeded, seed=seed, verbose=0, **options)
+        options: dict[str, Any] = {"custom_objects": unneeded, "seed": getattr(args, "seed", 0), "verbose": 0}
+        if issubclass(rl_zoo3.ALGOS[self._algo], OffPolicyAlgorithm):
+            options["buffer_size"] = 1
+        model = load_model(self._algo, self.model_path, env, args.device, args.allow_code, options)
+        print(f"Loaded {self.model_path} on {model.device}")
+        return model
 
     def make_env(self, n_envs: int, render_mode: str | None = None, log_dir: str | None = None) -> VecEnv:
-        """The environment as it was in training, with this model's statistics, frozen."""
-        import rl_zoo3
-
+        """Return the environment as it was in training, with this model's statistics, frozen."""
         if self.env_id is None:
-            raise ValueError(f"{self.model_path} is not in a run's folder, so say which environment it is for, with --env.")
-        import_environments([], self.env_id)
-        hyperparams, wrappers = self.settings.hyperparams, self.settings.hyperparams.get("env_wrapper") or []
-        wrappers = [*(wrappers if isinstance(wrappers, list) else [wrappers]), FlattenNestedObservation]
-        wrappers += [OneHotParts] if hyperparams.get("frame_stack") else []
-        env_kwargs = self.settings.env_kwargs | (self._args.env_kwargs or {})
+            raise ValueError(f"{self.model_path} is not a run's model, so say which environment it is for, with --env.")
+        self._trust.import_packages(self._flag("gym_packages", []))
+        self._trust.require_env(self.env_id)
+        n_frames = self.settings.hyperparams.get("frame_stack")
+        wrappers = [ExactMonitor, *self._wrappers("env_wrapper"), FlattenNestedObservation]
+        wrappers += [OneHotParts] if n_frames else []
+        saved_kwargs = self._trust.built("env_kwargs", self.settings.env_kwargs)
+        env_kwargs = merged("env_kwargs", saved_kwargs, self._args.env_kwargs) or saved_kwargs
         env = rl_zoo3.create_test_env(
             self.env_id,
             n_envs,
             seed=self._args.seed,
             log_dir=log_dir,
             should_render=False,
-            hyperparams={key: value for key, value in hyperparams.items() if value} | {"env_wrapper": wrappers},
+            hyperparams={"env_wrapper": wrappers, "vec_env_wrapper": self._wrappers("vec_env_wrapper")},
             env_kwargs=(env_kwargs | {"render_mode": render_mode}) if render_mode else env_kwargs,
             vec_env_cls=DummyVecEnv,
         )
-        if self.statistics:
-            env = load_statistics(self.statistics, env)
+        if statistics := self.statistics(use_zip=not has_normalizing_wrapper(self.settings.hyperparams, self._trust)):
+            env = statistics.around(env)
             env.training, env.norm_reward = False, getattr(self._args, "norm_reward", False)
-        return VecFrameStack(env, hyperparams["frame_stack"]) if hyperparams.get("frame_stack") else env
+        elif self._args.no_normalize:
+            env = VecNormalize(env, training=False, norm_obs=False, norm_reward=False)  # It marks the choice as meant.
+        return VecFrameStack(env, n_frames) if n_frames else env
+
+    def _wrappers(self, key: str) -> list[Any]:
+        """Return the wrappers that the run lists under a key, as the zoo takes them."""
+        return tidied(key, listed(self.settings.hyperparams, key), self.env_id, self._trust)
 
     @property
     def is_atari(self) -> bool:
-        from rl_zoo3.exp_manager import ExperimentManager
-
         return ExperimentManager.is_atari(self.env_id)
 
     @property
     def is_deterministic(self) -> bool:
-        from rl_zoo3.exp_manager import ExperimentManager
-
         usually_sampled = self.is_atari or ExperimentManager.is_minigrid(self.env_id)
         return not self._args.stochastic and (self._args.deterministic or not usually_sampled)
 
 
-def import_environments(modules: Iterable[str], env_id: str | None = None) -> None:
-    for module in "rl_zoo3.import_envs", *modules:
-        try:
-            importlib.import_module(module)
-        except ModuleNotFoundError as error:
-            if not f"{module}.".startswith(f"{error.name}."):
-                raise  # The module was found, and something that it imports was not.
-            fix = "Leave out `.py`." if module.endswith(".py") else _WHERE_TO_RUN
-            raise ValueError(f"The module `{module}`, from --gym-packages, was not found. {fix}") from error
-    if env_id is not None and env_id not in gym.registry:
-        hint = suggestion(env_id, gym.registry)
-        raise ValueError(
-            f"No environment {env_id} is registered.{hint} Name the module that registers it with --gym-packages. "
-            + _WHERE_TO_RUN
-        )
+def load_model(algo: str, path: Path, env: VecEnv | None, device: str, allow_code: bool, options: dict[str, Any]) -> Any:
+    """Load a model of ours or of one of the zoo's algorithms."""
+    model_class: Any = rl_zoo3.ALGOS[algo]
+    if algo not in ALGORITHMS:
+        return load_other_model(model_class, path, env, device, allow_code=allow_code, **options)
+    return model_class.load(path, env, device, allow_code=allow_code, **options)
 
 
 def latest_run_number(runs: str | Path, env_name: Any) -> int:
     """Return the highest number among the environment's runs in a folder, or 0."""
-    import rl_zoo3
-
     return rl_zoo3.get_latest_run_id(glob.escape(str(runs)), env_name)  # The zoo takes the folder's name for a pattern.
 
 
 def _latest_run(args: argparse.Namespace) -> Path:
-    from huggingface_sb3 import EnvironmentName
-
     runs, env_name = Path(args.folder, args.algo or DEFAULT_ALGORITHM), EnvironmentName(args.env or _DEFAULT_ENV)
     if args.exp_id < 0:
         return runs
@@ -184,7 +157,8 @@ def _model_in(folder: Path, env_name: str, args: argparse.Namespace) -> Path:
         last = max(matches, key=lambda match: (int(match[2]), match[1]), default=["rl_model_*_steps.zip"])
         path = folder / last[0]
     elif args.load_checkpoint is not None:
-        path = folder / f"rl_model_{args.load_checkpoint}_steps.zip"
+        finished = folder / f"finished_{args.load_checkpoint}_steps.zip"
+        path = finished if finished.is_file() else folder / f"rl_model_{args.load_checkpoint}_steps.zip"
     else:
         path = folder / ("best_model.zip" if args.load_best else f"{env_name}.zip")
     if not path.is_file():

@@ -3,20 +3,22 @@
 import glob
 import io
 import json
+import math
 import time
 import warnings
 import zipfile
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import filelock
-from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
 
 from sb3_recurrent.analysis.logs import monitor_files
 from sb3_recurrent.checkpoints.statistics import write_statistics
-from sb3_recurrent.cli.statistics import BEST_STATISTICS
+from sb3_recurrent.cli.statistics import statistics_file
 from sb3_recurrent.files import write_file
 
 LOCK_FILE = ".lock"
@@ -47,18 +49,19 @@ class Saved(NamedTuple):
 
 
 class Saves:
-    """The models in a run's folder, and how long its `Monitor` files were when each was saved."""
+    """The models in a run's folder, with notes on the best one's return and on how long the logs were at each save."""
 
     def __init__(self, folder: Path, env_name: str) -> None:
-        self.folder, self.final = folder, folder / f"{env_name}.zip"
-        self._run_statistics, self._notes_file = folder / env_name / "vecnormalize.pkl", folder / env_name / "saves.json"
+        self.folder, self.final, self.best = folder, folder / f"{env_name}.zip", folder / "best_model.zip"
+        self._notes_file = folder / env_name / "saves.json"
 
     def newest(self) -> Saved | None:
         """Return the readable model that has trained longest, or `None` if there is no model.
 
         Of equals it is the first below. The last two kinds are saved during a rollout, and lack the update that follows it.
         """
-        patterns = "checkpoint_*_steps.zip", glob.escape(self.final.name), "rl_model_*_steps.zip", "best_model.zip"
+        patterns = ["checkpoint_*_steps.zip", glob.escape(self.final.name), "finished_*_steps.zip"]
+        patterns += ["rl_model_*_steps.zip", self.best.name]
         paths = [path for pattern in patterns for path in self.folder.glob(pattern)]
         readable = [Saved(steps, path) for path in paths if (steps := _steps_in(path)) is not None]
         if paths and not readable:
@@ -66,55 +69,94 @@ class Saves:
         return max(readable, key=lambda saved: saved.steps, default=None)
 
     def final_steps(self) -> int:
-        return (_steps_in(self.final) or 0) if self.final.is_file() else 0
+        return _steps_in(self.final) or 0
 
     def save_final(self, model: Any) -> None:
         try:
-            self._prepare(model, self._run_statistics)
+            self._prepare(model, self.final)
         finally:
-            model.save(self.final)
+            _save(model, self.final)
         self._remove_checkpoints()
 
     def save_checkpoint(self, model: Any, is_kept: bool) -> None:
         """Save under the zoo's name; or, unless it `is_kept`, in place of the previous checkpoint."""
         prefix, ending = "rl_model" if is_kept else "checkpoint", f"{model.num_timesteps}_steps"
-        self._prepare(model, self.folder / f"{prefix}_vecnormalize_{ending}.pkl")
-        model.save(content := io.BytesIO())  # SB3's own algorithms would write in place, where a kill leaves half a file.
-        write_file(self.folder / f"{prefix}_{ending}.zip", content.getvalue())
+        path = self.folder / f"{prefix}_{ending}.zip"
+        self._prepare(model, path)
+        _save(model, path)
         if not is_kept:
             self._remove_checkpoints(but=ending)
 
-    def complete_best(self, model: Any) -> None:
-        """Save what belongs to the `best_model.zip` that `EvalCallback` has just written."""
-        self._prepare(model, self.folder / BEST_STATISTICS, self._run_statistics)
+    def save_best(self, model: Any, mean_return: float) -> None:
+        self._prepare(model, self.best)
+        _save(model, self.best)
+        self._write_notes(self._notes() | {"best": {"steps": model.num_timesteps, "mean_return": mean_return}})
+        if (normalizer := model.get_vec_normalize_env()) and not self.final.exists():
+            write_statistics(statistics_file(self.final), normalizer)  # The zoo's `enjoy` looks nowhere else.
+
+    def keep_final(self) -> None:
+        """Keep a copy of the final model, before more training replaces it."""
+        self._keep(self.final, "finished")
+
+    def return_to_beat(self, evaluations: dict[int, float]) -> float:
+        """Return the best model's mean return, from the notes or from `evaluations`, which gives means by step.
+
+        If neither has it, the next evaluation replaces that model, so a copy is kept.
+        """
+        if (steps := _steps_in(self.best)) is None:
+            return -math.inf
+        match self._notes().get("best"):
+            case {"steps": noted_steps, "mean_return": float(mean_return)} if noted_steps == steps:
+                return mean_return
+        if steps in evaluations:
+            return evaluations[steps]
+        warnings.warn(
+            f"The return of {self.best} is lost. That model is kept as {self._keep(self.best, 'best')}.", stacklevel=1
+        )
+        return -math.inf
 
     def log_sizes(self, steps: int) -> dict[str, int]:
         """Return the size of each `Monitor` file when the model of this many steps was saved, if that was noted."""
         return self._notes().get("log_sizes", {}).get(str(steps), {})
 
-    def tensorboard_folder(self) -> str | None:
-        return self._notes().get("tensorboard")
+    def tensorboard_folder(self, root: str) -> str | None:
+        """Return the folder that the run has logged to, if it lies under `root` and still holds a log."""
+        folder = Path(str(self._notes().get("tensorboard")))
+        is_there = folder.resolve().is_relative_to(Path(root).resolve()) and any(folder.glob("events.out.tfevents.*"))
+        return str(folder) if is_there else None
 
-    def _prepare(self, model: Any, *statistics: Path) -> None:
+    def _keep(self, path: Path, prefix: str) -> Path | None:
+        """Copy a model and its statistics to a name that nothing replaces, and return it."""
+        if (steps := _steps_in(path)) is None:
+            return None
+        kept = self.folder / f"{prefix}_{steps}_steps.zip"
+        if statistics_file(path).is_file():
+            write_file(statistics_file(kept), statistics_file(path).read_bytes())
+        write_file(kept, path.read_bytes())
+        return kept
+
+    def _prepare(self, model: Any, path: Path) -> None:
         """Write what a model needs beside it. That comes first, so that a model's file is never there without it."""
         if normalizer := model.get_vec_normalize_env():
-            for path in statistics:
-                write_statistics(path, normalizer)
+            write_statistics(statistics_file(path), normalizer)
         notes = self._notes()
         earlier = notes.get("log_sizes", {})
-        needed = {str(_steps_in(path)) for path in (self.final, self.folder / "best_model.zip") if path.is_file()}
-        needed |= {path.name.split("_")[-2] for path in self.folder.glob("*_steps.zip")}
+        needed = {str(_steps_in(saved)) for saved in (self.final, self.best)}
+        needed |= {saved.name.split("_")[-2] for saved in self.folder.glob("*_steps.zip")}
         sizes = {file.name: file.stat().st_size for file in monitor_files(self.folder)}
         notes["log_sizes"] = {key: earlier[key] for key in earlier.keys() & needed} | {str(model.num_timesteps): sizes}
         if model.tensorboard_log and hasattr(model, "_logger"):
             notes["tensorboard"] = model.logger.dir
-        write_file(self._notes_file, json.dumps(notes).encode())
+        self._write_notes(notes)
 
     def _notes(self) -> dict[str, Any]:
         try:
-            return json.loads(self._notes_file.read_bytes())
-        except (FileNotFoundError, ValueError):  # Runs of the zoo and of release 0.1 have none.
+            return dict(json.loads(self._notes_file.read_bytes()))
+        except (FileNotFoundError, ValueError, TypeError):  # Runs of the zoo and of release 0.1 have none.
             return {}
+
+    def _write_notes(self, notes: dict[str, Any]) -> None:
+        write_file(self._notes_file, json.dumps(notes).encode())
 
     def _remove_checkpoints(self, but: str | None = None) -> None:
         for suffix in "zip", "pkl":
@@ -154,20 +196,31 @@ class Checkpoints(BaseCallback):
         return True
 
 
-class CompleteBest(BaseCallback):
+class SaveBest(BaseCallback):
+    """What an `EvalCallback` calls at a new best."""
+
     def __init__(self, saves: Saves) -> None:
         super().__init__()
         self._saves = saves
 
     def _on_step(self) -> bool:
-        self._saves.complete_best(self.model)
+        self._saves.save_best(self.model, cast(EvalCallback, self.parent).best_mean_reward)
         return True
 
 
+def _save(model: Any, path: Path) -> None:
+    content = io.BytesIO()  # SB3's own algorithms would write in place, where a kill leaves half a file.
+    model.save(content)
+    write_file(path, content.getvalue())
+
+
 def _steps_in(path: Path) -> int | None:
+    """Return how long a model has trained, or `None` if its file is missing or damaged."""
     try:
         with zipfile.ZipFile(path) as archive:
             return int(json.loads(archive.read("data"))["num_timesteps"])
-    except (zipfile.BadZipFile, KeyError, ValueError):
+    except FileNotFoundError:
+        return None
+    except (zipfile.BadZipFile, zlib.error, KeyError, ValueError):
         warnings.warn(f"{path} is damaged, so it is passed over.", stacklevel=1)
         return None

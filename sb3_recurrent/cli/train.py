@@ -2,7 +2,7 @@
 
 Hyperparameters come from --conf-file, or else from the entries shipped with sb3_recurrent and then rl-zoo's.
 An environment that has none gets the settings of RecurrentPPO.auto.
-Some YAML values are evaluated as Python, so use only files that you trust.
+Some values of a --conf-file are evaluated as Python, so use only one that you trust.
 """
 
 import argparse
@@ -18,7 +18,7 @@ from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
-from sb3_recurrent.cli.arguments import KeyValues, Parser, command_parser, whole_number
+from sb3_recurrent.cli.arguments import KeyValues, Parser, add_allow_code, command_parser, whole_number
 from sb3_recurrent.cli.experiment import Experiment, FollowingExperiment, claim_folder
 from sb3_recurrent.cli.memory_choice import memory_name
 from sb3_recurrent.cli.plan import Plan, make_plan
@@ -29,7 +29,7 @@ from sb3_recurrent.cli.tuning import Tuning
 from sb3_recurrent.distributed import is_main, world_size
 
 _EXAMPLES = [
-    "--env CartPoleHiddenVelocity-v0 --seed 0 100 200",
+    "--env CartPoleHiddenVelocity-v0 --seed 0 1 2",
     "--env MyTask-v0 --gym-packages my_tasks --conf-file my_tasks.yml",
     "--env CueRecall-v0 --env-kwargs delay:32 --hyperparams sequence_length:64 ent_coef:lin_0.01",
     "--resume logs/ppo_lstm/CueRecall-v0_1 -n 4e5",
@@ -50,6 +50,7 @@ _CHANGES: dict[str, dict[str, Any]] = {
         "help": "keep a checkpoint every n steps (default: keep only the newest, for --resume; -1: save none)",
     },
     "seed": {"nargs": "+", "default": [-1], "help": "random seed; several make a run each (default: a random one)"},
+    "device": {"help": "cpu, cuda, ... (default: auto, the faster one)"},
     "n_jobs": {"default": None, "help": "runs at a time (default: one for each core), or trials at a time (default: 1)"},
 }
 
@@ -155,6 +156,7 @@ def _parser() -> Parser:
     add("--resume", nargs="+", metavar="RUN", help="go on in a run's folder; with --env, a new run starts there if need be")
     add("--memory", type=memory_name, metavar="KIND", help="replace the entry's memory: gru, gru+sums, none, ...")
     add("--optimize-memory", nargs="*", type=memory_name, metavar="KIND", help="also search the memory's size and kind")
+    add_allow_code(parser)
     return parser
 
 

@@ -8,29 +8,28 @@ import gymnasium as gym
 import torch
 from gymnasium.envs.registration import load_env_creator
 from rl_zoo3 import exp_manager
-from rl_zoo3.utils import get_class_by_name
 
 from sb3_recurrent.checks import NUMBER_TEXT, count, flag, read_number
 from sb3_recurrent.cli.registration import ENTRY_NAMES
+from sb3_recurrent.cli.trust import COMPONENTS, OWN, Trust
 
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 _ZOO_COUNTS = ("n_timesteps", "n_envs", "frame_stack")
-_COMPONENT_LISTS = ("env_wrapper", "vec_env_wrapper", "callback")
-_DICTS = ("policy_kwargs", "rollout_buffer_kwargs", "monitor_kwargs", "normalize")
+_DICTS = ("policy_kwargs", "rollout_buffer_kwargs", "replay_buffer_kwargs", "monitor_kwargs", "normalize")
 _SCHEDULES = ("learning_rate", "critic_learning_rate", "clip_range", "clip_range_vf", "ent_coef", "action_std")
-_MERGED = (*_DICTS, "env_kwargs", "replay_buffer_kwargs")
 _SYNONYMS = {"lstm_hidden_size": "hidden_size", "n_lstm_layers": "n_layers"}
 """sb3-contrib's names in `policy_kwargs`, and ours in its `memory_kwargs`."""
 _PYTHON_NAMES = vars(exp_manager) | ENTRY_NAMES | {"torch": torch}
 
 
-def tidied(key: str, value: Any, env_id: str) -> Any:
+def tidied(key: str, value: Any, env_id: str, trust: Trust = OWN) -> Any:
     """Return the value as a clean file would have it, which is how the run's `config.yml` keeps it."""
+    if key in COMPONENTS and value is not None:
+        return [_component(item, key, trust) for item in value] if isinstance(value, list) else _component(value, key, trust)
+    value = trust.built(key, value)
     if key == "env_kwargs":
         creator = gym.spec(env_id).entry_point
         return _arguments_of([load_env_creator(creator) if isinstance(creator, str) else creator, gym.make], value, key)
-    if key in _COMPONENT_LISTS and value is not None:
-        return [_component(item, key) for item in value] if isinstance(value, list) else _component(value, key)
     if key in _ZOO_COUNTS:
         return count(key, value)
     if key == "policy" and not isinstance(value, str):
@@ -38,29 +37,34 @@ def tidied(key: str, value: Any, env_id: str) -> Any:
     return _unquoted(value, key)
 
 
-def evaluated(key: str, value: Any) -> Any:
-    """Return the value as the algorithm takes it, with its Python run and its classes imported."""
+def evaluated(key: str, value: Any, trust: Trust = OWN) -> Any:
+    """Return a tidied value as the algorithm takes it, with its Python run and its classes imported.
+
+    It leaves the zoo no text to evaluate, and no module to import that `trust` has not seen.
+    """
     if key in _DICTS and isinstance(value, str):
-        value = _python(key, value)
+        value = trust.evaluate(key, value, _PYTHON_NAMES)
+    if key == "policy" and "." in value:
+        trust.find_class(key, value)
     if key == "normalize" and not isinstance(value, dict):
         return flag(key, value)
     if key in _DICTS and not isinstance(value, dict | None):
         raise TypeError(f"`{key}` must be indented lines of `key: value`, or a quoted `dict(...)`; got {value!r}.")
     if isinstance(value, dict) and key != "env_kwargs":
-        return _options(value)
+        return _options(value, "", trust)
     is_sacs_own = key == "ent_coef" and str(value).startswith("auto")
     if key in _SCHEDULES and isinstance(value, str) and not value.startswith("lin_") and not is_sacs_own:
         if not re.match(r"\s*(lambda\b|[\w.]+\()", value):
             raise ValueError(f"`{key}` must be a number such as 0.001, `lin_0.001`, or a schedule in Python; got {value!r}.")
-        return _python(key, value)
-    return _class(key, value) if key == "rollout_buffer_class" else value
+        return trust.evaluate(key, value, _PYTHON_NAMES)
+    return _class(key, value, trust)
 
 
 def merged(key: str, written: Any, change: Any) -> Any:
     """Return an entry's value after a change. A dict keeps its other keys, at any depth, unless the change is empty."""
-    if key not in _MERGED or not (written and change):
+    if key not in (*_DICTS, "env_kwargs") or not (written and change):
         return change
-    old, new = (_python(key, it) if isinstance(it, str) and it.lower() not in _WORDS else it for it in (written, change))
+    old, new = _as_dict(key, written), _as_dict(key, change)
     if not (isinstance(old, dict) and isinstance(new, dict)):
         return change
     old = _plain(old)  # A copy.
@@ -72,19 +76,24 @@ def merged(key: str, written: Any, change: Any) -> Any:
     return _overlaid(old, new)
 
 
+def _as_dict(key: str, value: Any) -> Any:
+    is_python = key in _DICTS and isinstance(value, str) and value.lower() not in _WORDS
+    return OWN.evaluate(key, value, _PYTHON_NAMES) if is_python else value
+
+
 def _overlaid(old: Any, new: Any) -> Any:
     if not (isinstance(old, dict) and isinstance(new, dict) and new):
         return new
     return old | {name: _overlaid(old.get(name), value) for name, value in new.items()}
 
 
-def _options(value: Any, key: str = "") -> Any:
+def _options(value: Any, key: str, trust: Trust) -> Any:
     """Convert indented keys at any depth to Python's values: classes for their names, and tuples for `*_keywords`."""
     if isinstance(value, dict):
-        return {name: _options(item, str(name)) for name, item in value.items()}
+        return {name: _options(item, str(name), trust) for name, item in value.items()}
     if key == "memory" and isinstance(value, list):
-        return [_class(key, item) for item in value]
-    return tuple(value) if key.endswith("_keywords") and isinstance(value, list) else _class(key, value)
+        return [_class(key, item, trust) for item in value]
+    return tuple(value) if key.endswith("_keywords") and isinstance(value, list) else _class(key, value, trust)
 
 
 def _unquoted(value: Any, key: str = "") -> Any:
@@ -101,18 +110,12 @@ def _unquoted(value: Any, key: str = "") -> Any:
     return value
 
 
-def _component(item: Any, key: str) -> Any:
-    """Check and tidy a wrapper or callback: its dotted path, alone or with arguments under it."""
-    if not isinstance(item, dict):
-        if isinstance(item, str):
-            _imported(key, item)
-        return item
-    if len(item) != 1:
-        raise ValueError(
-            f"`{key}` has {', '.join(map(str, item))} side by side. Indent the arguments further than their class."
-        )
-    ((name, arguments),) = item.items()
-    return {name: _arguments_of([_imported(key, name) if isinstance(name, str) else name], arguments, key)}
+def _component(item: Any, key: str, trust: Trust) -> Any:
+    """Check and tidy a wrapper or callback."""
+    found, arguments = trust.component(key, item)
+    name = next(iter(item)) if isinstance(item, dict) else item
+    name = name if isinstance(name, str) else found
+    return {name: _arguments_of([found], arguments, key)} if isinstance(item, dict) else name
 
 
 def _arguments_of(functions: list[Any], arguments: Any, key: str) -> dict[str, Any]:
@@ -138,22 +141,9 @@ def _plain(value: Any) -> Any:
     return [_plain(item) for item in value] if isinstance(value, list) else value
 
 
-def _class(key: str, value: Any) -> Any:
+def _class(key: str, value: Any, trust: Trust) -> Any:
     """Resolve a name where a class is due: `nn.ReLU`, `WindowExtractor` or `my_package.MyMemory`."""
     if not isinstance(value, str) or not (key.endswith(("_class", "_fn")) or (key == "memory" and "." in value)):
         return value
-    return _python(key, value) if value.partition(".")[0] in _PYTHON_NAMES else _imported(key, value)
-
-
-def _imported(key: str, path: str) -> type:
-    try:
-        return get_class_by_name(path)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise ValueError(f"`{key}` names {path!r}, which cannot be imported as `module.Class`: {error}.") from error
-
-
-def _python(key: str, code: str) -> Any:
-    try:
-        return eval(code.strip(), dict(_PYTHON_NAMES))
-    except Exception as error:
-        raise ValueError(f"`{key}` is evaluated as Python, which failed with {type(error).__name__}: {error}.") from error
+    is_known_name = value.partition(".")[0] in _PYTHON_NAMES
+    return trust.evaluate(key, value, _PYTHON_NAMES) if is_known_name else trust.find_class(key, value)

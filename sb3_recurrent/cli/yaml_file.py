@@ -1,13 +1,14 @@
-"""Reading YAML as people save it, and remembering the line of every key."""
+"""Reading YAML: as people save it, with the line of every key; and as the zoo saves it, without running its tags."""
 
 import codecs
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
 from sb3_recurrent.checks import NUMBER_TEXT, read_number
+from sb3_recurrent.pickles.limits import check_nesting
 
 _MERGE_TAG = "tag:yaml.org,2002:merge"
 
@@ -81,3 +82,53 @@ def _decode(data: bytes) -> str:
     text = re.sub(r"\r\n?", "\n", text).replace("\xa0", " ")  # Text copied from a web page has no-break spaces.
     # Tabs that end a line or come before a comment mean nothing, but PyYAML refuses them.
     return re.sub(r"[ \t]+(?=#|$)", lambda gap: " " * len(gap[0]), text, flags=re.MULTILINE)
+
+
+class Tagged(NamedTuple):
+    """A Python object as a run's YAML describes it, such as `!!python/name:torch.nn.ReLU`. Nothing is imported or built."""
+
+    kind: str
+    """`name`, `object`, `object/apply`, ..."""
+    path: str
+    content: Any
+
+    @property
+    def tag(self) -> str:
+        return f"python/{self.kind}:{self.path}".rstrip(":")
+
+    def __repr__(self) -> str:
+        return f"{self.path}({self.content!r})" if self.content else self.path
+
+
+class _SavedLoader(yaml.SafeLoader):
+    pass
+
+
+def _tagged(loader: _SavedLoader, suffix: str, node: yaml.Node) -> Any:
+    content: Any
+    if isinstance(node, yaml.MappingNode):
+        content = loader.construct_mapping(node, deep=True)
+    else:
+        content = loader.construct_sequence(node, deep=True) if isinstance(node, yaml.SequenceNode) else node.value
+    if suffix == "object/apply:collections.OrderedDict":
+        return dict(*content)
+    kind, _, path = suffix.partition(":")
+    return tuple(content) if kind == "tuple" else Tagged(kind, path, content)
+
+
+def _represent_tagged(dumper: yaml.Dumper, tagged: Tagged) -> yaml.Node:
+    represent: Any = {dict: dumper.represent_mapping, list: dumper.represent_sequence, str: dumper.represent_scalar}
+    return represent[type(tagged.content)](f"tag:yaml.org,2002:{tagged.tag}", tagged.content)
+
+
+_SavedLoader.add_multi_constructor("tag:yaml.org,2002:python/", _tagged)
+yaml.add_representer(Tagged, _represent_tagged)  # So that it is written back as it was, and compares with the real object.
+
+
+def read_saved_yaml(path: Path, allow_code: bool) -> Any:
+    """Read a file that `yaml.dump` wrote. With `allow_code`, build its objects as the zoo does."""
+    if allow_code:
+        return yaml.unsafe_load(path.read_bytes())
+    values = yaml.load(path.read_bytes(), _SavedLoader)
+    check_nesting(path.name, values)  # A few lines of aliases can stand for billions of values.
+    return values

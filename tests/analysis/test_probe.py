@@ -7,6 +7,7 @@ from sb3_recurrent import RecurrentPPO, probe_memory
 from sb3_recurrent.analysis import MemoryProbe
 from sb3_recurrent.envs import CueRecall, NBack
 from sb3_recurrent.memory import MEMORY_KINDS
+from sb3_recurrent.vec_env.seeding import pending_seed, seed_for_evaluation
 from tests.deploy.helpers import MaskedNoise, Noise, lively_model, vec_env
 
 KNOWN_HORIZONS = [
@@ -57,8 +58,10 @@ def test_returns_equal_those_of_replaying_the_last_steps(memory, reset_memory):
     model = lively_model(PaidByAction(), memory, {"reset_memory": reset_memory})
     probe = probe_memory(model, vec_env(2, PaidByAction), horizons=[3, 1], n_episodes=3, seed=5, trial_length=2)
     assert list(probe.returns) == [0, 1, 3]
+    seed_for_evaluation(twin := vec_env(), 5)
+    seeds = range(pending_seed(twin), pending_seed(twin) + 3)
     for k, returns in (probe.returns | {99: probe.full_returns}).items():
-        np.testing.assert_allclose(returns, [return_by_replaying(model, k, seed, 2) for seed in (5, 6, 7)], atol=1e-3)
+        np.testing.assert_allclose(returns, [return_by_replaying(model, k, seed, 2) for seed in seeds], atol=1e-3)
 
 
 def test_masked_agents_play_legal_actions():

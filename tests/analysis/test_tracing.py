@@ -42,6 +42,7 @@ def test_a_trace_is_what_a_plain_loop_sees(memory, reset_memory):
 def test_mixed_masked_actions_and_images_are_recorded_and_drawn(tmp_path):
     action_space = spaces.Dict({"a": spaces.Discrete(3), "b": spaces.MultiBinary(2), "c": spaces.Box(-1, 1, (2,))})
     env = MaskedNoise(7, observation_space=spaces.Tuple([IMAGE, VECTOR]), action_space=action_space)
+    env.action_masks = lambda: {"a": MaskedNoise.action_masks(env)[:3], "b": np.ones(4, bool)}
     steps = trace(lively_model(env), env, n_episodes=2, deterministic=False)
     assert steps.observations["0"].shape == (len(steps), 3, 36, 38) and steps.actions["c"].shape == (len(steps), 2)
     np.testing.assert_allclose(np.add.reduceat(steps.probabilities, [0, 3, 5], axis=1), 1, atol=1e-6)
@@ -65,6 +66,13 @@ def test_tracing_leaves_statistics_and_generators_alone_and_reports_raw_rewards(
     np.testing.assert_array_equal(trace(model, env, n_episodes=20, deterministic=False).actions, steps.actions)
     model.learn(1, reset_num_timesteps=False)
     assert model.rollout_buffer.episode_starts[0].all(), "training went on in episodes that the trace had ended"
+
+
+def test_a_bare_environment_gets_the_models_statistics():
+    env = VecNormalize(vec_env())
+    steps = trace(lively_model(env).learn(1), Noise())
+    expected = (steps.raw_observations - env.obs_rms.mean) / np.sqrt(env.obs_rms.var)
+    np.testing.assert_allclose(steps.observations, expected, atol=1e-5)
 
 
 def test_named_columns_are_drawn_in_raw_units_even_where_they_were_clipped():
@@ -108,8 +116,6 @@ def test_a_notebook_shows_traces_probes_and_their_figures(monkeypatch):
 
 
 def test_mistakes_are_named():
-    with pytest.warns(UserWarning, match="not wrapped in it"):
-        trace(lively_model(VecNormalize(vec_env())), Noise())
     with pytest.warns(UserWarning, match="max_steps=1"):
         assert len(trace(lively_model(Noise()), Noise(), max_steps=1)) == 1
     with pytest.raises(ValueError, match="has no `action_masks"):

@@ -1,9 +1,12 @@
 import importlib
+import json
 import os
 import re
 import runpy
+import shutil
 import subprocess
 import sys
+from argparse import Namespace
 from pathlib import Path
 from unittest import mock
 
@@ -15,11 +18,14 @@ import sb3_contrib
 from PIL import Image
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
-from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
+from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize, unwrap_vec_normalize
 
 from sb3_recurrent import Agent, RecurrentPPO
-from sb3_recurrent.cli import main
+from sb3_recurrent.cli import evaluate, main
+from sb3_recurrent.cli.episodes import Player
+from sb3_recurrent.cli.runs import Run
 from sb3_recurrent.envs import CartPoleHiddenVelocity
+from sb3_recurrent.vec_env.seeding import seed_for_evaluation
 
 EXAMPLE = str(Path(__file__).parents[2] / "examples" / "onnx_inference.py")
 TRAIN = "train --conf-file tiny.yml --seed 0"
@@ -93,6 +99,7 @@ def test_enjoy_scores_a_run_of_sb3_contribs_as_that_does(command, monkeypatch):
     env = VecNormalize.load(run / env_id / "vecnormalize.pkl", make_vec_env(env_id))
     env.training = False
     peer = sb3_contrib.RecurrentPPO.load(run / f"{env_id}.zip", VecFrameStack(env, 2), seed=3)
+    seed_for_evaluation(peer.get_env(), 3)
     expected, _ = evaluate_policy(peer, peer.get_env(), n_eval_episodes=2)
     printed = command(f"enjoy {run} --no-render --seed 3 -n 400")
     assert float(re.search(r"Mean reward: (\S+)", printed)[1]) == pytest.approx(expected, abs=0.02)
@@ -104,6 +111,7 @@ def test_enjoy_counts_episodes_that_a_wrapper_cuts_off(command):
         file.write("  env_wrapper: {gymnasium.wrappers.TimeLimit: {max_episode_steps: 3}}\n")
     command(f"{TRAIN} --env CartPole-v1")
     # The pole cannot fall in three steps, and each pays 1.
+    assert np.load("logs/ppo_lstm/CartPole-v1_1/evaluations.npz")["results"].tolist() == [[3] * 5]
     assert "2 episodes\nMean reward: 3.00 +/- 0.00\nMean episode length: 3.00" in command("enjoy --no-render -n 7")
 
 
@@ -118,21 +126,28 @@ def test_export_names_the_wrappers_that_are_not_in_the_file(command, monkeypatch
     assert stack == "  frame_stack: VecFrameStack(n_stack=2), of observations with any discrete parts one-hot"
 
 
-def test_statistics_away_from_their_model_are_missed_and_can_be_named(command, capsys):
-    command(f"{TRAIN} --env PendulumHiddenVelocity-v0 --hyperparams normalize:True --env-kwargs max_episode_steps:9")
-    run = Path("logs/ppo_lstm/PendulumHiddenVelocity-v0_1")
-    model, play = run / "PendulumHiddenVelocity-v0", "--no-render -n 9"
-    expected = command(f"enjoy {model} {play}").splitlines()[-2]
-    assert expected.startswith("Mean reward")
+def test_the_zips_statistics_are_used_unless_others_are_named(command):
+    env, flags = "PendulumHiddenVelocity-v0", "--env-kwargs max_episode_steps:9"
+    command(f"{TRAIN} --env {env} --resume run --hyperparams normalize:True {flags}")
+    Path("run", env, "vecnormalize.pkl").rename("moved.pkl")
+    shutil.copy(f"run/{env}.zip", "alone.zip")
 
-    (model / "vecnormalize.pkl").rename("moved.pkl")
-    assert "Name one with --vec-normalize" in command(f"enjoy {run} {play}", exit_code=1)
-    assert expected in command(f"enjoy {run} {play} --vec-normalize moved.pkl")
-    assert "got 'tiny.yml'" in command(f"enjoy {run} {play} --vec-normalize tiny.yml", exit_code=1)
+    def returns(line):
+        return json.loads(command(f"evaluate --json --episodes 2 --env {env} {line} {flags}"))["runs"][0]["returns"]
 
-    model.with_suffix(".zip").rename("alone.zip")
-    assert main(f"enjoy alone.zip --env PendulumHiddenVelocity-v0 {play}".split()) == 0
-    assert "warning: The model was trained under `VecNormalize`" in capsys.readouterr().err
+    assert returns("run") == returns("alone.zip") == returns("run --vec-normalize moved.pkl") != returns("run --no-normalize")
+    assert "'tiny.yml'" in command("evaluate run --vec-normalize tiny.yml", exit_code=1)
+
+
+def test_a_wrapper_that_normalises_gets_the_zips_statistics_and_no_second_one(command):
+    with open("tiny.yml", "a") as file:
+        file.write("  env_wrapper: gymnasium.wrappers.NormalizeObservation\n")
+    command(f"{TRAIN} --env CartPole-v1 --resume run")
+    command("train --resume run -n 96")
+    assert not list(Path("run").rglob("*.pkl"))
+    run = Run(Namespace(**vars(evaluate.parser().parse_args([])) | {"run": "run"}))
+    env = Player(run, run.make_env(1)).env
+    assert unwrap_vec_normalize(env) is None and env.get_attr("obs_rms")[0].count > 96
 
 
 def test_a_module_that_is_not_found_is_told_from_one_that_fails(command):

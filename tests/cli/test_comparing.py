@@ -12,6 +12,7 @@ from PIL import Image
 from scipy import stats
 
 from sb3_recurrent import Agent, RecurrentPPO
+from sb3_recurrent.analysis.logs import read_episodes
 from sb3_recurrent.cli import main
 from sb3_recurrent.cli.compare import report
 from sb3_recurrent.cli.intervals import difference, mean_of_runs
@@ -43,7 +44,7 @@ def test_evaluate_plays_the_same_episodes_in_every_run_and_groups_the_seeds(comm
     command(f"{TRAIN} --seed 0 1")
     command(f"{TRAIN} --seed 2 -params gamma:0.5")
     found = json.loads(command("evaluate --json --episodes 7 --n-envs 3 --seed 20", *RUNS[:3], RUNS[0]))
-    expected = [returns_by_hand(run, range(20, 27)) for run in RUNS[:3]]
+    expected = [returns_by_hand(run, [found["first_episode_seed"] + index for index in range(7)]) for run in RUNS[:3]]
     assert [run["returns"] for run in found["runs"]] == expected
     assert [run["interval"] for run in found["runs"]] == list(map(t_interval, expected))
     means = np.mean(expected[:2], axis=1)
@@ -78,6 +79,47 @@ def test_evaluate_cuts_off_long_episodes_and_averages_a_trial(command):
     command("train --env CueRecall-v0 -conf tiny.yml --env-kwargs delay:1 -params policy_kwargs:dict(reset_memory=False)")
     returns = json.loads(command("evaluate --env CueRecall-v0 --json --episodes 3"))["runs"][0]["returns"]
     assert all(0 < mean < 1 for mean in returns)  # One episode's return is 0 or 1.
+
+
+class Tiny(Noise):
+    """Pays 1e-9 in each episode, of one step, and notes a random number of each."""
+
+    drawn = []
+
+    def reset(self, *, seed=None, options=None):
+        result = super().reset(seed=seed)
+        Tiny.drawn.append(self.np_random.random())
+        return result
+
+    def step(self, action):
+        return super().step(action)[0], 1e-9, True, False, {}
+
+
+gym.register("Tiny-v0", Tiny, disable_env_checker=True)
+
+
+@pytest.mark.parametrize("algo", ["ppo_lstm", "ppo -params policy:MlpPolicy policy_kwargs:{}"])
+def test_runs_share_no_episodes_with_each_other_or_with_evaluation(command, algo):
+    start = f"train --env Tiny-v0 -conf tiny.yml -n 32 --algo {algo}"
+    lines = [f"{start} --seed {seed} --resume {seed}" for seed in (0, 1, 32)]
+    lines += ["train --resume 0 -n 64 --eval-freq -1", "evaluate 0 --episodes 4", "evaluate 0 --episodes 4 --seed 1"]
+    episodes = []
+    for line in lines:
+        Tiny.drawn.clear()
+        command(line)
+        episodes.append(set(Tiny.drawn))
+    assert len(set.union(*episodes)) == sum(map(len, episodes))
+    Tiny.drawn.clear()
+    command("enjoy 0 --no-render -n 1")
+    assert set(Tiny.drawn) <= episodes[4]
+
+
+def test_small_returns_are_not_rounded_away(command):
+    assert "0.00 +/-" not in command("train --env Tiny-v0 -conf tiny.yml -n 32 --resume run")
+    assert {*read_episodes(Path("run")).values} == {*np.load("run/evaluations.npz")["results"].ravel()} == {1e-9}
+    assert json.loads(command("evaluate run --json --episodes 2"))["runs"][0]["returns"] == [1e-9, 1e-9]
+    assert "Mean reward: 1e-09 +/- 0.00" in command("enjoy run --no-render -n 2")
+    assert "2e-09" in report({"memory": np.full((3, 2), 500.0), "no memory": np.full((3, 2), 2e-9)}, 1000)
 
 
 def test_a_difference_has_welchs_interval_where_episodes_do_not_vary():

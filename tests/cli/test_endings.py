@@ -18,6 +18,7 @@ from stable_baselines3.common.vec_env import SubprocVecEnv, VecNormalize
 
 from sb3_recurrent import RecurrentPPO
 from sb3_recurrent.cli import main
+from sb3_recurrent.vec_env.seeding import pending_seed, seed_for_training
 from tests.deploy.helpers import Noise, vec_env
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
@@ -35,12 +36,14 @@ for delay in sys.argv[3:]:
 def train(command, monkeypatch):
     """Trains in environments of which the first calls `event()` at its 40th step. Returns the exit code."""
 
+    seed_for_training(seeded := vec_env(2), 0)
+
     def run(event, flags=""):
         class Eventful(Noise):
             n_steps, is_first = 0, False
 
             def reset(self, *, seed=None, options=None):
-                self.is_first |= seed == 0
+                self.is_first |= seed == pending_seed(seeded)
                 return super().reset(seed=seed)
 
             def step(self, action):

@@ -14,7 +14,7 @@ from sb3_recurrent import RecurrentPPO, StepSchedule
 from sb3_recurrent.analysis.logs import read_episodes
 from sb3_recurrent.cli.entries import find_entry
 from sb3_recurrent.cli.registration import ALGORITHMS, register
-from sb3_recurrent.cli.runs import import_environments
+from sb3_recurrent.cli.trust import OWN
 from sb3_recurrent.cli.values import evaluated, merged, tidied
 from sb3_recurrent.memory import MEMORY_KINDS
 from sb3_recurrent.rollouts.buffer import RecurrentRolloutBuffer
@@ -214,7 +214,7 @@ def test_every_entry_of_the_zoos_file_reads_as_the_zoo_reads_it():
 @pytest.mark.parametrize("algo", ALGORITHMS)
 def test_every_shipped_entry_builds_its_model(algo):
     register()
-    import_environments(["popgym", "minigrid"])
+    OWN.import_packages(["popgym", "minigrid"])
     for name, values in yaml.safe_load(
         (Path(__file__).parents[2] / f"sb3_recurrent/cli/hyperparams/{algo}.yml").read_text()
     ).items():

@@ -18,32 +18,29 @@ from stable_baselines3 import PPO
 from sb3_recurrent import RecurrentPPO
 from sb3_recurrent.analysis.logs import read_episodes
 from sb3_recurrent.cli import main, side_by_side
-from sb3_recurrent.cli.runs import Settings
 from sb3_recurrent.cli.saves import Saves, locked
+from sb3_recurrent.cli.settings import Settings
+from sb3_recurrent.envs import CueRecall
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals and locks")
 # Episodes of four steps, in rollouts of 32.
 START = "train --env CueRecall-v0 -conf tiny.yml --env-kwargs delay:2"
 RUN = Path("logs/ppo_lstm/CueRecall-v0_1")
 DOOMED = """
-import os, pathlib, signal, time
+import os, pathlib, signal, sys, time
 import gymnasium as gym
 from sb3_recurrent.envs import CueRecall
 
 class Doomed(CueRecall):
     '''At its 30th step, the run of seed 0 is killed. Then the run of seed 10 asks the command to stop.'''
-    n_steps, first_seed = 0, None
-
-    def reset(self, *, seed=None, options=None):
-        self.first_seed = self.first_seed if seed is None else seed
-        return super().reset(seed=seed)
+    n_steps = 0
 
     def step(self, action):
         self.n_steps += 1
-        if self.n_steps == 30 and self.first_seed == 0:
+        if self.n_steps == 30 and "--seed=0" in sys.argv:
             pathlib.Path("killed").touch()
             os.kill(os.getpid(), signal.SIGKILL)
-        if self.n_steps == 30 and self.first_seed == 10:
+        if self.n_steps == 30 and "--seed=10" in sys.argv:
             for _ in range(1200):
                 time.sleep(0 if pathlib.Path("killed").exists() else 0.1)
             os.kill(os.getppid(), signal.SIGTERM)
@@ -89,7 +86,7 @@ def test_a_run_goes_on_to_a_larger_total_with_its_schedules_statistics_and_logs(
     assert (model.num_timesteps, model._n_updates, observations_counted()) == (160, 5 * 10, 160 + 2 + 2)  # With two resets.
     assert episodes.lengths.sum() == 160
     np.testing.assert_array_equal(episodes.seconds[:16], first_episodes.seconds)
-    assert np.load(RUN / "evaluations.npz")["timesteps"].tolist() == [48, 96, 144]
+    assert np.load(RUN / "evaluations.npz")["timesteps"].tolist() == [48, 64, 96, 144, 160]  # With each ending.
     assert "has trained 160 steps of 150" in command(f"train --resume {RUN}")
 
 
@@ -97,6 +94,34 @@ def test_a_finished_run_keeps_its_last_update_although_other_models_have_as_many
     command(f"{START} --save-freq 64 --eval-freq 64 --eval-episodes 1")
     command(f"train --resume {RUN} -n 96")
     assert final_model()._n_updates == 3 * 10
+
+
+def test_extending_a_run_keeps_the_model_that_it_had_finished_with(command):
+    command(f"{START} --save-freq 64 --eval-freq -1 -params normalize:True")
+    finished, checkpoint = ((RUN / name).read_bytes() for name in ("CueRecall-v0.zip", "rl_model_64_steps.zip"))
+    command(f"train --resume {RUN} -n 96")
+    assert (RUN / "finished_64_steps.zip").read_bytes() == finished != checkpoint
+    assert (RUN / "rl_model_64_steps.zip").read_bytes() == checkpoint
+    assert round(pickle.loads((RUN / "finished_vecnormalize_64_steps.pkl").read_bytes()).obs_rms.count) == 64 + 2
+    assert "finished_64_steps.zip" in command(f"enjoy {RUN} --load-checkpoint 64 --no-render -n 1")
+
+
+@pytest.mark.parametrize(
+    ("damaged", "kept_as"),
+    [
+        (["evaluations.npz", "best_model_vecnormalize.pkl", "CueRecall-v0/vecnormalize.pkl"], "best_model.zip"),
+        (["CueRecall-v0/saves.json"], "best_model.zip"),
+        (["evaluations.npz", "CueRecall-v0/saves.json"], "best_32_steps.zip"),
+    ],
+)
+def test_damaged_side_files_do_not_cost_the_best_model(command, monkeypatch, damaged, kept_as):
+    command(f"{START} -n 32 --eval-episodes 1 -params normalize:True")  # Its only evaluation is the one at its end.
+    best, step = (RUN / "best_model.zip").read_bytes(), CueRecall.step
+    for name in damaged:
+        (RUN / name).write_bytes(b"[1]")
+    monkeypatch.setattr(CueRecall, "step", lambda *arguments: ((result := step(*arguments))[0], -1.0, *result[2:]))
+    command(f"train --resume {RUN} -n 64")
+    assert (RUN / kept_as).read_bytes() == best
 
 
 def test_a_killed_run_goes_on_from_its_checkpoint_with_its_schedule(command, killed, monkeypatch):
@@ -111,13 +136,19 @@ def test_a_killed_run_goes_on_from_its_checkpoint_with_its_schedule(command, kil
     assert "Resuming at step 32 of 128" in command(f"train --resume {RUN}")
     assert rates == pytest.approx([0.01 * (1 - steps / 128) for steps in (64, 96, 128)])
     assert read_episodes(RUN).lengths.sum() == 128
-    assert np.load(RUN / "evaluations.npz")["timesteps"].tolist() == [32, 64, 96, 128]
+    assert np.load(RUN / "evaluations.npz")["timesteps"].tolist() == [
+        32,
+        64,
+        96,
+        128,
+        128,
+    ]  # The last is after the last update.
 
 
 def test_only_the_newest_checkpoint_is_kept_beside_those_asked_for(command, killed, monkeypatch):
     monkeypatch.setattr("sb3_recurrent.cli.saves._SHORTEST_PAUSE", 0)
     monkeypatch.setattr("sb3_recurrent.cli.saves._SHARE_OF_TIME", np.inf)
-    killed(f"{START} -n 128 --save-freq 80 -params normalize:True")
+    killed(f"{START} -n 128 --eval-freq -1 --save-freq 80 -params normalize:True")
     assert sorted(path.name for path in RUN.glob("*_steps.*")) == [
         "checkpoint_96_steps.zip",
         "checkpoint_vecnormalize_96_steps.pkl",
@@ -133,21 +164,23 @@ def test_only_the_newest_checkpoint_is_kept_beside_those_asked_for(command, kill
 
 def test_a_killed_run_without_notes_on_its_logs_repeats_no_episodes(command, killed):
     """That is what release 0.1 and the zoo leave."""
-    killed(f"{START} -n 96 --save-freq -1 --eval-freq 64 --eval-episodes 1")
+    killed(f"{START} -n 96 --save-freq 64 --eval-freq -1")
+    for path in RUN.glob("checkpoint*"):
+        path.unlink()
     (RUN / "CueRecall-v0/saves.json").unlink()
     assert "Resuming at step 64 of 96" in command(f"train --resume {RUN}")
     assert read_episodes(RUN).lengths.sum() == 96
 
 
 def test_a_run_without_a_model_starts_again(command, killed):
-    killed(f"{START} --save-freq -1")
+    killed(f"{START} --save-freq -1 --eval-freq -1")
     assert not list(RUN.glob("*.zip"))
     assert "Resuming at step 0 of 64" in command(f"train --resume {RUN}")
     assert read_episodes(RUN).lengths.sum() == final_model().num_timesteps == 64
 
 
 def test_one_command_line_starts_a_job_and_resumes_it(command, killed):
-    job = f"{START} --seed 1 --resume job[1] -params clip_range:LinearSchedule(0.2,0.1,1) ent_coef:lin_0.01"
+    job = f"{START} --seed 1 --eval-freq -1 --resume job[1] -params clip_range:LinearSchedule(0.2,0.1,1) ent_coef:lin_0.01"
     killed(job)
     assert "Resuming at step 32 of 64" in command(job)
     before = contents("job[1]")
@@ -274,7 +307,7 @@ def test_a_process_that_fails_is_reported_and_no_more_are_started(command, monke
 @posix_only
 def test_seeds_side_by_side_survive_a_real_sigkill_and_sigterm(command):
     Path("doomed.py").write_text(DOOMED)
-    flags = "--env Doomed-v0 --gym-packages doomed -conf tiny.yml -n 96 -params normalize:True"
+    flags = "--env Doomed-v0 --gym-packages doomed -conf tiny.yml -n 96 --eval-freq -1 -params normalize:True"
     assert main(f"train {flags} --seed 0 10 --n-jobs 2".split()) == 128 + signal.SIGTERM
     killed, stopped = sorted(Path("logs/ppo_lstm").iterdir())
     assert [path.name for path in killed.glob("*.zip")] == ["checkpoint_32_steps.zip"]

@@ -1,3 +1,4 @@
+import functools
 import importlib
 import pickle
 import subprocess
@@ -28,7 +29,7 @@ def observations_counted(path):
 def test_a_masked_environment_trains_evaluates_and_plays(command, algo):
     """The environment asserts that every action is legal."""
     command(f"{TRAIN} --algo {algo} --env MaskedNoise-v0 --eval-freq 32")
-    assert np.load(f"logs/{algo}/MaskedNoise-v0_1/evaluations.npz")["timesteps"].tolist() == [32, 64]
+    assert np.load(f"logs/{algo}/MaskedNoise-v0_1/evaluations.npz")["timesteps"].tolist() == [32, 64, 64]
     played = command(f"enjoy --algo {algo} --env MaskedNoise-v0 --no-render --stochastic -n 60 --n-envs 2")
     assert f"{algo}/MaskedNoise-v0_1/MaskedNoise-v0.zip" in played and "Mean reward" in played
 
@@ -54,6 +55,7 @@ def test_the_zoos_entries_train_alike_by_our_command_and_by_the_zoos(command, en
     play = f"--algo ppo_lstm --env {env} -f logs --no-render -n 200 --gym-packages sb3_recurrent.zoo"
     monkeypatch.setattr(sys, "argv", ["enjoy", *play.split()])
     importlib.import_module("rl_zoo3.enjoy").enjoy()
+    monkeypatch.setattr("sb3_recurrent.cli.enjoy.seed_for_evaluation", lambda env, seed: env.seed(seed))  # The zoo's episodes.
     assert capsys.readouterr().out.splitlines()[-2:] == command(f"enjoy {play}").splitlines()[-2:]
 
 
@@ -61,7 +63,10 @@ def test_training_goes_on_from_a_checkpoint_with_that_checkpoints_statistics(com
     command(f"{TRAIN} --env CueRecall-v0 --save-freq 32 --eval-freq 48 --hyperparams normalize:True")
     first, second = Path("logs/ppo_lstm/CueRecall-v0_1"), Path("logs/ppo_lstm/CueRecall-v0_2")
     # A reset of two environments adds two observations to the steps.
-    assert observations_counted(first / "best_model_vecnormalize.pkl") == 2 + 48
+    assert (
+        observations_counted(first / "best_model_vecnormalize.pkl")
+        == 2 + RecurrentPPO.load(first / "best_model").num_timesteps
+    )
     assert observations_counted(first / "CueRecall-v0/vecnormalize.pkl") == 2 + 64
     command(f"{TRAIN} --env CueRecall-v0 -n 32 --hyperparams learning_rate:0 -i", first / "rl_model_32_steps.zip")
     assert observations_counted(second / "CueRecall-v0/vecnormalize.pkl") == (2 + 32) + (2 + 32)
@@ -88,15 +93,43 @@ def test_going_on_follows_the_entrys_normalize_as_far_as_the_network_can(command
     assert "Did you mean `norm_reward`?" in command(f"{go_on} normalize:dict(norm_rewards=False)", exit_code=1)
 
 
-def test_borrowed_and_damaged_statistics_are_named(command, capsys):
-    command(f"{TRAIN} --env CueRecall-v0 --save-freq 32 --hyperparams normalize:True")
-    own = Path("logs/ppo_lstm/CueRecall-v0_1/rl_model_vecnormalize_32_steps.pkl")
-    play = "enjoy --env CueRecall-v0 --no-render -n 1 --load-checkpoint 32"
+def test_borrowed_damaged_and_missing_statistics_are_named_where_the_zip_has_none(command, capsys):
+    flags = "--algo ppo --resume run --save-freq 32 --hyperparams normalize:True policy:MlpPolicy policy_kwargs:{}"
+    command(f"{TRAIN} --env CueRecall-v0 {flags}")
+    own = Path("run/rl_model_vecnormalize_32_steps.pkl")
+    play = "enjoy run --no-render -n 1 --load-checkpoint 32"
     own.write_bytes(own.read_bytes()[:200])
     assert own.name in command(play, exit_code=1)
     own.unlink()
     assert main(play.split()) == 0
     assert f"has no {own.name}" in capsys.readouterr().err
+    Path("run/CueRecall-v0/vecnormalize.pkl").unlink()
+    assert "Name one with --vec-normalize" in command(play, exit_code=1)
+    assert "vecnormalize.pkl is missing" in command("train --resume run -n 96", exit_code=1)
+    Path("run/CueRecall-v0.zip").rename("alone.zip")
+    assert "no copy of the statistics" in command("enjoy alone.zip --no-render --env CueRecall-v0 --algo ppo", exit_code=1)
+
+
+@pytest.mark.parametrize(("flag", "expected"), [("", "cpu"), ("--device cuda", "cuda")])
+def test_a_small_network_trains_on_the_cpu_of_a_machine_with_a_gpu(command, monkeypatch, flag, expected):
+    """With a mock: the model notes the device that it is given, and then stays on the CPU."""
+    given, build = [], RecurrentPPO.__init__
+
+    @functools.wraps(build)
+    def init(model, *arguments, device, **options):
+        given.append(device)
+        build(model, *arguments, device="cpu", **options)
+
+    monkeypatch.setattr("sb3_recurrent.devices.get_device", lambda _: torch.device("cuda"))
+    monkeypatch.setattr(RecurrentPPO, "__init__", init)
+    assert "Device: cpu" in command(f"{TRAIN} --env CueRecall-v0 -n 1 --eval-freq -1 {flag}")
+    assert given == [expected]
+
+
+def test_frequencies_beyond_the_budget_leave_a_best_model_and_advice_in_the_flags_units(command, capsys):
+    assert main(f"{TRAIN} --env CueRecall-v0 --save-freq 1000 --resume run".split()) == 0
+    assert capsys.readouterr().err.endswith("The run ends before --save-freq 1000 comes due. Use 6, for example.\n")
+    assert RecurrentPPO.load("run/best_model.zip").num_timesteps == 64
 
 
 def test_dots_and_brackets_in_names_are_text(command):
@@ -152,7 +185,7 @@ def test_runs_that_start_together_get_folders_of_their_own(command, monkeypatch)
     monkeypatch.setattr("rl_zoo3.exp_manager.get_latest_run_id", lambda *_: 0)
     command(f"{TRAIN} --env CueRecall-v0")
     command(f"{TRAIN} --env CueRecall-v0")
-    assert sorted(path.parent.name for path in Path().glob("logs/*/*/*.zip")) == ["CueRecall-v0_1", "CueRecall-v0_2"]
+    assert sorted(path.parent.name for path in Path().glob("logs/*/*/*-v0.zip")) == ["CueRecall-v0_1", "CueRecall-v0_2"]
 
 
 def test_a_run_with_a_lambda_on_the_command_line_can_be_opened(command):
