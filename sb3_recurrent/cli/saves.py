@@ -20,6 +20,7 @@ from sb3_recurrent.analysis.logs import monitor_files
 from sb3_recurrent.checkpoints.statistics import write_statistics
 from sb3_recurrent.cli.statistics import statistics_file
 from sb3_recurrent.files import write_file
+from sb3_recurrent.pickles import limits
 
 LOCK_FILE = ".lock"
 _SHORTEST_PAUSE = 5.0
@@ -151,7 +152,8 @@ class Saves:
 
     def _notes(self) -> dict[str, Any]:
         try:
-            return dict(json.loads(self._notes_file.read_bytes()))
+            notes = dict(json.loads(self._notes_file.read_bytes()))
+            return notes | {"log_sizes": {steps: dict(sizes) for steps, sizes in dict(notes.get("log_sizes", {})).items()}}
         except (FileNotFoundError, ValueError, TypeError):  # Runs of the zoo and of release 0.1 have none.
             return {}
 
@@ -218,7 +220,9 @@ def _steps_in(path: Path) -> int | None:
     """Return how long a model has trained, or `None` if its file is missing or damaged."""
     try:
         with zipfile.ZipFile(path) as archive:
-            return int(json.loads(archive.read("data"))["num_timesteps"])
+            member = archive.getinfo("data")
+            limits.check_size(member.filename, member.file_size, limits.MAX_DATA_BYTES)
+            return int(json.loads(limits.read_member(archive, member))["num_timesteps"])
     except FileNotFoundError:
         return None
     except (zipfile.BadZipFile, zlib.error, KeyError, ValueError):

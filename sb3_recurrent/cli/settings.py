@@ -71,5 +71,8 @@ def _read(file: Path, allow_code: bool, needed: tuple[str, ...] = ()) -> dict[st
         if missing := [key for key in needed if key not in values]:
             raise ValueError(f"it lacks `{missing[0]}`")
     except Exception as error:  # Damage shows as a dozen kinds of exception.
-        raise ValueError(f"The run's settings in {file} cannot be read ({error}). Restore that file.") from error
+        raise ValueError(
+            f"The run's settings in {file} cannot be read ({error}). Restore that file. The models need none: a copy of one "
+            "outside the run opens with --env, and trains on with --trained-agent."
+        ) from error
     return values

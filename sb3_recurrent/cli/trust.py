@@ -30,7 +30,7 @@ COMPONENTS = {"env_wrapper": gym.Wrapper, "vec_env_wrapper": VecEnvWrapper, "cal
 _WRITERS = (gym.wrappers.RecordVideo, VecVideoRecorder, CheckpointCallback, EvalCallback, SaveVecNormalizeCallback)
 _SCHEDULES = (LinearSchedule, ConstantSchedule, SimpleLinearSchedule, StepSchedule)
 # A run may have these imported. Whole packages would not do: they also hold scripts, which start when they are imported.
-_KNOWN_MODULES = {"sb3_recurrent.zoo", "sb3_contrib.common.wrappers", "stable_baselines3.common.atari_wrappers"}
+_KNOWN_MODULES = {"sb3_contrib.common.wrappers", "stable_baselines3.common.atari_wrappers"}
 _KNOWN_MODULES |= {"popgym", "popgym.wrappers", "minigrid", "minigrid.wrappers", "memory_gym", "gymnasium_robotics"}
 _KNOWN_MODULES |= {"ale_py", "highway_env", "panda_gym", "pybullet_envs_gymnasium"}
 _IMPORTING_ENVS = ("GymV21Environment-v0", "GymV26Environment-v0")
@@ -50,7 +50,8 @@ class Trust:
         """Import the command line's packages, and then those that a run was trained with."""
         if self.allow_code or self.packages:
             search_working_folder()
-        for module in *self.packages, *saved:
+        others = [module for module in saved if not module.startswith("sb3_recurrent.")]  # Ours are registered already.
+        for module in *self.packages, *others:
             self._require_importable("gym_packages", module)
             try:
                 importlib.import_module(module)

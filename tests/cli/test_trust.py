@@ -106,6 +106,7 @@ def test_a_runs_entry_cannot_pass_allow_code_to_load(command, plant):
 
 def test_a_package_that_the_command_line_names_is_imported(command, plant):
     plant("config.yml", env_wrapper="planted.Wrapper")
+    plant("args.yml", gym_packages=["sb3_recurrent.zoo", "planted"])
     command(f"{PLAY} --gym-packages planted")
 
 
