@@ -47,7 +47,7 @@ def _parser() -> Parser:
     add("-f", "--log-folder", default="logs", metavar="FOLDER", help="the runs go in FOLDER/compare/ID (default: logs)")
     add("--frames", type=two_or_more, default=4, metavar="N", help="observations to stack (default: 4)")
     add("--episodes", type=two_or_more, default=100, metavar="N", help="to evaluate each run on (default: 100)")
-    add("--stochastic", action="store_true", help="sample the actions in evaluation")
+    add("--stochastic", action="store_true", help="evaluate only sampled actions (default: also the likeliest ones)")
     add("-w", "--window", type=whole_above_0, default=100, metavar="N", help="episodes to smooth over (default: 100)")
     add("--n-jobs", type=whole_above_0, metavar="N", help="runs at a time (default: one for each core)")
     add = parser.add_argument_group("as in `train`").add_argument
@@ -74,8 +74,18 @@ def main(argv: Sequence[str]) -> None:
     jobs = _jobs(_agents(entry, args.frames), [*flags, f"--n-timesteps={budget}"], args.seed, root)
     # Seed by seed, so that an agent that cannot be trained fails early.
     train_all(itertools.chain(*zip(*jobs.values(), strict=True)), args.n_jobs, train.train)
-    returns = {agent: np.stack([_returns(job, args) for job in own]) for agent, own in jobs.items()}
+    # Without a memory, the likeliest actions can get stuck in a loop. A lead over that would not be the memory's.
+    ways = ["--stochastic"] if args.stochastic else ["--deterministic", "--stochastic"]
+    returns, sampling = {}, []
+    for agent, own in jobs.items():
+        by_way = {way: np.stack([_returns(job, way, args) for job in own]) for way in ways}
+        better = ways[np.argmax([by_way[way].mean() for way in ways])]
+        returns[agent] = by_way[better]
+        if better != ways[0]:
+            sampling.append(agent)
     print(f"\n{report(returns, budget)}")
+    if sampling:
+        print(f"Shown with sampled actions, which earn more than the likeliest: {', '.join(sampling)}.")
     if shared := [words for name, words in _SMALL_MEMORIES.items() if _small_memories(entry)[name]]:
         print(f"All three agents see {' and '.join(shared)}. The lead is what the memory adds to that.")
     runs = {agent: [job.folder for job in own] for agent, own in jobs.items()}
@@ -131,9 +141,9 @@ def _jobs(agents: dict[str, list[str]], flags: list[str], seeds: list[int], root
     }
 
 
-def _returns(job: Job, args: argparse.Namespace) -> np.ndarray:
+def _returns(job: Job, way: str, args: argparse.Namespace) -> np.ndarray:
     """Return what `evaluate` measures for a run."""
-    flags = [f"--episodes={args.episodes}", f"--device={args.device or 'auto'}", *["--stochastic"] * args.stochastic]
+    flags = [f"--episodes={args.episodes}", f"--device={args.device or 'auto'}", way]
     if args.allow_code or not job.plan.is_resumed:  # What this command has trained from the start is the user's own.
         flags.append("--allow-code")
     with redirect_stdout(StringIO()):

@@ -191,6 +191,18 @@ def test_the_baselines_keep_autos_clock_last_action_and_momentum(command):
     assert "All three agents see their last action and the time" in printed
 
 
+def test_no_lead_comes_from_a_baseline_whose_likeliest_actions_get_stuck(command, monkeypatch):
+    def returns(job, way, _):
+        is_stuck = way == "--deterministic" and job.folder.parent.name == "no_memory"
+        return np.full(4, 0.0 if is_stuck else 7.0)
+
+    monkeypatch.setattr("sb3_recurrent.cli.compare.train_all", lambda *_: None)
+    monkeypatch.setattr("sb3_recurrent.cli.compare.plot_learning_curves", lambda *_, **__: None)
+    monkeypatch.setattr("sb3_recurrent.cli.compare._returns", returns)
+    printed = command(f"{COMPARE} --env CueRecall-v0")
+    assert "is not clearly different from no memory or 4 frames" in printed and "the likeliest: no memory." in printed
+
+
 def test_compare_needs_a_memory(command):
     Path("tiny.yml").write_text("default:\n  auto: true\n  policy_kwargs:\n    memory: none\n")
     assert "no memory to compare" in command(f"{COMPARE} --env CueRecall-v0", exit_code=1)
