@@ -16,6 +16,7 @@ _RARE_SHARE, _FIRST_RARE_SHARE = 0.05, 0.25  # The first batch has no history to
 _STEPS_PER_DOUBLING = 512
 _SCALES_PER_REACH = 32
 _FAR_FROM_ZERO = 4096  # In reaches. There float32 has about three digits left for what varies.
+_FARTHEST = 2**62  # Of an origin, which int64 must hold too.
 _LEAST_CHANGE = 1e-14  # A simulator's zero may jitter by as much.
 
 _WIDE_TYPES = {torch.float64: torch.float64, torch.uint64: torch.float64}
@@ -81,7 +82,8 @@ class RunningMoments(nn.Module):
 
         if n_old == 0:
             reach = _first_reach(rows, median, n_varying)
-            origin = np.where(np.abs(median) > _FAR_FROM_ZERO * reach, median, 0).astype(np.float32)
+            unit = np.where(n_varying > _FIRST_RARE_SHARE * n_new, reach, np.minimum(reach, 1))  # It may yet move finely.
+            origin = np.where(np.abs(median) > _FAR_FROM_ZERO * unit, median, 0).clip(-_FARTHEST, _FARTHEST).astype(np.float32)
             mean = _from_origin(median, origin)
         deviations = _from_origin(rows, origin[:, None]) - mean[:, None]
         if n_old > 0:
@@ -94,7 +96,7 @@ class RunningMoments(nn.Module):
         variance = weight * (n_old * std**2 + np.square(deviations).sum(1)) - shift**2
         results = origin, mean + shift, np.sqrt(variance.clip(min=0)), reach
         for buffer, result in zip(buffers, results, strict=True):
-            buffer.copy_(torch.from_numpy(result).reshape(buffer.shape))
+            buffer.copy_(torch.from_numpy(result).float().reshape(buffer.shape))
         self.std.copy_(self.measured_std.maximum(self.reach / _SCALES_PER_REACH))
         self.count += n_new
 

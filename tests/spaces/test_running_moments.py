@@ -88,6 +88,16 @@ def test_wide_numbers_are_centred_before_they_are_rounded(center, dtype):
     np.testing.assert_allclose(seen(moments, center + np.array([-25, 0, 1]), dtype), expected, atol=0.02)
 
 
+def test_a_wide_number_that_stood_still_at_first_is_centred_too():
+    moments = fed([np.full(2048, 1.7e9), *(1.7e9 + np.random.default_rng(0).normal(0, 10, (60, 2048)))])
+    np.testing.assert_allclose(seen(moments, [1.7e9 - 10, 1.7e9, 1.7e9 + 10]), [-1, 0, 1], atol=0.05)
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_largest_whole_number_may_stand_for_nothing():
+    assert abs(seen(fed(np.full((2, 8), 2**63 - 1)), [2**63 - 1], np.int64)[0]) < 1e-3
+
+
 def test_the_statistics_of_release_0_2_standardise_as_they_did():
     moments = RunningMoments((2,))
     moments.load_state_dict({"mean": torch.tensor([9.81, 1]), "std": torch.tensor([1e-8, 2]), "count": torch.tensor(4096)})
