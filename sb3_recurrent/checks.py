@@ -38,6 +38,8 @@ def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf
         result = float(value)
     except (TypeError, ValueError):
         raise TypeError(f"`{name}` must be a number, got {value!r}.") from None
+    except OverflowError:
+        result = math.inf
     if not math.isfinite(result):
         raise ValueError(f"`{name}` must be a finite number, got {value!r}.")
     if not low <= result <= high:

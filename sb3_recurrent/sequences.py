@@ -52,7 +52,7 @@ def cut(resets: np.ndarray, max_length: int | None = None) -> Sequences:
     begins = resets.T.astype(bool, order="C")
     begins[:, 0] = True
     firsts = np.flatnonzero(begins)
-    if max_length is not None:
+    if max_length is not None and max_length < n_steps:
         firsts = np.flatnonzero(step_numbers(_gaps(firsts, begins.size)) % max_length == 0)
     return Sequences(firsts // n_steps, firsts % n_steps, _gaps(firsts, begins.size))
 

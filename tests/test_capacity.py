@@ -5,6 +5,7 @@ import psutil
 import pytest
 
 from sb3_recurrent import DenseExtractor, RecurrentPPO, WindowExtractor
+from tests.scripted import small_model
 
 pytestmark = pytest.mark.skipif(not psutil.LINUX, reason="needs a cap on the address space")
 
@@ -48,3 +49,10 @@ def test_auto_refuses_an_absurd_size_before_it_makes_a_second_environment(given,
 def test_an_absurd_layer_is_refused(options, name):
     with pytest.raises(ValueError, match=f"would need .* `{name}`"):
         RecurrentPPO.auto("CartPole-v1", 1, policy_kwargs=options)
+
+
+def test_huge_limits_are_no_limits_or_are_named():
+    assert small_model(sequence_length=10**30).learn(1).num_timesteps == 36
+    for name, value in ("stats_window_size", 10**30), ("n_steps", 10**400):
+        with pytest.raises(ValueError, match=name):
+            small_model(**{name: value})

@@ -9,6 +9,7 @@ from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedul
 from sb3_recurrent.algorithms.base import DEFAULT_TIMESTEPS, RecurrentOnPolicyAlgorithm, shared_arguments
 from sb3_recurrent.algorithms.losses import policy_gradient_loss
 from sb3_recurrent.rollouts.buffer import RecurrentRolloutBuffer
+from sb3_recurrent.training.optimizers import require_trainable
 
 SelfA2C = TypeVar("SelfA2C", bound="RecurrentA2C")
 
@@ -60,6 +61,7 @@ class RecurrentA2C(RecurrentOnPolicyAlgorithm):
 
     def update(self) -> None:
         """Take one gradient step on the whole rollout."""
+        require_trainable(self.policy.parameters(), "The policy")
         learner = self._learner
         (batch,) = learner.minibatches(batch_size=None)
         advantages = learner.normalized(batch.advantages) if self.normalize_advantage else batch.advantages

@@ -48,8 +48,8 @@ def _limit(check: Check) -> Check:
     return lambda name, value: value if value == math.inf else check(name, value)
 
 
-def _seed(name: str, value: Any) -> int:
-    return int(number(name, count(name, value, low=0), 0, 2**32 - 1))
+def _up_to(high: int) -> Check:
+    return lambda name, value: int(number(name, count(name, value, low=0), 0, high))
 
 
 def _instance(kind: Any, described: str) -> Check:
@@ -97,8 +97,8 @@ _CHECKS: dict[str, Check] = {
     "bootstrap_time_limits": _or_word("auto", flag),
     "use_sde": flag,
     "sde_sample_freq": partial(count, low=-1),
-    "_stats_window_size": _optional(partial(count, low=0)),
-    "seed": _optional(_seed),
+    "_stats_window_size": _optional(_up_to(10**18)),
+    "seed": _optional(_up_to(2**32 - 1)),
     "tensorboard_log": _optional(_instance(str | os.PathLike, "the path of a folder")),
     "policy_kwargs": _instance(dict, "a dict"),
     "rollout_buffer_class": _buffer_class,

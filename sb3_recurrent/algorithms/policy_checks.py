@@ -79,7 +79,8 @@ def _require_room_for_actions(model: Any, options: dict[str, Any]) -> None:
     n_steps, is_input = model.n_steps * model.n_envs, bool(options.get("previous_action"))
     batch_size = min(getattr(model, "batch_size", None) or n_steps, n_steps)
     n_rows = 12 * batch_size + n_steps if is_input else 4 * batch_size
-    what, fix = f"Training on the actions of {model.action_space}", "Split the action into parts with `MultiDiscrete`."
+    what = f"Training on the actions of {model.action_space}"
+    fix = "Lower `n_steps` and `batch_size`, or split a choice among many into parts with `MultiDiscrete`."
     require_capacity(4 * n_rows * ActionAdapter(model.action_space).code_size, model.device, what, fix)
 
 

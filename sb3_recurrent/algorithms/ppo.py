@@ -19,6 +19,7 @@ from sb3_recurrent.algorithms.policy_checks import refuse_policy_options
 from sb3_recurrent.batches import SequenceBatch
 from sb3_recurrent.fast.minibatch import fastest_loss
 from sb3_recurrent.rollouts.buffer import RecurrentRolloutBuffer
+from sb3_recurrent.training.optimizers import require_trainable
 
 SelfPPO = TypeVar("SelfPPO", bound="RecurrentPPO")
 
@@ -108,6 +109,7 @@ class RecurrentPPO(RecurrentOnPolicyAlgorithm):
 
     def update(self) -> None:
         """Take a gradient step on each minibatch, for `n_epochs` epochs or until the policy has moved by `target_kl`."""
+        require_trainable(self.policy.parameters(), "The policy")
         learner, history = self._learner, []
         clip_range, ent_coef = learner.scheduled("clip_range", low=0), learner.scheduled("ent_coef")
         clip_range_vf = None if self.clip_range_vf is None else learner.scheduled("clip_range_vf", low=0)

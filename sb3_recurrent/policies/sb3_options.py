@@ -85,7 +85,8 @@ def _require_room_for_actions(actions: ActionAdapter, net_arch: Any) -> None:
     widths = net_arch.get("pi") if isinstance(net_arch, dict) else net_arch
     n_weights = (widths[-1] if widths else 64) * actions.code_size
     what = f"The last layer for {actions.space}, with its gradients and moments,"
-    require_capacity(16 * n_weights, torch.device("cpu"), what, "Split the action into parts with `MultiDiscrete`.")
+    fix = "Narrow `net_arch`, or split the action into parts with `MultiDiscrete`."
+    require_capacity(16 * n_weights, torch.device("cpu"), what, fix)
 
 
 def _check_extractor(observations: ObservationAdapter, kwargs: dict[str, Any]) -> None:

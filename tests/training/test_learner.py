@@ -8,7 +8,7 @@ import pytest
 import torch
 from stable_baselines3.common.env_util import make_vec_env
 
-from sb3_recurrent import evaluate_policy
+from sb3_recurrent import RecurrentA2C, RecurrentPPO, evaluate_policy
 from tests.scripted import collected, small_model, weights
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "custom_algorithm.py"
@@ -61,3 +61,11 @@ def test_a_whole_batch_that_was_changed_in_place_is_gathered_again():
     for _, batch in model.learner.epochs(3, None):
         assert batch.observations.abs().max() <= 1
         batch.observations.add_(10)  # As an extractor may, to augment them.
+
+
+@pytest.mark.parametrize("algorithm", [RecurrentPPO, RecurrentA2C])
+def test_a_policy_that_is_all_frozen_is_refused(algorithm):
+    model = small_model(algorithm=algorithm)
+    model.policy.requires_grad_(False)
+    with pytest.raises(ValueError, match="nothing to train"):
+        model.learn(1)
