@@ -26,6 +26,16 @@ def as_array(values: Tensor | np.ndarray) -> np.ndarray:
     return values if isinstance(values, np.ndarray) else values.numpy(force=True)
 
 
+def as_tensors(field: Any, device: torch.device) -> Any:
+    """Return an array, or each array of a Dict observation, on the device. Apple's GPUs lack float64, and get float32."""
+
+    def as_tensor(array: np.ndarray) -> Tensor:
+        lacks_type = device.type == "mps" and array.dtype == np.float64
+        return torch.as_tensor(array.astype(np.float32) if lacks_type else array, device=device)
+
+    return map_parts(as_tensor, field)
+
+
 def map_parts(function: Callable[[Any], Any], field: Any) -> Any:
     """Apply a function to an array, or to each array of a Dict observation."""
     return {key: function(part) for key, part in field.items()} if isinstance(field, dict) else function(field)

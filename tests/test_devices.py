@@ -10,6 +10,7 @@ from stable_baselines3.common.torch_layers import FlattenExtractor
 
 from sb3_recurrent import DenseExtractor, RecurrentActorCriticPolicy, RecurrentPPO
 from sb3_recurrent.algorithms.auto import auto_arguments, auto_setup
+from sb3_recurrent.batches import as_tensors
 from sb3_recurrent.devices import faster_device, recommend_cpu
 from sb3_recurrent.memory import MEMORY_KINDS
 from tests.scripted import Scripted, small_model
@@ -98,3 +99,10 @@ def test_the_plain_constructor_takes_the_gpu_with_a_warning(monkeypatch):
 def test_a_small_network_is_loaded_onto_the_cpu(tmp_path):
     small_model().save(tmp_path / "model")
     assert RecurrentPPO.load(tmp_path / "model").device.type == "cpu"
+
+
+@pytest.mark.parametrize(("device", "dtype"), [("cuda", np.float64), ("mps", np.float32)])
+def test_float64_is_rounded_only_for_apples_gpus(device, dtype, monkeypatch):
+    monkeypatch.setattr(torch, "as_tensor", lambda array, device: array)
+    tensors = as_tensors({"time": np.zeros(2), "count": np.zeros(2, np.int64)}, torch.device(device))
+    assert (tensors["time"].dtype, tensors["count"].dtype) == (dtype, np.int64)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from sb3_recurrent.batches import RNNStates, SequenceBatch
+from sb3_recurrent.batches import RNNStates, SequenceBatch, as_tensors
 from sb3_recurrent.cloning.demonstrations import Demonstration
 from sb3_recurrent.memory import State
 from sb3_recurrent.memory.base import join_states
@@ -51,9 +51,7 @@ def _piece(episode: Demonstration, steps: slice) -> Demonstration:
 
 def _batch(policy: RecurrentActorCriticPolicy, pieces: list[Demonstration], states: list[State]) -> SequenceBatch:
     def joined(arrays: list[Any]) -> torch.Tensor:
-        values = torch.as_tensor(np.concatenate(arrays))
-        lacks_type = policy.device.type == "mps" and values.dtype is torch.float64
-        return (values.float() if lacks_type else values).to(policy.device)
+        return as_tensors(np.concatenate(arrays), policy.device)
 
     observations = {key: joined([piece.observations[key] for piece in pieces]) for key in pieces[0].observations}
     fields = {

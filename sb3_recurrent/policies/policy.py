@@ -23,10 +23,10 @@ from stable_baselines3.common.torch_layers import (
     NatureCNN,
 )
 from stable_baselines3.common.type_aliases import Schedule
-from stable_baselines3.common.utils import get_device, obs_as_tensor
+from stable_baselines3.common.utils import get_device
 from torch import Tensor, nn
 
-from sb3_recurrent.batches import RNNStates, SequenceBatch
+from sb3_recurrent.batches import RNNStates, SequenceBatch, as_tensors
 from sb3_recurrent.checks import flag, known_names
 from sb3_recurrent.files import File
 from sb3_recurrent.memory import Memory, State
@@ -482,7 +482,7 @@ class RecurrentActorCriticPolicy(ContribMethods, ActorCriticPolicy):  # type: ig
 
     def obs_to_tensor(self, observation: Any) -> tuple[Any, bool]:
         batch, is_batch = self.observation_adapter.to_batch(observation, is_cleaned=partial(cleans, self))
-        return obs_as_tensor(batch, self.device), is_batch
+        return as_tensors(batch, self.device), is_batch
 
     @torch.no_grad()
     def reset_noise(self, n_envs: int = 1) -> None:

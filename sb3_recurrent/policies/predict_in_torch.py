@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from stable_baselines3.common.utils import obs_as_tensor
 
+from sb3_recurrent.batches import as_tensors
 from sb3_recurrent.memory.base import reset_where
 from sb3_recurrent.policies.cleaning import cleans
 from sb3_recurrent.policies.modes import without_tf32
@@ -32,7 +32,7 @@ def predict_in_torch(
             memory_state = reset_where(torch.as_tensor(starts, device=device), initial, memory_state)
     masks = check_action_masks(policy, action_masks, n_envs, is_batch)
     with torch.no_grad(), without_tf32(device):
-        distribution, memory_state = policy.step_actor(obs_as_tensor(batch, device), memory_state, masks)
+        distribution, memory_state = policy.step_actor(as_tensors(batch, device), memory_state, masks)
         chosen = policy._choose(distribution, n_envs, deterministic)
         if not math.isfinite(distribution.log_prob(chosen).sum()):
             raise ValueError(OUTPUT_NOT_FINITE)

@@ -12,7 +12,7 @@ from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.utils import get_device
 from torch import Tensor
 
-from sb3_recurrent.batches import RNNStates, SequenceBatch, as_array, in_contrib_layout, map_parts
+from sb3_recurrent.batches import RNNStates, SequenceBatch, as_array, as_tensors, in_contrib_layout, map_parts
 from sb3_recurrent.capacity import require_capacity
 from sb3_recurrent.memory import Memory
 from sb3_recurrent.rollouts.gae_lambda import choose_gae_lambda
@@ -200,7 +200,7 @@ class RecurrentRolloutBuffer(RolloutBuffer):
 
     def _flat_tensor(self, array: np.ndarray) -> Tensor:
         """`[T * E, ...]` on the device: one transfer for each rollout, and on the CPU no copy at all."""
-        return torch.as_tensor(array, device=self.device).flatten(0, 1)
+        return as_tensors(array, self.device).flatten(0, 1)
 
 
 # Copies of sb3-contrib's `collect_rollouts` assert this.

@@ -5,11 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.common.vec_env import VecEnv
 from torch import Tensor
 
-from sb3_recurrent.batches import RNNStates, as_array, map_parts
+from sb3_recurrent.batches import RNNStates, as_array, as_tensors, map_parts
 from sb3_recurrent.checks import all_finite
 from sb3_recurrent.fast.act import FastActing, Move
 from sb3_recurrent.memory.base import select_states
@@ -118,7 +117,7 @@ class Collector:
     def _move(self, obs: Any, starts: np.ndarray, states: RNNStates, masks: np.ndarray | None) -> Move:
         """Reset the states where an episode starts, and sample the actions."""
         policy, device = self.policy, self._device
-        obs_tensor = obs_as_tensor(obs, device)
+        obs_tensor = as_tensors(obs, device)
         mask_tensor = None if masks is None else torch.as_tensor(masks, device=device)
         states = policy.reset_states(states, starts, self._initial_states)
         sampled, values, log_probs, next_states = policy.act(obs_tensor, states, mask_tensor, self._noise)
@@ -152,7 +151,7 @@ class Collector:
         state = select_states(step.lstm_states.vf, np.array(truncated))
         if (values := self._fast.values(obs, state)) is None:
             with torch.no_grad():
-                values = self.policy.step_critic(obs_as_tensor(obs, self._device), state)
+                values = self.policy.step_critic(as_tensors(obs, self._device), state)
         rewards = step.rewards.astype(np.float32)
         rewards[truncated] += gamma * values.cpu().numpy().ravel().clip(max=time_limits.highest_value)
         return rewards
@@ -176,7 +175,7 @@ class Collector:
         if (values := self._fast.values(obs, states.vf, starts)) is not None:
             return values
         states = self.policy.reset_states(states, starts, self._initial_states)
-        return self.policy.step_critic(obs_as_tensor(obs, self._device), states.vf)
+        return self.policy.step_critic(as_tensors(obs, self._device), states.vf)
 
     def _draw_noise(self) -> Noise:
         return self._fast.draw_noise(self._generator) or self.policy.draw_noise(self.env.num_envs, self._generator)
