@@ -25,7 +25,7 @@ from stable_baselines3.common.vec_env import (
 from sb3_recurrent.checks import warn_user
 from sb3_recurrent.envs.nested import is_nested, leaves
 from sb3_recurrent.policies.adapter import require_mask_arguments
-from sb3_recurrent.vec_env.episodes import reported_episode, restore_small_return
+from sb3_recurrent.vec_env.episodes import own_number, reported_episode, restore_small_return
 from sb3_recurrent.vec_env.kept_statistics import normalized_as_in_training
 from sb3_recurrent.vec_env.masks import offers_masks, read_masks
 from sb3_recurrent.vec_env.resetting import check_autoreset
@@ -112,7 +112,8 @@ class EvalCallback(callbacks.EvalCallback):
         return self._evaluate() if self.eval_freq > 0 and self.n_calls % self.eval_freq == 0 else True
 
     def _on_training_end(self) -> None:
-        has_trained = self.model.num_timesteps > self.model._num_timesteps_at_start
+        self.num_timesteps = self.model.num_timesteps  # Inside `EveryNTimesteps` it has not seen the last steps.
+        has_trained = self.num_timesteps > self.model._num_timesteps_at_start
         if self.eval_freq > 0 and has_trained and self._n_updates_evaluated != self.model._n_updates:
             self._evaluate()
 
@@ -129,6 +130,12 @@ class EvalCallback(callbacks.EvalCallback):
         self._report(returns, lengths)
         goes_on = self._keep_as_best() if self.last_mean_reward > self.best_mean_reward else True
         return goes_on and self._on_event()
+
+    def _log_success_callback(self, locals_: dict[str, Any], globals_: dict[str, Any]) -> None:
+        """Note a finished episode's success, as SB3 does, but only if it is a number."""
+        success = own_number(locals_["info"].get("is_success"), locals_["i"], self.eval_env.num_envs)
+        if locals_["done"] and success is not None:
+            self._is_success_buffer.append(success)
 
     def _share_statistics(self) -> None:
         if self.model.get_vec_normalize_env() is None:
@@ -160,7 +167,8 @@ class EvalCallback(callbacks.EvalCallback):
         log["ep_lengths"] = self.evaluations_length
         if self._is_success_buffer:
             self.evaluations_successes.append(self._is_success_buffer)
-            log["successes"] = self.evaluations_successes
+            # Some episodes may not report one, and then the evaluations' rows differ in length.
+            log["successes"] = np.transpose(list(itertools.zip_longest(*self.evaluations_successes, fillvalue=np.nan)))
         np.savez(self.log_path, **log)
 
     def _report(self, returns: list[float], lengths: list[int]) -> None:

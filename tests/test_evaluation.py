@@ -8,7 +8,7 @@ from gymnasium.wrappers import TransformReward
 from sb3_contrib.common.wrappers import ActionMasker
 from stable_baselines3 import PPO
 from stable_baselines3.common import evaluation
-from stable_baselines3.common.callbacks import StopTrainingOnRewardThreshold
+from stable_baselines3.common.callbacks import EveryNTimesteps, StopTrainingOnRewardThreshold
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
@@ -164,3 +164,22 @@ def test_an_evaluation_environment_that_cannot_take_the_statistics_is_refused_at
     with pytest.raises(ValueError, match="same `VecEnv` wrappers"):
         model.learn(1, EvalCallback(VecNormalize(make_vec_env(Scripted)), eval_freq=12))
     assert model.num_timesteps == 0
+
+
+def test_a_callback_inside_a_timer_also_evaluates_at_the_end(tmp_path):
+    callback = EvalCallback(Monitor(Paying(1)), eval_freq=1, log_path=str(tmp_path), verbose=0)
+    small_model().learn(1, [EveryNTimesteps(30, callback)])
+    assert callback.evaluations_timesteps == [30, 36]
+
+
+def test_successes_that_are_missing_or_no_numbers_do_not_end_the_run(tmp_path):
+    reports = iter([True, False, True, "yes"])
+
+    class Reporting(Paying):
+        def step(self, action):
+            *result, _ = super().step(action)
+            return *result, {"is_success": next(reports)} if result[2] else {}
+
+    callback = EvalCallback(Monitor(Reporting(1)), n_eval_episodes=2, eval_freq=12, log_path=str(tmp_path), verbose=0)
+    small_model().learn(1, callback)
+    np.testing.assert_array_equal(np.load(tmp_path / "evaluations.npz")["successes"], [[1, 0], [1, np.nan]])

@@ -19,7 +19,13 @@ from torch import Tensor
 from sb3_recurrent.algorithms.arguments import check_action_std, check_arguments
 from sb3_recurrent.algorithms.assignments import Assignments
 from sb3_recurrent.algorithms.buffer_setup import new_buffer
-from sb3_recurrent.algorithms.callback_checks import check_callbacks, describe_schedules, evaluators_in, warn_if_never_due
+from sb3_recurrent.algorithms.callback_checks import (
+    check_callbacks,
+    describe_schedules,
+    end_timed_evaluations,
+    evaluators_in,
+    warn_if_never_due,
+)
 from sb3_recurrent.algorithms.policy_checks import (
     POLICY_NAMES,
     build_policy,
@@ -70,7 +76,7 @@ from sb3_recurrent.vec_env.masks import offers_masks
 from sb3_recurrent.vec_env.resetting import check_autoreset, resetting_steps_marked
 from sb3_recurrent.vec_env.seeding import seed_for_training, spread_pending_seed
 from sb3_recurrent.vec_env.sharing import ResetWatch
-from sb3_recurrent.vec_env.slips import StepReader, check_reset, slips_named
+from sb3_recurrent.vec_env.slips import StepReader, check_reset, check_stacking, slips_named
 from sb3_recurrent.vec_env.wrapping import drain_replies, make_env, refuse_other_count, transposed_keys, wrap_env
 
 SelfAlgorithm = TypeVar("SelfAlgorithm", bound="RecurrentOnPolicyAlgorithm")
@@ -208,7 +214,9 @@ class RecurrentOnPolicyAlgorithm(OnPolicyAlgorithm):
         ranks = self._learner._ranks = DataParallel() if connection.size > 1 else SingleProcess()
         try:
             with without_tf32(self.device), ranks.connected(self), dead_worker_named(self.env), slips_named(self.env):
-                return super().learn(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)
+                super().learn(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)
+                end_timed_evaluations(callback)
+                return self
         finally:
             self._learner._ranks = SingleProcess()
             torch.set_grad_enabled(was_grad_enabled)  # A Ctrl-C inside the exit of `no_grad` leaves gradients off.
@@ -258,6 +266,7 @@ class RecurrentOnPolicyAlgorithm(OnPolicyAlgorithm):
             timestep = self.num_timesteps + env.num_envs * self._learner._ranks.size
             step = collector.step(timestep)
             self.num_timesteps = timestep
+            self._reset_watch.pass_over_step()
             self._small_returns.restore(env, step.rewards, step.dones, step.infos)
 
             if collector.is_watched:
@@ -308,7 +317,8 @@ class RecurrentOnPolicyAlgorithm(OnPolicyAlgorithm):
             if self.use_sde:
                 policy.reset_noise(self.n_envs)  # For `predict`, at the deviation just learnt.
         self._learner._finish_update(is_warm_up)
-        self.logger.record("train/explained_variance", explained_variance(*map(buffer.real, (buffer.values, buffer.returns))))
+        values, returns = (buffer.real(field).astype(float) for field in (buffer.values, buffer.returns))
+        self.logger.record("train/explained_variance", explained_variance(values, returns))
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
         if hasattr(policy, "log_std"):
             self.logger.record("train/std", policy.log_std.exp().mean().item())
@@ -509,6 +519,7 @@ class RecurrentOnPolicyAlgorithm(OnPolicyAlgorithm):
         self.env = normalized_as_in_training(self, self.env, training=True)
         self._vec_normalize_env, self._normalization = unwrap_vec_normalize(self.env), statistics_to_keep(self.env)
         check_autoreset(self.env, self.policy, self.n_steps, self._learner._ranks.size)
+        check_stacking(self.env)
         has_masks = self._env_has_masks()
         check_callbacks(callback, self.env, has_masks)
         if self.policy.requires_masks and not has_masks:

@@ -31,6 +31,14 @@ def evaluators_in(env: VecEnv, callback: Any) -> list[EvalCallback]:
     return [evaluator for evaluator in _evaluators(callback) if share_simulators(evaluator.eval_env, env)]
 
 
+def end_timed_evaluations(callback: Any) -> None:
+    """Tell the evaluators inside an `EveryNTimesteps` that training has ended, which it does not pass on."""
+    for timer in _walk(callback):
+        if isinstance(timer, EveryNTimesteps):
+            for evaluator in _evaluators(timer):
+                evaluator.on_training_end()
+
+
 def warn_if_never_due(callback: Any, n_calls: int, steps_per_call: int, timestep: int) -> None:
     """Warn of each checkpoint or evaluation that cannot come due.
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from stable_baselines3.common.callbacks import EvalCallback
-from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
 
 def share_simulators(env: VecEnv, other: VecEnv) -> bool:
@@ -13,7 +13,7 @@ def share_simulators(env: VecEnv, other: VecEnv) -> bool:
 
 def _simulators(env: VecEnv) -> set[int]:
     inner = env.unwrapped
-    return {id(single.unwrapped) for single in inner.envs} if hasattr(inner, "envs") else {id(inner)}
+    return {id(single.unwrapped) for single in inner.envs} if isinstance(inner, DummyVecEnv) else {id(inner)}
 
 
 class ResetWatch:
@@ -35,8 +35,12 @@ class ResetWatch:
     def start(self, env: VecEnv, evaluators: list[EvalCallback]) -> None:
         """Watch from here on. `evaluators` play in the environment, perhaps through a `VecEnv` of their own."""
         self._evaluators = evaluators
-        self._env, self._seeds = env.unwrapped, getattr(env.unwrapped, "_seeds", None)
-        self._n_evaluations, self._is_reported = self._count_evaluations(), False
+        self._env, self._n_evaluations, self._is_reported = env.unwrapped, self._count_evaluations(), False
+        self.pass_over_step()
+
+    def pass_over_step(self) -> None:
+        """Do not count a reset within the learner's own step: a `VecEnv` may begin its next episodes by calling `reset`."""
+        self._seeds = getattr(self._env, "_seeds", None)
 
     def report(self) -> None:
         self._is_reported = True

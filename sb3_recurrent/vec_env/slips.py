@@ -10,7 +10,15 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
-from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, unwrap_vec_normalize
+from stable_baselines3.common.vec_env import (
+    DummyVecEnv,
+    VecEnv,
+    VecFrameStack,
+    VecNormalize,
+    is_vecenv_wrapped,
+    unwrap_vec_normalize,
+    unwrap_vec_wrapper,
+)
 from torch import Tensor
 
 from sb3_recurrent.envs.nested import leaves
@@ -36,10 +44,7 @@ class StepReader:
     def __init__(self, env: VecEnv) -> None:
         self._n_envs, self._is_dict = env.num_envs, isinstance(env.observation_space, spaces.Dict)
         self._parts = leaves(env.observation_space)
-        normalizer = unwrap_vec_normalize(env)
-        if normalizer is not None and normalizer.norm_obs:  # It gives float32, whatever the space says.
-            for key in observation_statistics(normalizer).keys() & self._parts.keys():
-                self._parts[key] = spaces.Box(-np.inf, np.inf, self._parts[key].shape)
+        self._is_normalized = is_vecenv_wrapped(env, VecNormalize)  # It gives float32, whatever the space says.
 
     def step(self, result: Any) -> tuple[Any, np.ndarray, np.ndarray, list[dict[str, Any]]]:
         if not isinstance(result, tuple | list) or len(result) != 4:
@@ -57,16 +62,23 @@ class StepReader:
         """Return the observations `[E, ...]`, cast and broadcast to the space."""
         if isinstance(obs, tuple) and len(obs) == 2 and isinstance(obs[1], dict | list):
             raise Slip("A `VecEnv`'s `reset` must return the observations alone, without `info`.")
-        batch = {key: _as_batch(key, part, _part_of(obs, key, self._parts), self._n_envs) for key, part in self._parts.items()}
+        batch = {key: self._as_batch(key, _part_of(obs, key, self._parts), self._n_envs) for key in self._parts}
         return batch if self._is_dict else batch[""]
 
     def last_observations(self, infos: list[dict[str, Any]]) -> Any:
         """Return the `terminal_observation`s as a batch. No `VecEnv` converts them."""
         batch = {}
-        for key, part in self._parts.items():
+        for key in self._parts:
             values = [_part_of(info["terminal_observation"], key, self._parts) for info in infos]
-            batch[key] = np.concatenate([_as_batch(key, part, _numbers(_name(key), value)[None], 1) for value in values])
+            batch[key] = np.concatenate([self._as_batch(key, _numbers(_name(key), value)[None], 1) for value in values])
         return batch if self._is_dict else batch[""]
+
+    def _as_batch(self, key: str, values: Any, n_envs: int) -> np.ndarray:
+        space: Any = self._parts[key]
+        dtypes = (space.dtype, np.float32) if self._is_normalized else (space.dtype,)
+        if isinstance(values, np.ndarray) and values.shape == (n_envs, *space.shape) and values.dtype in dtypes:
+            return values
+        return _converted(key, space, values, n_envs)
 
 
 def one_each(name: str, values: Any, n_envs: int, dtype: Any) -> np.ndarray:
@@ -97,11 +109,8 @@ def _numbers(name: str, value: Any) -> np.ndarray:
         raise Slip(f"{name} must be numbers; got {_described(value)}.") from None
 
 
-def _as_batch(key: str, space: Any, values: Any, n_envs: int) -> np.ndarray:
-    shape = (n_envs, *space.shape)
-    if isinstance(values, np.ndarray) and values.shape == shape and values.dtype == space.dtype:
-        return values
-    given, batch = _numbers(_name(key), values), np.empty(shape, space.dtype)
+def _converted(key: str, space: Any, values: Any, n_envs: int) -> np.ndarray:
+    given, batch = _numbers(_name(key), values), np.empty((n_envs, *space.shape), space.dtype)
     if given.shape[:1] != (n_envs,):
         raise Slip(f"{_name(key)} must have a row for each of the {n_envs} environments; got the shape {given.shape}.")
     try:
@@ -135,6 +144,20 @@ def check_reset(env: VecEnv) -> None:
     for info in getattr(inner, "reset_infos", ()):
         if not isinstance(info, Mapping | None):
             raise Slip(f"The environment's {RESET_RULE}, where `info` is a dict; got {_described(info)} in its place.")
+
+
+def check_stacking(env: VecEnv) -> None:
+    """Raise an error if `VecFrameStack` would store `VecNormalize`'s fractions as the space's whole numbers."""
+    stack = unwrap_vec_wrapper(env, VecFrameStack)
+    normalizer = None if stack is None else unwrap_vec_normalize(stack)
+    if stack is None or normalizer is None or not normalizer.norm_obs:
+        return
+    for key, part in leaves(stack.observation_space).items():
+        if key in observation_statistics(normalizer) and not np.issubdtype(part.dtype, np.floating):
+            raise Slip(
+                f"{_name(key)} is scaled by `VecNormalize`, and `VecFrameStack` would then cut it to {part.dtype}. Stack "
+                "first, as in `VecNormalize(VecFrameStack(env, n))`, or declare a Box with `dtype=np.float32`."
+            )
 
 
 @contextmanager
@@ -184,16 +207,13 @@ def _find_slip(error: Exception) -> str | None:
         return f"The observation does not fit its space {space}; got {_described(values['obs'])}. {_GYM_RULES}."
     if not module.startswith(_BATCHING + _WRAPPING) or function not in ("step", "step_wait", "reset", "_add_info"):
         return None
-    if "unpack" in str(error):
-        return f"The environment's results are not Gymnasium's: {error}. {_GYM_RULES}. OpenAI Gym's had fewer values."
     info = values.get("info", values.get("env_info", {}))
     if not isinstance(info, dict):
         return f"The environment's `info` must be a dict; got {_described(info)}. {_GYM_RULES}."
     if "reward" in values and not isinstance(values["reward"], int | float | np.number):
         return f"The environment's reward must be one number, such as a float; got {_described(values['reward'])}."
-    has_many_flags = any(getattr(values.get(name), "ndim", 0) for name in ("terminated", "truncated"))
-    if has_many_flags or (module in _BATCHING and function != "reset"):
-        return f"The environment's step cannot be stored ({error}). {STEP_RULE}. {_TYPES_RULE}"
+    if isinstance(error, TypeError | ValueError) or module in _BATCHING:
+        return f"The environment does not follow Gymnasium's interface: {error}. {_GYM_RULES}. {_TYPES_RULE}"
     return None
 
 

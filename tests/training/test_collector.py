@@ -16,7 +16,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
-from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnvWrapper, VecNormalize
+from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv, VecEnvWrapper, VecNormalize
 from torch import nn
 
 import sb3_recurrent
@@ -103,6 +103,38 @@ def test_learning_starts_new_episodes_after_an_evaluation_in_its_environment():
     buffer = model.learn(1, reset_num_timesteps=False).rollout_buffer
     np.testing.assert_array_equal(buffer.observations[:, 0], [step[0] for step in env.log[-12:]])
     assert buffer.episode_starts[0, 0]
+
+
+class Batched(VecEnv):
+    """Counts the steps of episodes that all end together, after five, and begins the next ones by calling `reset`."""
+
+    envs = object()  # The simulator's handle.
+    close = step_async = set_attr = env_method = lambda *args, **kwargs: None
+
+    def __init__(self):
+        super().__init__(2, spaces.Box(0, 5, (1,)), spaces.Discrete(2))
+
+    def reset(self):
+        self._reset_seeds()
+        self.time = 0
+        return np.zeros((2, 1))
+
+    def step_wait(self):
+        self.time += 1
+        is_over = self.time == 5
+        return self.reset() if is_over else np.full((2, 1), self.time), np.ones(2), np.full(2, is_over), [{}, {}]
+
+    def get_attr(self, name, indices=None):
+        return [getattr(self, name, None) if name == "render_mode" else getattr(self, name)] * 2
+
+    def env_is_wrapped(self, *args):
+        return [False] * 2
+
+
+def test_a_vec_env_may_reset_itself_and_have_any_envs():
+    model = small_model(Batched()).learn(48)
+    assert model.rollout_buffer.observations[:, 0, 0].tolist() == [step % 5 for step in range(12, 24)]
+    assert sb3_recurrent.evaluate_policy(model, Batched(), 2, warn=False) == (5, 0)
 
 
 def interrupt(callback):

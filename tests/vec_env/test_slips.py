@@ -7,7 +7,7 @@ from gymnasium import spaces
 from gymnasium.vector import SyncVectorEnv
 from gymnasium.wrappers import TimeLimit
 from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.vec_env import DummyVecEnv, VecEnvWrapper, VecNormalize
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnvWrapper, VecExtractDictObs, VecFrameStack, VecNormalize
 
 from sb3_recurrent import RecurrentPPO, evaluate_policy
 from tests.scripted import IMAGE, VECTOR, Scripted, scripted_envs, small_model, weights
@@ -140,3 +140,16 @@ def test_a_vec_envs_own_slips_are_named(convert, pattern):
 def test_vec_normalize_may_make_fractions_of_whole_numbers():
     env = VecNormalize(scripted_envs(observation_space=spaces.Box(0, 9, (3,), np.int64)))
     assert (small_model(env).learn(1).rollout_buffer.observations % 1).any()
+
+
+def test_vec_normalizes_fractions_pass_through_other_wrappers():
+    space = spaces.Dict(a=spaces.Box(0, 9, (3,), np.int64))
+    env = VecExtractDictObs(VecNormalize(scripted_envs(observation_space=space)), "a")
+    assert (small_model(env).learn(1).rollout_buffer.observations % 1).any()
+
+
+def test_a_stack_that_would_drop_vec_normalizes_fractions_is_refused():
+    envs = scripted_envs(observation_space=spaces.Box(0, 9, (3,), np.int64))
+    with pytest.raises(ValueError, match="cut it to int64"):
+        small_model(VecFrameStack(VecNormalize(envs), 2)).learn(1)
+    assert (small_model(VecNormalize(VecFrameStack(envs, 2))).learn(1).rollout_buffer.observations % 1).any()
