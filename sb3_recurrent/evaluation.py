@@ -92,7 +92,8 @@ class EvalCallback(callbacks.EvalCallback):
     """
 
     carries_masks_and_state: ClassVar[bool] = True
-    _n_updates_evaluated: int | None = None
+    _evaluated_at: tuple[int, int] | None = None
+    """The model's timesteps and updates at the last evaluation."""
 
     def __init__(self, eval_env: gym.Env | VecEnv | VectorEnv, *args: Any, **kwargs: Any) -> None:
         super().__init__(_vectorized(eval_env), *args, **kwargs)
@@ -101,7 +102,7 @@ class EvalCallback(callbacks.EvalCallback):
         _check_env(self.model, self.eval_env)
         self._share_statistics()  # If that cannot be done, it is better said before training than after.
         self._avoid_training_seed()
-        self._n_updates_evaluated = None
+        self._evaluated_at = None
         for folder in self.best_model_save_path, self.log_path and Path(self.log_path).parent:
             if folder is not None:
                 Path(folder).mkdir(parents=True, exist_ok=True)
@@ -114,7 +115,7 @@ class EvalCallback(callbacks.EvalCallback):
     def _on_training_end(self) -> None:
         self.num_timesteps = self.model.num_timesteps  # Inside `EveryNTimesteps` it has not seen the last steps.
         has_trained = self.num_timesteps > self.model._num_timesteps_at_start
-        if self.eval_freq > 0 and has_trained and self._n_updates_evaluated != self.model._n_updates:
+        if self.eval_freq > 0 and has_trained and self._evaluated_at != (self.num_timesteps, self.model._n_updates):
             self._evaluate()
 
     def _evaluate(self) -> bool:
@@ -125,7 +126,7 @@ class EvalCallback(callbacks.EvalCallback):
         options |= {"callback": self._log_success_callback, "return_episode_rewards": True}
         results: Any = evaluate_policy(self.model, self.eval_env, self.n_eval_episodes, **options)
         returns, lengths = results
-        self.last_mean_reward, self._n_updates_evaluated = float(np.mean(returns)), self.model._n_updates
+        self.last_mean_reward, self._evaluated_at = float(np.mean(returns)), (self.num_timesteps, self.model._n_updates)
         self._write_log(returns, lengths)
         self._report(returns, lengths)
         goes_on = self._keep_as_best() if self.last_mean_reward > self.best_mean_reward else True

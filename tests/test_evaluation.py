@@ -183,3 +183,16 @@ def test_successes_that_are_missing_or_no_numbers_do_not_end_the_run(tmp_path):
     callback = EvalCallback(Monitor(Reporting(1)), n_eval_episodes=2, eval_freq=12, log_path=str(tmp_path), verbose=0)
     small_model().learn(1, callback)
     np.testing.assert_array_equal(np.load(tmp_path / "evaluations.npz")["successes"], [[1, 0], [1, np.nan]])
+
+
+def test_the_last_weights_of_an_algorithm_that_counts_no_updates_are_evaluated(tmp_path):
+    model, callback = small_model(), EvalCallback(Monitor(Paying(1)), eval_freq=5, log_path=str(tmp_path), verbose=0)
+    model.update = lambda: None
+    model.learn(1, callback)
+    assert callback.evaluations_timesteps == [15, 30, 36]
+
+
+def test_a_wrapper_may_have_episode_returns_of_its_own():
+    env = TransformReward(Monitor(Paying(0)), float)
+    env.episode_returns = np.zeros(3)
+    assert evaluate_policy(small_model(), env, 2) == (0, 0)

@@ -38,7 +38,8 @@ def restore_small_return(env: VecEnv, index: int, info: dict[str, Any]) -> None:
         return
     if isinstance(inner, DummyVecEnv | SubprocVecEnv | GymnasiumVecEnv) and inner.has_attr("get_episode_rewards"):
         (returns,) = inner.get_attr("episode_returns", index)
-        if returns and round(returns[-1], 6) == report["r"]:  # Otherwise the report is not this `Monitor`'s.
+        # Another wrapper may have that attribute too, or have written the report.
+        if isinstance(returns, list) and returns and isinstance(returns[-1], float) and round(returns[-1], 6) == report["r"]:
             report["r"] = returns[-1]
 
 
