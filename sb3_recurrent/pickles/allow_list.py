@@ -31,6 +31,7 @@ SPACE_ARGUMENTS: dict[str, Callable[[dict[str, Any]], dict[str, Any]]] = {
 }
 _FACTORIES: dict[str, Any] = {"int": int, "float": float, "list": list, "dict": dict, "set": set}
 _TORCH_DTYPES = {name: value for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
+_ACTIVATIONS = ("relu", "relu6", "leaky_relu", "elu", "selu", "gelu", "silu", "mish", "softplus", "tanh", "sigmoid")
 _STORAGE_DTYPES = {
     **{"Float": "float32", "Double": "float64", "Half": "float16", "BFloat16": "bfloat16", "Bool": "bool", "Byte": "uint8"},
     **{"Char": "int8", "Short": "int16", "Int": "int32", "Long": "int64"},
@@ -82,6 +83,10 @@ class _Builder:
                 return _TORCH_DTYPES[name]
             case Name("numpy", name) if name in np.sctypeDict:
                 return np.sctypeDict[name]
+            case Name("torch.nn.functional" | "torch._C._nn", name) if name in _ACTIVATIONS:
+                return getattr(torch.nn.functional, name)
+            case Call(Name("builtins", "getattr"), (Name(_, "_VariableFunctionsClass"), name)) if name in _ACTIVATIONS:
+                return getattr(torch, name)
             case Name() | Call(Name("pkgutil", "resolve_name") | Name("_operator", "getitem")):
                 return find_part(recipe)
             case Call(Name("cloudpickle", "_make_skeleton_class")):
@@ -212,7 +217,8 @@ class _Builder:
 def _partial(kind: type, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> partial:
     """Return a class with fixed arguments. Only torch's own may get text, which another class might take for a path."""
     allowed = int | float | str | None if kind.__module__.startswith("torch.") else int | float | None
-    if not all(isinstance(argument, allowed) for argument in (*arguments, *keywords.values())):
+    groups = [given if isinstance(given, tuple | list) else [given] for given in (*arguments, *keywords.values())]
+    if not all(isinstance(value, allowed) for group in groups for value in group):
         raise NeedsCode(f"a `partial` that gives `{kind.__name__}` more than numbers")
     return partial(kind, *arguments, **keywords)
 

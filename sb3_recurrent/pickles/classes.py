@@ -16,7 +16,6 @@ from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
-from stable_baselines3.common.type_aliases import TrainFreq
 from stable_baselines3.common.utils import ConstantSchedule, FloatSchedule, LinearSchedule
 from stable_baselines3.common.vec_env import VecNormalize
 from torch import nn
@@ -31,7 +30,7 @@ from sb3_recurrent.schedules import StepSchedule
 _PARTS = (nn.Module, Optimizer, BaseBuffer)
 """The kinds of class that a model is built from. Policies, extractors, memories and activations are all modules."""
 _RECORDS = (
-    *(spaces.Space, VecNormalize, RunningMeanStd, BaseBuffer, ActionNoise, TrainFreq, nn.Module, enum.Enum),
+    *(spaces.Space, VecNormalize, RunningMeanStd, BaseBuffer, ActionNoise, nn.Module, enum.Enum),
     *(argparse.Namespace, types.SimpleNamespace),
 )
 """The kinds of object that are restored by setting their attributes."""
@@ -47,7 +46,8 @@ _KIND_BY_OPTION: dict[str, type] = {
 }
 _PICKLED_HERE = vars(cloudpickle.cloudpickle).get("_DYNAMIC_CLASS_TRACKER_BY_ID", {})
 """The classes that this process has pickled by value, by cloudpickle's id. It tells namesakes apart."""
-_LIBRARIES = ("torch", "gymnasium", "stable_baselines3", "sb3_contrib", __name__.partition(".")[0])
+_OUR_PACKAGE = __name__.partition(".")[0]
+_LIBRARIES = {"torch", "gymnasium", "stable_baselines3", "sb3_contrib", _OUR_PACKAGE, *sys.stdlib_module_names}
 
 
 def find_part(recipe: Any) -> type:
@@ -71,9 +71,12 @@ def check_kinds(options: dict[Any, Any]) -> None:
 
 
 def _is_record(kind: type) -> bool:
-    members = {name for parent in kind.__mro__ for name in vars(parent)}
-    is_plain_data = dataclasses.is_dataclass(kind) and "__call__" not in members
-    return "__del__" not in members and (issubclass(kind, _RECORDS) or kind in _SCHEDULES or is_plain_data)
+    members = [member for parent in kind.__mro__[:-1] for member in vars(parent).items()]
+    methods = {name for name, value in members if callable(value) or hasattr(value, "__get__")}
+    has_fields = dataclasses.is_dataclass(kind) or (issubclass(kind, tuple) and hasattr(kind, "_fields"))
+    only_holds_values = methods <= {"__init__", "__repr__", "__dict__", "__weakref__"}
+    is_plain_data = only_holds_values or (has_fields and "__call__" not in methods)
+    return "__del__" not in methods and (issubclass(kind, _RECORDS) or kind in _SCHEDULES or is_plain_data)
 
 
 def _find(recipe: Any, is_of_kind: Callable[[type], bool]) -> type:
@@ -112,7 +115,7 @@ def _description(recipe: Any) -> tuple[str, str, Any]:
 def _at_path(module: str, name: str) -> Any:
     if (module, name) == ZOO_SCHEDULE:
         return ZooSchedule
-    if module.partition(".")[0] == _LIBRARIES[-1]:  # Our own are imported on first use, and may have moved.
+    if module.partition(".")[0] == _OUR_PACKAGE:  # Our own are imported on first use, and may have moved.
         for kind in public_classes().values():
             if kind.__name__ == name:
                 return kind

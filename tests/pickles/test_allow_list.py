@@ -9,6 +9,7 @@ from collections import Counter, OrderedDict, defaultdict, deque
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import cloudpickle
 import numpy as np
@@ -28,6 +29,19 @@ from sb3_recurrent.pickles.limits import NeedsCode, OverLimit
 class Sizes:
     hidden: int
     names: tuple
+
+
+class Pair(NamedTuple):
+    low: int
+    high: int
+
+
+class Options:
+    def __init__(self):
+        self.width = 3
+
+    def __repr__(self):
+        return f"Options({vars(self)})"
 
 
 class Mode(enum.Enum):
@@ -64,6 +78,7 @@ VALUES = [
     [spaces.MultiDiscrete([2, 3], start=[1, 0]), Angle(0, 6, (1,), seed=0)],
     [Sizes(4, ("a",)), Mode.FAST, argparse.Namespace(rate=0.1), FloatSchedule(LinearSchedule(1, 0, 0.5))],
     [nn.ReLU, FlattenExtractor, torch.optim.AdamW, partial(nn.GELU, approximate="tanh")],
+    [Pair(1, 2), Options(), nn.functional.relu, nn.functional.gelu, torch.tanh, partial(torch.optim.Adam, betas=(0.8, 0.9))],
 ]
 
 
@@ -99,6 +114,11 @@ def test_no_class_is_called_or_changed_for_a_file(tmp_path):
         Calls(bytearray, (10**12,)),
         partial(os.mkdir, folder),
         partial(Recorder, folder),
+        partial(Recorder, [folder]),
+        Calls(Options, (folder,)),
+        pickle._Framer(None),  # An object with methods.
+        torch.load,
+        torch.from_file,
         {"features_extractor_class": Recorder, "features_extractor_kwargs": {"folder": folder}},
         {"optimizer_class": FlattenExtractor},
         torch.fx.GraphModule,
@@ -135,6 +155,8 @@ def test_a_class_from_another_process_is_found_only_if_its_name_is_clear(monkeyp
     assert read_pickle(pickled) is second
     with pytest.raises(NeedsCode, match="does not have"):
         read_pickle(b"c__main__\nGELU\n.")
+    with pytest.raises(NeedsCode, match="does not have"):  # Nor is a script's `Namespace` that of `argparse`.
+        read_pickle(b"c__main__\nNamespace\n)\x81.")
 
 
 def test_a_small_pickle_cannot_make_much(monkeypatch):
