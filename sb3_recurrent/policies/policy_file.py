@@ -13,6 +13,9 @@ from sb3_recurrent.files import File, name_of, open_file, write_file
 from sb3_recurrent.pickles.limits import Budget, NeedsCode, OverLimit
 from sb3_recurrent.pickles.tensors import read_torch_file
 
+_GSDE_OPTIONS = ("squash_output", "full_std", "use_expln")
+"""In the file of a policy without gSDE, sb3-contrib writes `None` for these."""
+
 
 def write_policy(file: File, arguments: dict[str, Any], weights: dict[str, torch.Tensor]) -> None:
     """In SB3's format."""
@@ -41,7 +44,8 @@ def read_policy(file: File, allow_code: bool = False) -> tuple[dict[str, Any], d
                 saved = torch.load(stream, map_location="cpu", weights_only=False)
             else:
                 saved = read_torch_file(stream.read(), name, Budget())
-            return saved["data"], saved["state_dict"]
+            unset = [name for name in _GSDE_OPTIONS if saved["data"].get(name) is None]
+            return {name: value for name, value in saved["data"].items() if name not in unset}, saved["state_dict"]
         except NeedsCode as error:
             raise ValueError(f"{error.refusal(name)}.") from None
         except OverLimit:

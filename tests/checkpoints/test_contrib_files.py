@@ -126,3 +126,10 @@ def test_the_zoos_schedule_needs_no_zoo(monkeypatch):
     for model in converted, *(RecurrentPPO.load(stream, allow_code=False) for stream in (ours, saved(converted))):
         assert model.lr_schedule(0.7) == model.clip_range(0.7) == 0.7 * 0.3
     assert load_from_zip_file(saved(converted))[0]["learning_rate"](0.7) == 0.7 * 0.3
+
+
+def test_the_file_of_a_policy_opens(tmp_path):
+    peer = sb3_contrib.RecurrentPPO("MlpLstmPolicy", make_env(VECTOR, TORQUE), n_steps=8, batch_size=8, device="cpu").policy
+    peer.save(tmp_path / "policy.pt")
+    ours, obs = RecurrentActorCriticPolicy.load(tmp_path / "policy.pt", "cpu"), np.ones(3, np.float32)
+    np.testing.assert_allclose(ours.predict(obs, deterministic=True)[0], peer.predict(obs, deterministic=True)[0], atol=1e-6)
