@@ -29,8 +29,8 @@ class Agent:
         self._policy = policy_of(model)
         self._normalization = Normalization(model, vec_normalize, allow_code)
         self._followed: Any = model if vec_normalize is None else None
-        """The model whose statistics are in use. If it trains on, they change with its weights."""
-        self._timesteps = getattr(model, "num_timesteps", 0)
+        """The model whose statistics are in use. They change with its weights, in `learn` and `set_parameters`."""
+        self._timesteps, self._kept = _progress(self._followed)
         self._state: tuple[np.ndarray, ...] | None = None
 
     @property
@@ -43,8 +43,9 @@ class Agent:
 
         `episode_start` is `predict`'s: it clears the memory where it is true, unless the model has `reset_memory=False`.
         """
-        if getattr(self._followed, "num_timesteps", self._timesteps) != self._timesteps:
-            self._normalization, self._timesteps = Normalization(self._followed, None), self._followed.num_timesteps
+        timesteps, kept = _progress(self._followed)
+        if timesteps != self._timesteps or kept is not self._kept:
+            self._normalization, self._timesteps, self._kept = Normalization(self._followed, None), timesteps, kept
         if self._normalization.moments:
             obs = self._normalized(obs)
         starts = True if self._state is None else episode_start  # Otherwise `predict` would suspect a dropped state.
@@ -75,6 +76,11 @@ class Agent:
         batch, is_batch = adapter.to_batch(obs, optional_keys=self._policy.critic_only_keys)
         parts = {key: self._normalization.apply(key, values) for key, values in adapter.to_parts(batch).items()}
         return adapter.from_parts(parts if is_batch else {key: values[0] for key, values in parts.items()})
+
+
+def _progress(model: Any) -> tuple[int, Any]:
+    """Return two things of which one changes whenever a model's statistics do."""
+    return getattr(model, "num_timesteps", 0), getattr(model, "_normalization", None)
 
 
 def _as_truth_values(envs: Any, n_envs: int) -> np.ndarray:

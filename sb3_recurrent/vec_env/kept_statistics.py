@@ -6,6 +6,7 @@ a `VecNormalize`. Where no copy could be made it is the name of the wrapper, and
 
 from collections.abc import Iterator
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import gymnasium as gym
 import numpy as np
@@ -24,16 +25,22 @@ Kept = dict[str, Any] | str | None
 _ATTRIBUTES: tuple[str, ...] = ("norm_obs", "norm_reward", "clip_obs", "clip_reward", "gamma", "epsilon", "norm_obs_keys")
 _ATTRIBUTES += ("observation_space", "action_space")
 _GYMNASIUMS = (gym.wrappers.NormalizeObservation, gym.wrappers.vector.NormalizeObservation)
+_HANDED_OVER: WeakKeyDictionary[Any, float] = WeakKeyDictionary()
+"""The statistics that a wrapper was given, with their count at that time. While that stays, they are not its own."""
 
 
 def kept_statistics(model: Any) -> Kept:
     """Return a copy of what the model's environment normalises with; or else of what it was last trained under."""
     if not isinstance(model, OnPolicyAlgorithm):
         return None
-    live = None if model.env is None else _copy_from(model.env)
     # `_last_original_obs` is the only sign of `VecNormalize` in files without a copy.
     sign = None if model._last_original_obs is None else "VecNormalize"
-    return live or vars(model).get("_normalization", sign)
+    kept = vars(model).get("_normalization", sign)
+    if model.env is None:
+        return kept
+    if isinstance(kept, dict) and any(_is_borrowed(own) for _, own in _live_statistics(model.env)):
+        return kept  # Another model may have lent them since.
+    return _copy_from(model.env) or kept
 
 
 def scales_observations(kept: Kept) -> bool:
@@ -53,16 +60,18 @@ def as_vec_normalize(kept: dict[str, Any]) -> VecNormalize:
 
 
 def hand_over_statistics(kept: Kept, env: VecEnv) -> None:
-    """Give the copy to the environment's normalising wrappers, if they are new. Statistics of their own stay."""
+    """Give the copy to the environment's normalising wrappers, unless they have statistics of their own."""
     if not isinstance(kept, dict):
         return
-    pairs = [(wrapper.obs_rms, kept["obs_rms"].get("")) for wrapper in _gymnasium_normalizers(env)]
-    for normalizer in _vec_normalizers(env):
-        pairs.append((normalizer.ret_rms, kept["ret_rms"]))
-        pairs += [(own, kept["obs_rms"].get(key)) for key, own in observation_statistics(normalizer).items()]
+    pairs = [(own, kept["obs_rms"].get(key)) for key, own in _live_statistics(env)]
+    pairs += [(normalizer.ret_rms, kept["ret_rms"]) for normalizer in _vec_normalizers(env)]
     for own, moments in pairs:
-        if moments is not None and _is_new(own) and np.shape(own.mean) == np.shape(moments["mean"]):
+        if moments is None or np.shape(own.mean) != np.shape(moments["mean"]):
+            continue
+        was_only_reset = 1 <= own.count < env.num_envs + 1
+        if _is_new(own) or was_only_reset or _is_borrowed(own):
             vars(own).update(vars(_running(moments)))
+            _HANDED_OVER[own] = own.count
 
 
 def normalized_as_in_training(model: Any, env: VecEnv, *, training: bool = False) -> VecEnv:
@@ -170,6 +179,16 @@ def _running(moments: dict[str, Any]) -> RunningMeanStd:
 
 def _is_new(statistics: Any) -> bool:
     return bool(statistics.count < 1 and not np.any(statistics.mean) and np.all(statistics.var == 1))
+
+
+def _is_borrowed(statistics: Any) -> bool:
+    return _HANDED_OVER.get(statistics) == statistics.count
+
+
+def _live_statistics(env: VecEnv) -> list[tuple[str, Any]]:
+    """Return the statistics of observations in all the environment's wrappers, each with its key."""
+    gymnasiums = [("", wrapper.obs_rms) for wrapper in _gymnasium_normalizers(env)]
+    return gymnasiums + [pair for normalizer in _vec_normalizers(env) for pair in observation_statistics(normalizer).items()]
 
 
 def _vec_normalizers(env: VecEnv) -> list[VecNormalize]:

@@ -56,8 +56,29 @@ def test_the_zip_is_the_whole_agent_however_often_it_is_saved(trained):
 
 def test_parameters_come_with_their_statistics(trained):
     model = make_model(far_env())
+    earlier = Agent(model)
     model.set_parameters(saved(trained))
-    np.testing.assert_array_equal(Agent(model).act(RAW), action_for(trained, trained.env.normalize_obs(RAW)))
+    for agent in Agent(model), earlier:
+        np.testing.assert_array_equal(agent.act(RAW), action_for(trained, trained.env.normalize_obs(RAW)))
+
+
+def test_a_wrapper_that_was_only_reset_gets_the_statistics_and_one_that_has_played_keeps_its_own(trained):
+    fresh, used = VecNormalize(far_env()), make_model(VecNormalize(far_env())).learn(32).env
+    fresh.reset()
+    own = used.obs_rms.mean.copy()
+    for env, expected in (fresh, trained.env.obs_rms.mean), (used, own):
+        RecurrentPPO.load(saved(trained), env)
+        np.testing.assert_array_equal(env.obs_rms.mean, expected)
+
+
+def test_models_that_are_evaluated_in_one_frozen_wrapper_each_get_their_statistics(trained):
+    other = make_model(VecNormalize(far_env())).learn(32)
+    env = VecNormalize(far_env(), training=False, norm_reward=False)
+    loaded = {model: RecurrentPPO.load(saved(model), env) for model in (other, trained)}
+    for model, copy in loaded.items():
+        np.testing.assert_array_equal(saved_statistics(saved(copy)).obs_rms.mean, model.env.obs_rms.mean)
+        returns_in(copy, env)
+        np.testing.assert_array_equal(env.obs_rms.mean, model.env.obs_rms.mean)
 
 
 def test_checkpoints_best_models_and_an_earlier_agent_have_the_statistics_of_their_time(tmp_path):
