@@ -68,7 +68,8 @@ def _parser() -> Parser:
 
 def _describe(error: Exception) -> str:
     if isinstance(error, _USER_ERRORS) and str(error):
-        return _one_line(error).replace("`allow_code=True`", "--allow-code")
+        message = _one_line(error).replace("`allow_code=True`", "--allow-code")
+        return message.replace("import or define it first", "name its module with --gym-packages")
     return f"{type(error).__name__}: {_one_line(error)} (--traceback shows where)"
 
 

@@ -40,7 +40,7 @@ class Plan:
     """The model that a resumed run goes on from. `None` if it ended before it had saved any."""
     is_finished: bool = False
     is_extended: bool = False
-    """Whether a resumed run's total has been raised."""
+    """Whether a resumed run's total has been raised, with `-n` or in its settings' files."""
     saved_flags: dict[str, Any] = field(default_factory=dict)
     """What a resumed run's `args.yml` is to hold."""
 
@@ -119,7 +119,8 @@ def _resumed(folder: Path, settings: Settings, typed: argparse.Namespace, given:
     is_finished = start is not None and saves.final_steps() == start.steps >= budget
     flags |= {name: getattr(typed, name) for name in given - {"allow_code"}}
     flags["gym_packages"] = list(dict.fromkeys([*(settings.flags.get("gym_packages") or ()), *typed.gym_packages]))
-    return Plan(args, entry, folder, True, start, is_finished, is_extended=budget > planned, saved_flags=flags)
+    is_extended = budget > planned or saves.has_finished_once()
+    return Plan(args, entry, folder, True, start, is_finished, is_extended, flags)
 
 
 def _confirmed(folder: Path, saved: Entry, flags: dict[str, Any], args: argparse.Namespace, given: set[str]) -> Entry:

@@ -72,6 +72,10 @@ class Saves:
     def final_steps(self) -> int:
         return _steps_in(self.final) or 0
 
+    def has_finished_once(self) -> bool:
+        """Return whether the final model reached the total that it was trained for, whatever the settings say by now."""
+        return 0 < (_steps_in(self.final, "_total_timesteps") or 0) <= self.final_steps()
+
     def save_final(self, model: Any) -> None:
         try:
             self._prepare(model, self.final)
@@ -216,15 +220,15 @@ def _save(model: Any, path: Path) -> None:
     write_file(path, content.getvalue())
 
 
-def _steps_in(path: Path) -> int | None:
-    """Return how long a model has trained, or `None` if its file is missing or damaged."""
+def _steps_in(path: Path, attribute: str = "num_timesteps") -> int | None:
+    """Return how long a model has trained, or another count of steps; or `None` if its file is missing or damaged."""
     try:
         with zipfile.ZipFile(path) as archive:
             member = archive.getinfo("data")
             limits.check_size(member.filename, member.file_size, limits.MAX_DATA_BYTES)
-            return int(json.loads(limits.read_member(archive, member))["num_timesteps"])
+            return int(json.loads(limits.read_member(archive, member))[attribute])
     except FileNotFoundError:
         return None
-    except (zipfile.BadZipFile, zlib.error, KeyError, ValueError):
+    except (zipfile.BadZipFile, zlib.error, KeyError, ValueError, TypeError):
         warnings.warn(f"{path} is damaged, so it is passed over.", stacklevel=1)
         return None

@@ -3,6 +3,7 @@
 import importlib
 import os
 import pickle
+import re
 import shutil
 import signal
 import sys
@@ -104,6 +105,11 @@ def test_extending_a_run_keeps_the_model_that_it_had_finished_with(command):
     assert (RUN / "rl_model_64_steps.zip").read_bytes() == checkpoint
     assert round(pickle.loads((RUN / "finished_vecnormalize_64_steps.pkl").read_bytes()).obs_rms.count) == 64 + 2
     assert "finished_64_steps.zip" in command(f"enjoy {RUN} --load-checkpoint 64 --no-render -n 1")
+
+    finished, flags_file = (RUN / "CueRecall-v0.zip").read_bytes(), RUN / "CueRecall-v0/args.yml"
+    flags_file.write_text(re.sub(r"(n_timesteps\s+- )96", r"\g<1>128", flags_file.read_text()))  # Raised by hand.
+    command(f"train --resume {RUN}")
+    assert (RUN / "finished_96_steps.zip").read_bytes() == finished
 
 
 @pytest.mark.parametrize(
