@@ -1,7 +1,7 @@
 """Telling whether a part of a model is *stock*: as the library built it, so that a stand-in computes the same."""
 
 import inspect
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 from torch import nn
@@ -54,4 +54,5 @@ def classes_of(kind: type) -> list[type]:
 
 @cache
 def _methods(kind: type) -> frozenset[str]:
-    return frozenset(name for name, _ in inspect.getmembers(kind, inspect.isroutine))
+    routines = inspect.getmembers(kind, inspect.isroutine)
+    return frozenset(name for name, routine in routines if not isinstance(routine, cached_property))

@@ -59,7 +59,7 @@ class RunningMoments(nn.Module):
 
     def forward(self, values: Tensor) -> Tensor:
         dtype = _WIDE_TYPES.get(values.dtype, torch.float32)
-        centered = (values.to(dtype) - self.origin.to(dtype)).float() - self.mean
+        centered = (values.to(dtype) - self.origin.to(dtype)).to(self.mean.dtype) - self.mean
         return centered / self.std
 
     def compressed(self, standardized: Tensor) -> Tensor:

@@ -31,7 +31,13 @@ _TYPES_RULE = "The reward is one number, `info` is a dict, and `terminated` and 
 # The modules that take an environment's results apart before they reach us.
 _BATCHING = ("stable_baselines3.common.vec_env.dummy_vec_env", "gymnasium.vector.sync_vector_env")
 _STACKING = ("stable_baselines3.common.vec_env.subproc_vec_env", "gymnasium.vector.utils.space_utils")
-_WRAPPING = ("stable_baselines3.common.monitor", "gymnasium.core", "gymnasium.wrappers", "gymnasium.vector.vector_env")
+_WRAPPING = (
+    "stable_baselines3.common.monitor",
+    "gymnasium.core",
+    "gymnasium.wrappers",
+    "gymnasium.vector.vector_env",
+    "rl_zoo3",
+)
 
 
 class Slip(ValueError):

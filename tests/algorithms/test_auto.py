@@ -28,6 +28,7 @@ from sb3_recurrent import (
 from sb3_recurrent.algorithms.auto import auto_env
 from sb3_recurrent.envs import CueRecall
 from sb3_recurrent.memory import MEMORY_KINDS
+from sb3_recurrent.vec_env.seeding import pending_seed, seed_for_evaluation
 from tests.scripted import (
     ACTION_SPACES,
     CRITIC_MODES,
@@ -419,10 +420,11 @@ def test_evaluation_the_trace_and_the_probe_agree_and_move_nothing(trained):
         return Paid([6], observation_space=RAW, action_space=ORDERS)
 
     before, seeded = copy.deepcopy(trained.policy.state_dict()), DummyVecEnv([env])
-    seeded.seed(0)
+    seed_for_evaluation(seeded, 0)
+    seed = pending_seed(seeded)
     expected = evaluate_policy(trained, seeded, 1, warn=False)[0]
     probe = probe_memory(trained, env(), horizons=[6], n_episodes=2)
-    totals = [trace(trained, env()).rewards.sum(), probe.full_returns[0], probe.returns[6][0]]
+    totals = [trace(trained, env(), seed=seed).rewards.sum(), probe.full_returns[0], probe.returns[6][0]]
     np.testing.assert_allclose(totals, expected, rtol=1e-5)
     assert probe.returns[0][0] != pytest.approx(expected, rel=1e-3)
     torch.testing.assert_close(trained.policy.state_dict(), before, atol=0, rtol=0)

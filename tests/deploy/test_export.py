@@ -113,12 +113,12 @@ def test_nested_observations_mixed_actions_masks_and_offsets(path):
             "secret": VECTOR,
         }
     )
-    action_space = spaces.Dict(
-        {
-            "gear": spaces.Discrete(3, start=7),
-            "hand": spaces.Tuple([spaces.MultiBinary(2), spaces.MultiDiscrete([2, 3], start=[-1, 1])]),
-            "push": spaces.Box(-1, 1, (2, 2), np.float64),
-        }
+    action_space = spaces.Dict(  # A list keeps its order, so the masks may be joined.
+        [
+            ("push", spaces.Box(-1, 1, (2, 2), np.float64)),
+            ("wheel", spaces.Discrete(3, start=7)),
+            ("hand", spaces.Tuple([spaces.MultiBinary(2), spaces.MultiDiscrete([2, 3], start=[-1, 1])])),
+        ]
     )
     kwargs = {"observation_space": observation_space, "action_space": action_space, "n_options": 12}
     model = lively_model(MaskedNoise(**kwargs), policy_kwargs={"critic_only_keys": ["secret"]}).learn(1)
