@@ -9,16 +9,14 @@ from importlib import import_module
 from typing import Any
 from unittest.mock import patch
 
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
 _EVERY_MODULE, _EVERY_OPTIMIZER = import_module(nn.Module.__module__), import_module(Optimizer.__module__)
-_FORWARD_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
-_HOOKS = (*_FORWARD_HOOKS, "_backward_hooks", "_backward_pre_hooks")
-_GLOBAL_FORWARD_HOOKS = ("_global_forward_hooks", "_global_forward_pre_hooks")
-_GLOBAL_HOOKS = (*_GLOBAL_FORWARD_HOOKS, "_global_backward_hooks", "_global_backward_pre_hooks")
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_GLOBAL_HOOKS = tuple(f"_global{name}" for name in _HOOKS)
 
-BOOKKEEPING = vars(nn.Module()).keys() - {"training", *_FORWARD_HOOKS}
+BOOKKEEPING = vars(nn.Module()).keys() - {"training", *_HOOKS[:2]}
 """The attributes that every module has, less those that scripts assign to change what a call does."""
 HAS_MEMBER_TABLES = {"_modules", "_parameters", "_buffers"} <= BOOKKEEPING
 """Whether a module keeps its members under the names that we know."""
@@ -37,21 +35,17 @@ def has_forward_pre_hooks(module: nn.Module) -> bool:
     return bool(getattr(module, "_forward_pre_hooks", None))
 
 
-def forward_hook_tables(module: nn.Module) -> list[dict]:
-    return [getattr(module, name, {}) for name in _FORWARD_HOOKS]
+def hook_tables(module: nn.Module) -> list[dict]:
+    return [getattr(module, name, {}) for name in _HOOKS]
 
 
-def global_forward_hook_tables() -> list[dict]:
-    return [getattr(_EVERY_MODULE, name, {}) for name in _GLOBAL_FORWARD_HOOKS]
+def global_hook_tables() -> list[dict]:
+    return [getattr(_EVERY_MODULE, name, {}) for name in _GLOBAL_HOOKS]
 
 
 def has_hooks(module: nn.Module) -> bool:
     """Return whether calling the module may run more than its class's `forward`: a hook, a global hook or a patch."""
     return "forward" in vars(module) or _may_hold_any(module, _HOOKS) or _may_hold_any(_EVERY_MODULE, _GLOBAL_HOOKS)
-
-
-def has_gradient_hooks(weight: Tensor) -> bool:
-    return _may_hold_any(weight, ("_backward_hooks", "_post_accumulate_grad_hooks"))
 
 
 def was_changed_in_place(tensors: Any) -> bool:

@@ -19,6 +19,7 @@ _MOVED = {
     "policies.masks": ["spaces.masks", "vec_env.masks"],
     "policies.network": ["policies.policy"],
     "policies.observations": ["spaces.observations"],
+    "policies.reward_predictor": ["policies.auxiliary_losses"],
 }
 
 

@@ -48,7 +48,7 @@ from sb3_recurrent.distributed.connection import connection
 from sb3_recurrent.distributed.parallel import DataParallel, SingleProcess
 from sb3_recurrent.envs.nested import is_nested
 from sb3_recurrent.fast.act import is_anyone_watching
-from sb3_recurrent.fast.predict import FastPredict
+from sb3_recurrent.fast.predict import fastest_predict
 from sb3_recurrent.files import File
 from sb3_recurrent.hooks import without_dynamo
 from sb3_recurrent.policies import RecurrentActorCriticPolicy
@@ -173,10 +173,6 @@ class RecurrentOnPolicyAlgorithm(OnPolicyAlgorithm):
     def _learner(self) -> Learner:
         """Our own code uses this name, since a user's model may have an unrelated attribute `learner`."""
         return Learner(self)
-
-    @cached_property
-    def _fast_predict(self) -> FastPredict:
-        return FastPredict()
 
     @cached_property
     def _assignments(self) -> Assignments:
@@ -308,7 +304,7 @@ class RecurrentOnPolicyAlgorithm(OnPolicyAlgorithm):
         buffer, policy = self.rollout_buffer, self.policy
         self._learner._prepare_update()
         policy.set_training_mode(True)
-        with without_tf32(self.device), global_torch_seed(draw_seed(self._rng), policy.device):
+        with without_tf32(self.device), global_torch_seed(draw_seed(self._rng), policy.device), self._learner._checking_once():
             if is_warm_up := self._critic_warmup > 0:
                 warm_up_critic(policy, self._learner)
                 self._critic_warmup -= 1
@@ -345,7 +341,7 @@ class RecurrentOnPolicyAlgorithm(OnPolicyAlgorithm):
             action_masks: The legal actions. A model that was trained with masks needs them.
         """
         masks = {} if action_masks is None else {"action_masks": action_masks}  # A policy's own `predict` may take none.
-        return self._fast_predict.of(self.policy)(observation, state, episode_start, deterministic, **masks)
+        return fastest_predict(self.policy)(observation, state, episode_start, deterministic, **masks)
 
     def pretrain(
         self,

@@ -3,7 +3,8 @@
 `log_ratio` is `log r`, where `r` is an action's probability under the present policy over that under the one that took it.
 """
 
-import torch
+import math
+
 from torch import Tensor
 
 
@@ -18,9 +19,13 @@ def surrogate(log_ratio: Tensor, advantages: Tensor) -> Tensor:
 
 
 def clipped_surrogate(log_ratio: Tensor, advantages: Tensor, clip_range: float) -> Tensor:
-    """Return `mean(min(r A, clip(r, 1 - e, 1 + e) A))`, the objective that PPO maximises (Schulman et al., 2017)."""
-    ratio = log_ratio.exp()
-    return torch.minimum(ratio * advantages, ratio.clamp(1 - clip_range, 1 + clip_range) * advantages).mean()
+    """Return `mean(min(r A, clip(r, 1 - e, 1 + e) A))`, the objective that PPO maximises (Schulman et al., 2017).
+
+    That minimum is `min(r A, A + e |A|)`: a step can gain at most the share `e` of its advantage's size.
+    """
+    if clip_range == math.inf:
+        return surrogate(log_ratio, advantages)
+    return (log_ratio.exp() * advantages).clamp(max=advantages.add(advantages.abs(), alpha=clip_range)).mean()
 
 
 def approximate_kl(log_ratio: Tensor) -> Tensor:

@@ -16,8 +16,6 @@ from sb3_recurrent.algorithms.auto import auto_setup
 from sb3_recurrent.algorithms.base import DEFAULT_TIMESTEPS, RecurrentOnPolicyAlgorithm, shared_arguments
 from sb3_recurrent.algorithms.losses import approximate_kl, clipped_surrogate
 from sb3_recurrent.algorithms.policy_checks import refuse_policy_options
-from sb3_recurrent.batches import SequenceBatch
-from sb3_recurrent.fast.minibatch import fastest_loss
 from sb3_recurrent.rollouts.buffer import RecurrentRolloutBuffer
 from sb3_recurrent.training.optimizers import require_trainable
 
@@ -113,36 +111,26 @@ class RecurrentPPO(RecurrentOnPolicyAlgorithm):
         learner, history = self._learner, []
         clip_range, ent_coef = learner.scheduled("clip_range", low=0), learner.scheduled("ent_coef")
         clip_range_vf = None if self.clip_range_vf is None else learner.scheduled("clip_range_vf", low=0)
-        # `_ppo_loss` with these settings, or a compiled equivalent.
-        compute_loss = fastest_loss(self._ppo_loss, self.policy, learner, (clip_range, clip_range_vf, ent_coef, self.vf_coef))
         for epoch, batch in learner.epochs(self.n_epochs, self.batch_size):
             advantages = learner.normalized(batch.advantages) if self.normalize_advantage else batch.advantages
-            loss, *_, log_ratio = terms = compute_loss(batch, advantages)
-            history.append(_Metrics(epoch, *(term.detach() for term in terms)))
+            values, log_prob, entropy = evaluation = learner.evaluate(batch)
+            log_ratio = log_prob - batch.old_log_prob
+            if clip_range_vf is not None:
+                values = values.clamp(batch.old_values - clip_range_vf, batch.old_values + clip_range_vf)
+
+            surrogate = clipped_surrogate(log_ratio, advantages, clip_range)
+            value_loss = learner.value_loss(values, batch.returns)
+            loss = self.vf_coef * value_loss - surrogate + learner.auxiliary_loss(evaluation)
+            if ent_coef:  # Without weight, the entropy is not worth a backward pass.
+                loss = loss - ent_coef * entropy.mean()
+
+            history.append(_Metrics(epoch, *(term.detach() for term in (loss, surrogate, value_loss, entropy, log_ratio))))
             kl_over_limit = None if self.target_kl is None else approximate_kl(log_ratio.detach()) - 1.5 * self.target_kl
             if not learner.step(loss, skip_if=kl_over_limit):
                 if self.verbose >= 1:
                     print(f"Early stopping in epoch {epoch}: the KL divergence passed 1.5 times `target_kl`.")
                 break
         self._log(history, clip_range)
-
-    def _ppo_loss(self, batch: SequenceBatch, advantages: Tensor, settings: Any) -> tuple[Tensor, ...]:
-        """Return a minibatch's loss, and then the terms that are logged.
-
-        For a stock model `fast/minibatch.py` computes the same instead, so change both or override this in a subclass.
-        """
-        learner, (clip_range, clip_range_vf, ent_coef, vf_coef) = self._learner, settings
-        values, log_prob, entropy = evaluation = learner.evaluate(batch)
-        log_ratio = log_prob - batch.old_log_prob
-        if clip_range_vf is not None:
-            values = values.clamp(batch.old_values - clip_range_vf, batch.old_values + clip_range_vf)
-
-        surrogate = clipped_surrogate(log_ratio, advantages, clip_range)
-        value_loss = learner.value_loss(values, batch.returns)
-        loss = vf_coef * value_loss - surrogate + learner.auxiliary_loss(evaluation)
-        if ent_coef:  # Without weight, the entropy is not worth a backward pass.
-            loss = loss - ent_coef * entropy.mean()
-        return loss, surrogate, value_loss, entropy, log_ratio
 
     def _log(self, history: list[_Metrics], clip_range: float) -> None:
         """Log what SB3 does: means over the update, but the last epoch's KL and the last minibatch's loss."""

@@ -17,7 +17,7 @@ from sb3_recurrent.checks import count, known_names, verbosity, warn_user
 from sb3_recurrent.pickles.limits import WAY_OUT
 
 _ESSENTIALS = {"policy_class": object, "observation_space": spaces.Space, "action_space": spaces.Space, "n_envs": object}
-OF_THIS_PROCESS = ("_collector", "_rng", "_learner", "_diagnosis", "_fast_predict", "_set_aside")
+OF_THIS_PROCESS = ("_collector", "_rng", "_learner", "_diagnosis", "_set_aside")
 """Attributes that belong to the running process, and to no file."""
 # An `env` given as text, for one, would import a module of the file's choosing.
 _NOT_FROM_STRANGERS = ("env", "policy", "rollout_buffer", "_vec_normalize_env", "_logger", "_custom_logger", *OF_THIS_PROCESS)

@@ -1,6 +1,5 @@
 """A trained model that holds its own state."""
 
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -9,7 +8,7 @@ import torch
 from sb3_recurrent.algorithms.base import RecurrentOnPolicyAlgorithm
 from sb3_recurrent.deploy.models import policy_of
 from sb3_recurrent.deploy.normalization import Normalization, Statistics
-from sb3_recurrent.fast.predict import FastPredict
+from sb3_recurrent.fast.predict import fastest_predict
 from sb3_recurrent.memory.base import reset_where
 
 
@@ -50,7 +49,7 @@ class Agent:
             obs = self._normalized(obs)
         starts = True if self._state is None else episode_start  # Otherwise `predict` would suspect a dropped state.
         masks = {} if action_masks is None else {"action_masks": action_masks}  # A policy's own `predict` may take none.
-        action, self._state = self._fast_predict.of(self._policy)(obs, self._state, starts, deterministic, **masks)
+        action, self._state = fastest_predict(self._policy)(obs, self._state, starts, deterministic, **masks)
         return action
 
     def reset(self, envs: Any = None) -> None:
@@ -66,10 +65,6 @@ class Agent:
             initial = tuple(part.cpu() for part in self._policy.initial_states(1).pi)
             state = reset_where(torch.from_numpy(chosen), initial, tuple(map(torch.from_numpy, self._state)))
             self._state = tuple(part.numpy() for part in state)
-
-    @cached_property
-    def _fast_predict(self) -> FastPredict:
-        return FastPredict()
 
     def _normalized(self, obs: Any) -> Any:
         adapter = self._policy.observation_adapter

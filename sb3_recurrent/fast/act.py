@@ -1,6 +1,6 @@
 """The policy's part in collection, on arrays and with kernels. It draws the same random numbers."""
 
-from contextlib import suppress
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,17 +11,15 @@ from stable_baselines3.common.utils import obs_as_tensor
 from torch import Tensor, from_numpy
 
 from sb3_recurrent.batches import RNNStates, map_parts
-from sb3_recurrent.fast.features import fastest_features
-from sb3_recurrent.fast.step.layers import Rollout
-from sb3_recurrent.fast.step.memories import Arrays
-from sb3_recurrent.fast.step.network import Actor, ArrayMemory, Critic, as_features
-from sb3_recurrent.fast.step.snapshot import Snapshot
-from sb3_recurrent.fast.stock import NotStock, is_ours, is_stock
-from sb3_recurrent.memory import MEMORY_KINDS, State
-from sb3_recurrent.memory.stacked import check_width
+from sb3_recurrent.fast.network import Actor, ArrayMemory, Arrays, Critic, as_features
+from sb3_recurrent.kernels import load_compiled
+from sb3_recurrent.kernels.layers import Layers, Rollout
+from sb3_recurrent.memory import State
+from sb3_recurrent.policies.convolutions import fastest_features
 from sb3_recurrent.policies.policy import RecurrentActorCriticPolicy
 from sb3_recurrent.rollouts.buffer import RecurrentRolloutBuffer
 from sb3_recurrent.spaces.distributions import Noise
+from sb3_recurrent.stock import Watch, is_ours, is_stock
 
 _CPU = torch.device("cpu")
 
@@ -44,6 +42,12 @@ class Move(NamedTuple):
     log_probs: Any
 
 
+class _Network(NamedTuple):
+    actor: Actor
+    critic: Critic
+    torch_features: Callable[[Any], tuple[Tensor, Tensor]]
+
+
 def is_anyone_watching(model: Any, callback: BaseCallback, buffer: Any) -> bool:
     """Return whether a user's code is handed each step of a rollout, and so may look at it or change the policy."""
     has_no_callback = type(callback) is ConvertCallback and callback.callback is None  # What SB3 makes of `None`.
@@ -64,7 +68,7 @@ class FastActing:
     """The arrays behind them."""
 
     def __init__(self, policy: RecurrentActorCriticPolicy, n_envs: int, is_watched: bool = True) -> None:
-        self._policy, self._rollout = policy, Rollout(n_envs, is_watched)
+        self._policy, self._n_envs, self._is_watched = policy, n_envs, is_watched
         self._stale_caches: set[tuple[int, int]] = set()
         self._build()
 
@@ -73,27 +77,28 @@ class FastActing:
         """Reset the states where an episode starts, and sample the actions."""
         if (network := self._current_network()) is None:
             return None
-        (actor, critic), (n_envs, is_watched) = network, self._rollout
+        (actor, critic, _), n_envs, rollout = network, self._n_envs, self._rollout
         if states is self._last_states:
             pi, vf = self._last_arrays
         else:
             pi = _arrays(actor.memory, states.pi, n_envs)
             vf = _arrays(critic.memory, states.vf, n_envs) if critic.has_own_memory else pi
-        if pi is None or vf is None or (features := self._features(actor, critic, obs, n_envs)) is None:
+        if pi is None or vf is None or (features := self._features(network, obs, n_envs)) is None:
             return None
         if envs := actor.resets_memory and starts.nonzero()[0].tolist():
             pi = self._reset(0, actor.memory, pi, envs)
             vf = self._reset(1, critic.memory, vf, envs) if critic.has_own_memory else pi
 
-        sampled, log_probs, next_pi, memory_output = actor.step(features[0], pi, masks, noise)
+        sampled, log_probs, next_pi, memory_output = actor.step(features[0], pi, masks, noise, rollout)
         next_vf = next_pi
         if critic.has_own_memory:
-            memory_output, next_vf = critic.memory.step(features[1], vf)
+            memory_output, next_vf = critic.memory.step(features[1], vf, rollout)
             next_vf = (*next_vf[:-1], next_pi[-1]) if actor.remembers_action else next_vf
-        values, next_states = critic.values(features[1], memory_output), _tensors(next_pi, next_vf)
+        values, next_states = critic.values(features[1], memory_output, rollout), _tensors(next_pi, next_vf)
         actions = actor.actions.shaped(sampled), actor.actions.to_env(sampled)
 
-        if not is_watched and actor.memory_steps.are_all_stock:  # The `record` of another memory may need tensors.
+        # The `record` of another memory may need tensors.
+        if not self._is_watched and actor.memory.is_compiled and critic.memory.is_compiled:
             self._last_states, self._last_arrays = next_states, (next_pi, next_vf)
             return Move(obs, starts, masks, (pi, vf), next_states, sampled, *actions, values, log_probs)
         inputs = (
@@ -107,21 +112,21 @@ class FastActing:
     @np.errstate(all="ignore")
     def draw_noise(self, generator: torch.Generator) -> Noise | None:
         network = self._current_network()
-        return network[0].actions.draw_noise(self._rollout.n_envs, generator) if network else None
+        return network.actor.actions.draw_noise(self._n_envs, generator, self._rollout) if network else None
 
     @np.errstate(all="ignore")
     def values(self, obs: Any, state: State, starts: ndarray | None = None) -> Tensor | None:
         """Do `policy.step_critic`, after resetting the state where an episode starts."""
         if (network := self._current_network()) is None:
             return None
-        (actor, critic), n_rows = network, state[0].shape[1]
+        (actor, critic, _), n_rows = network, state[0].shape[1]
         arrays = _arrays(critic.memory, state, n_rows)
-        if arrays is None or (features := self._features(actor, critic, obs, n_rows)) is None:
+        if arrays is None or (features := self._features(network, obs, n_rows)) is None:
             return None
         if starts is not None and actor.resets_memory:
             arrays = critic.memory.reset(arrays, starts.nonzero()[0].tolist())
-        memory_output = critic.memory.step(features[1], arrays)[0] if critic.reads_memory else None
-        return from_numpy(critic.values(features[1], memory_output))
+        memory_output = critic.memory.step(features[1], arrays, self._rollout)[0] if critic.reads_memory else None
+        return from_numpy(critic.values(features[1], memory_output, self._rollout))
 
     def cleared(self, states: RNNStates) -> RNNStates:
         """Return the states with zeros in the slots of each cache that are not in use, as the policy would have left them."""
@@ -135,16 +140,19 @@ class FastActing:
         return RNNStates(tuple(parts[0]), tuple(parts[0 if self._policy.critic_memory is None else 1]))
 
     def _build(self) -> None:
-        self._snapshot = Snapshot()
-        self._last_states, self._last_arrays = None, (None, None)
-        self._network: tuple[Actor, Critic] | None = None
-        with suppress(NotStock):
-            actor = Actor(self._policy, self._snapshot, self._rollout)
-            self._torch_features = fastest_features(self._policy)
-            self._network = actor, Critic(self._policy, actor)
+        policy = self._policy
 
-    def _current_network(self) -> tuple[Actor, Critic] | None:
-        if not (self._snapshot.is_current() if self._rollout.is_watched else self._snapshot.is_unmoved()):
+        def build(watch: Watch) -> _Network:
+            policy._add_to(watch, *policy.children())
+            actor = Actor(policy, Layers(load_compiled))
+            return _Network(actor, Critic(policy, actor, Layers(load_compiled)), fastest_features(policy))
+
+        self._last_states, self._last_arrays, self._rollout = None, (None, None), Rollout(self._n_envs, self._is_watched)
+        is_ours_policy = isinstance(policy, RecurrentActorCriticPolicy)
+        self._network, self._watch = policy._stand_ins.get("act", build) if is_ours_policy else (None, Watch())
+
+    def _current_network(self) -> _Network | None:
+        if not (self._watch.is_current() if self._is_watched else self._watch.is_unmoved()):
             self._build()
         return self._network
 
@@ -152,20 +160,17 @@ class FastActing:
         self._stale_caches.update((which, index) for index in memory.caches)
         return memory.reset(state, envs)
 
-    def _features(self, actor: Actor, critic: Critic, obs: Any, n_rows: int) -> tuple[ndarray, ndarray] | None:
+    def _features(self, network: _Network, obs: Any, n_rows: int) -> tuple[ndarray, ndarray] | None:
         """Return the actor's features and the critic's, or `None` unless they have the usual shape and type."""
-        if actor.features is not None:
-            features = actor.features(obs)
-            return (features, features) if features.shape == (n_rows, actor.n_features) else None
+        if network.actor.features is not None:
+            features = network.actor.features(obs)
+            return (features, features) if len(features) == n_rows else None
         with torch.no_grad():
-            given = self._torch_features(obs_as_tensor(obs, _CPU))
-        pi = as_features(given[0], n_rows, actor.n_features)
-        is_same = given[1] is given[0] and critic.n_features == actor.n_features
-        vf = pi if is_same else as_features(given[1], n_rows, critic.n_features)
+            given = network.torch_features(obs_as_tensor(obs, _CPU))
+        pi = as_features(given[0], n_rows)
+        vf = pi if given[1] is given[0] else as_features(given[1], n_rows)
         if pi is not None and vf is not None:
             return pi, vf
-        if actor.memory_steps.are_all_stock and type(self._policy.actor_memory) in MEMORY_KINDS.values():
-            check_width(given[0], actor.n_features)
         self._network = None  # Or the extractor would run twice at every step.
         return None
 

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from sb3_recurrent.fast.stock import is_ours
 from sb3_recurrent.hooks import has_step_hooks
 from sb3_recurrent.kernels import load_compiled, run_jobs
 from sb3_recurrent.optimizers.soap import Soap, refresh_bases, step_size
+from sb3_recurrent.stock import is_ours
 
 _PLAIN_ADAM = {"weight_decay": 0, "amsgrad": False, "maximize": False, "differentiable": False, "fused": True}
 _STATE_KEYS = {
@@ -42,12 +42,25 @@ _checked: WeakKeyDictionary[Optimizer, dict[int, _Checked]] = WeakKeyDictionary(
 
 
 class CompiledStep:
-    """Stands in for `TorchStep`, for one step. It holds the addresses of the gradients as they are now."""
+    """Stands in for `TorchStep`. It holds the addresses of the gradients as they are now, until `renew` is called."""
 
     def __init__(self, optimizer: Optimizer, entries: list[_Entry]) -> None:
         self._is_soap, self._entries, self._groups = type(optimizer) is Soap, entries, optimizer.param_groups
         rows = [(entry.checked.views[0].size, entry.gradient.data_ptr(), *entry.checked.addresses[:4]) for entry in entries]
         self._table = np.array(rows, np.int64).reshape(-1, 6)
+        self._weights = [weight for group in self._groups for weight in group["params"]]
+        self._is_used = [weight.grad is not None for weight in self._weights]
+        self._gradients, self._is_outdated = [entry.gradient for entry in entries], False
+
+    def renew(self) -> bool:
+        """Take the present gradients, and return whether they fit. Nobody else may have touched the optimizer since."""
+        gradients = [weight.grad for weight in self._weights]
+        if self._is_outdated or [gradient is not None for gradient in gradients] != self._is_used:
+            return False
+        self._gradients = [gradient for gradient in gradients if gradient is not None]
+        self._table[:, 1] = list(map(Tensor.data_ptr, self._gradients))
+        sizes = [gradient.nbytes // 4 for gradient in self._gradients]
+        return sizes == self._table[:, 0].tolist() and all(map(Tensor.is_contiguous, self._gradients))
 
     def gradient_norm(self) -> float:
         return load_compiled("adam").gradient_norm(self._table)
@@ -63,7 +76,7 @@ class CompiledStep:
 
     def _take_soap_step(self, gradient_scale: float) -> None:
         kernel, calls, costs = load_compiled("soap").step, [], []
-        for group, state, gradient, (_, views) in self._entries:
+        for (group, state, _, (_, views)), gradient in zip(self._entries, self._gradients, strict=True):
             state["step"] += 1
             rates = 1 - float(group["lr"]) * group["weight_decay"], float(step_size(group, state["step"]))
             gradient_view = gradient.numpy().reshape(views[0].shape)
@@ -74,6 +87,7 @@ class CompiledStep:
         for group, state, *_ in self._entries:
             if state["step"] % group["refresh_every"] == 0:
                 refresh_bases(state)
+                self._is_outdated = True  # The state has new tensors.
 
 
 def compiled_step(optimizer: Optimizer) -> CompiledStep | None:

@@ -1,7 +1,6 @@
-"""`policy.predict` on arrays. It uses NumPy alone, so it never waits for the compiler, and every call rounds alike."""
+"""`policy.predict` on arrays. It takes the kernels that are loaded or cached, and so never waits for the compiler."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -11,39 +10,41 @@ from numpy import ndarray
 from stable_baselines3.common.utils import obs_as_tensor
 
 from sb3_recurrent.checks import all_finite
-from sb3_recurrent.fast.step.memories import Arrays
-from sb3_recurrent.fast.step.network import Actor, as_features
-from sb3_recurrent.fast.step.snapshot import Snapshot
-from sb3_recurrent.fast.stock import NotStock
+from sb3_recurrent.fast.network import Actor, Arrays, as_features
+from sb3_recurrent.kernels import LOADED, load_cached
+from sb3_recurrent.kernels.layers import Layers, Rollout
 from sb3_recurrent.policies.cleaning import cleans
-from sb3_recurrent.policies.policy import RecurrentActorCriticPolicy
+from sb3_recurrent.policies.policy import RecurrentActorCriticPolicy, overrides
 from sb3_recurrent.policies.prediction import OUTPUT_NOT_FINITE, check_action_masks, check_episode_start, check_state
+from sb3_recurrent.stock import StandIns, Watch, require
 
 Predict = Callable[..., tuple[Any, Arrays]]
 _CPU = torch.device("cpu")
-_MOST_UNITS = 2**14  # In all environments together. Beyond that the arithmetic counts, and torch is the faster at it.
+_MOST_ENVS = 256  # Beyond that the arithmetic counts, and torch has more threads for it.
+FastPredict = StandIns  # Pickles of models and agents from release 0.2 name it.
 
 
-class FastPredict:
-    """Keeps the stand-in for a policy's `predict` from one call to the next. A copy or a pickle of it starts empty."""
+def fastest_predict(policy: Any) -> Predict:
+    """Return a function that does what `policy.predict` does, for one call."""
+    if not isinstance(policy, RecurrentActorCriticPolicy):
+        return policy.predict
+    if policy.training and not overrides(policy, "predict"):
+        policy.set_training_mode(False)  # As `predict` would.
+    return policy._stand_ins.get("predict", partial(_build, policy))[0] or policy.predict
 
-    def __init__(self) -> None:
-        self._built: tuple[Any, Snapshot, Predict | None] | None = None
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), ()
-
-    def of(self, policy: RecurrentActorCriticPolicy) -> Predict:
-        """Return a function that does what `policy.predict` does, for one call."""
-        if policy.training and getattr(policy.predict, "__func__", None) is RecurrentActorCriticPolicy.predict:
-            policy.set_training_mode(False)  # As `predict` would.
-        built = self._built
-        if built is None or built[0] is not policy or not built[1].is_current():
-            snapshot, predict = Snapshot(), None
-            with suppress(NotStock):
-                predict = partial(_predict, policy, Actor(policy, snapshot))
-            built = self._built = policy, snapshot, predict
-        return built[2] or policy.predict
+def _build(policy: RecurrentActorCriticPolicy, watch: Watch) -> Predict:
+    critics = policy.critic_memory, policy.critic, policy.value_net, policy.mlp_extractor, policy.value_scale
+    policy._add_to(watch, *(module for module in policy.children() if module not in critics))
+    watch.add(policy.mlp_extractor)
+    watch.add_trees(getattr(policy.mlp_extractor, "policy_net", None))
+    require(not (overrides(policy, "predict") or overrides(policy, "_choose")))
+    try:
+        actor = Actor(policy, Layers(load_cached))
+    finally:
+        watch.add_sizes(LOADED)  # Training may yet compile what is missing.
+    require(actor.memory.is_compiled)
+    return partial(_predict, policy, actor)
 
 
 def _predict(
@@ -55,9 +56,9 @@ def _predict(
     deterministic: bool,
     action_masks: Any = None,
 ) -> tuple[Any, Arrays]:
-    batch, is_batch = actor.observation_adapter.to_batch(observation, policy.critic_only_keys, partial(cleans, policy))
+    batch, is_batch = policy.observation_adapter.to_batch(observation, policy.critic_only_keys, partial(cleans, policy))
     n_envs = len(next(iter(batch.values())) if isinstance(batch, dict) else batch)
-    if n_envs * actor.memory.width > _MOST_UNITS:
+    if n_envs > _MOST_ENVS:
         return policy.predict(observation, state, episode_start, deterministic, action_masks=action_masks)
     starts = check_episode_start(episode_start, n_envs)
     arrays = actor.memory.initial_state(n_envs) if state is None else _checked_state(policy, actor, state, n_envs)
@@ -68,7 +69,8 @@ def _predict(
         if (features := _features(policy, actor, batch, n_envs)) is None:
             return policy.predict(observation, state, episode_start, deterministic, action_masks=action_masks)
         noise = None if deterministic else policy._prediction_noise(n_envs)
-        chosen, log_probs, arrays, _ = actor.step(features, arrays, None if masks is None else masks.numpy(), noise)
+        legal = None if masks is None else masks.numpy()
+        chosen, log_probs, arrays, _ = actor.step(features, arrays, legal, noise, Rollout())
         if not all_finite(log_probs):
             raise ValueError(OUTPUT_NOT_FINITE)
         actions = actor.actions.to_env(chosen)
@@ -88,7 +90,6 @@ def _checked_state(policy: RecurrentActorCriticPolicy, actor: Actor, state: Any,
 
 def _features(policy: RecurrentActorCriticPolicy, actor: Actor, batch: Any, n_envs: int) -> ndarray | None:
     if actor.features is not None:
-        features = actor.features(batch)
-        return features if features.shape[1] == actor.n_features else None
+        return actor.features(batch)
     with torch.no_grad():
-        return as_features(policy._actor_features(obs_as_tensor(batch, _CPU)), n_envs, actor.n_features)
+        return as_features(policy._actor_features(obs_as_tensor(batch, _CPU)), n_envs)

@@ -1,43 +1,56 @@
-"""Compiled code for float32 on the CPU. Importing a module here compiles it, or reads it from numba's cache.
+"""Compiled code for float32 on the CPU. Importing a kernel's module compiles it, or reads it from numba's cache.
 
-A recurrence runs on packed steps, and so never touches padding. Its module has two functions over NumPy arrays, the first
-of `inputs` being the real steps `[N, F]`. `forward` checks their shapes, with `check_fit`.
+A recurrence runs on packed steps, and so never touches padding. A single step is a sequence of length 1. Its module has two
+functions over NumPy arrays, the first of `inputs` being the real steps `[N, F]`. `forward` checks their shapes.
 
-    forward(order, rows, sizes, *inputs) -> (*outputs, *saved)
+    forward(order, rows, sizes, *inputs, *kept) -> (*outputs, *saved)
     backward(order, rows, sizes, needs_dx, *inputs, *saved, *output_gradients) -> a gradient for each input
+
+`kept` holds each weight matrix as `products.panels_of` lays it out, if the caller has kept that, and otherwise `NOT_KEPT`.
+
+`layers.py` puts kernels together into networks, and `autograd.py` gives those to torch. Neither compiles anything.
 """
 
 import functools
-import gc
 import importlib
 import queue
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 import numpy as np
 
 from sb3_recurrent.checks import warn_user
-from sb3_recurrent.kernels.autograd import Kernel
 
 T = TypeVar("T")
-_FROZEN_BY_PYTHON = 1000  # Python 3.12 starts with some hundreds.
+NOT_KEPT = np.empty((0, 0, 0), np.float32)
+LOADED: dict[str, Any] = {}
+"""The modules that are at hand, by name."""
 
 
 @functools.cache
 def load_compiled(name: str) -> Any:
     """Return the module of this name, or `None`, with a warning, where it cannot be loaded."""
-    if (compiler := _compiler()) is None:
+    if name == "compiler":
+        # glibc hands memory back to the system beyond twice the largest block freed so far, and each minibatch would then
+        # fault the same pages in again. This block is freed at once, and is never touched.
+        np.empty(30 * 2**20, np.uint8)
+        outcome, failure = _import(name, nullcontext), "numba is not usable"
+    elif compiler := load_compiled("compiler"):
+        outcome, failure = _import(name, compiler.announce_compiling), f"the compiled module `{name}` did not load"
+    else:
         return None
-    return _import_or_warn(name, f"the compiled module `{name}` did not load", compiler.announce_compiling())
+    if isinstance(outcome, BaseException):
+        warn_user(f"Training will be slower, on torch's own code, as {failure}: {outcome} ({type(outcome).__name__})")
+    return LOADED.get(name)
 
 
-@functools.cache
-def load_kernel(name: str) -> Kernel | None:
-    """Return the recurrence of this name, or `None` where it cannot be loaded."""
-    module = load_compiled(name)
-    return module and Kernel(module.forward, module.backward, run_jobs)
+def load_cached(name: str) -> Any:
+    """Return the module of this name, or `None` if that would mean waiting for the compiler."""
+    if name not in LOADED:
+        _import_without_compiling(name)
+    return LOADED.get(name)
 
 
 def run_jobs(jobs: Sequence[Callable[[], T]]) -> list[T]:
@@ -47,37 +60,26 @@ def run_jobs(jobs: Sequence[Callable[[], T]]) -> list[T]:
 
 
 @functools.cache
-def _compiler() -> Any:
-    # glibc hands memory back to the system beyond twice the largest block freed so far, and each minibatch would then
-    # fault the same pages in again. This block is freed at once, and is never touched.
-    np.empty(30 * 2**20, np.uint8)
-    return _import_or_warn("compiler", "numba is not usable", nullcontext())
+def _import_without_compiling(name: str) -> None:
+    if name == "compiler":
+        _import(name, nullcontext)
+    elif compiler := load_cached("compiler"):
+        _import(name, compiler.refuse_compiling)
 
 
-@contextmanager
-def _old_objects_frozen() -> Iterator[None]:
-    """Hide the objects that exist from the garbage collector, which would walk through all of torch's again and again."""
-    if gc.get_freeze_count() > _FROZEN_BY_PYTHON:  # The program has frozen them itself, and they must stay so.
-        yield
-        return
-    gc.freeze()
-    try:
-        yield
-    finally:
-        gc.unfreeze()
+def _import(name: str, context: Callable[[], AbstractContextManager[Any]]) -> Any:
+    """Import a module of this package into `LOADED`, within `context`. Return it, or the error.
 
-
-def _import_or_warn(name: str, failure: str, context: AbstractContextManager[Any]) -> Any:
-    """Import a module of this package within `context`, on a thread of its own, where no signal is handled.
-
-    On the main thread, LLVM's callbacks would swallow a signal handler's exception, or it would pass for a failure to load.
+    This happens on a thread of its own, where no signal is handled. On the main thread, LLVM's callbacks would swallow a
+    signal handler's exception, or it would pass for a failure to load.
     """
     outcomes: queue.SimpleQueue[Any] = queue.SimpleQueue()
 
     def load() -> None:
         try:
-            with _old_objects_frozen(), context:
-                outcomes.put(importlib.import_module(f"{__name__}.{name}"))
+            with context():
+                LOADED[name] = importlib.import_module(f"{__name__}.{name}")
+            outcomes.put(LOADED[name])
         except BaseException as error:
             outcomes.put(error)
 
@@ -85,7 +87,4 @@ def _import_or_warn(name: str, failure: str, context: AbstractContextManager[Any
     loader.start()
     outcome = outcomes.get()  # An interrupted `join` would mark the thread as ended, and Python would exit under LLVM.
     loader.join()
-    if not isinstance(outcome, BaseException):
-        return outcome
-    warn_user(f"Training will be slower, on torch's own code, as {failure}: {outcome} ({type(outcome).__name__})")
-    return None
+    return outcome

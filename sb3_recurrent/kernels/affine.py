@@ -4,8 +4,8 @@ import numba
 import numpy as np
 from numpy import ndarray
 
-from sb3_recurrent.kernels.compiler import MATRIX, VECTOR, compiled
-from sb3_recurrent.kernels.products import add_product, outer_sum, to_panels, transposed
+from sb3_recurrent.kernels.compiler import BLOCKS, MATRIX, VECTOR, compiled
+from sb3_recurrent.kernels.products import add_linear, add_product, outer_sum, panels_of, to_panels, transposed
 
 
 @compiled(VECTOR, numba.intp)
@@ -17,10 +17,10 @@ def repeated(row: ndarray, n_rows: int) -> ndarray:
     return out
 
 
-@compiled(MATRIX, MATRIX, VECTOR)
-def affine(x: ndarray, weight: ndarray, bias: ndarray) -> ndarray:
+@compiled(MATRIX, MATRIX, VECTOR, BLOCKS)
+def affine(x: ndarray, weight: ndarray, bias: ndarray, kept: ndarray) -> ndarray:
     out = repeated(bias, len(x))
-    add_product(out, x, to_panels(weight.T))
+    add_linear(out, x, weight, panels_of(weight, kept, len(x)), 0)
     return out
 
 

@@ -4,6 +4,7 @@ import ast
 import functools
 import hashlib
 import sys
+import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -82,7 +83,24 @@ class _Announcer(event.Listener):
         pass
 
 
+class _Refuser(event.Listener):
+    def __init__(self) -> None:
+        self._thread = threading.current_thread()  # numba's listeners hear all threads.
+
+    def on_start(self, _: event.Event) -> None:
+        if threading.current_thread() is self._thread:
+            raise ImportError("the kernel is not in the cache")
+
+    def on_end(self, _: event.Event) -> None:
+        pass
+
+
 _announcer = _Announcer()
+
+
+def refuse_compiling() -> AbstractContextManager[Any]:
+    """Raise an error if anything inside has to be compiled rather than read from the cache."""
+    return event.install_listener("numba:compile", _Refuser())
 
 
 def announce_compiling() -> AbstractContextManager[Any]:

@@ -6,50 +6,30 @@ from numpy import ndarray
 
 from sb3_recurrent.kernels import squash
 from sb3_recurrent.kernels.activations import ONE
-from sb3_recurrent.kernels.compiler import MATRIX, VECTOR, compiled
+from sb3_recurrent.kernels.affine import affine
+from sb3_recurrent.kernels.compiler import BLOCKS, MATRIX, VECTOR, compiled
 from sb3_recurrent.kernels.products import add_outer_sum, add_product, to_panels
 from sb3_recurrent.kernels.shapes import check_fit
 
 LINEAR, RELU, TANH = range(3)
-_ROWS_WORTH_PANELS = 4
 _ZERO = np.float32(0)
 
 
-@compiled(MATRIX, MATRIX, MATRIX, reorder_sums=True)
-def add_linear(y: ndarray, x: ndarray, weight: ndarray) -> None:
-    """Compute `y += x @ weight.T`."""
-    if len(x) >= _ROWS_WORTH_PANELS:
-        add_product(y, x, to_panels(weight.T))
-        return
-    for j in range(len(weight)):
-        for row in range(len(x)):
-            total = _ZERO
-            for k in range(x.shape[1]):
-                total += x[row, k] * weight[j, k]
-            y[row, j] += total
-
-
-@compiled(MATRIX, numba.int64)
-def activate(y: ndarray, activation: int) -> None:
+@compiled(MATRIX, MATRIX, VECTOR, BLOCKS, numba.int64)
+def forward(x: ndarray, weight: ndarray, bias: ndarray, kept: ndarray, activation: int) -> ndarray:
+    if x.shape[1] != weight.shape[1]:
+        raise ValueError(
+            "A layer got an input of the wrong width. An extractor must return `features_dim` columns, and a memory "
+            "`output_size`."
+        )
+    check_fit(len(bias) == len(weight))
+    y = affine(x, weight, bias, kept)
     for row in range(len(y)):
         if activation == TANH:
             squash.squash(y, row, 0, y.shape[1], squash.TANH)
         elif activation == RELU:
             for j in range(y.shape[1]):
                 y[row, j] = _ZERO if y[row, j] < 0 else y[row, j]
-
-
-@compiled(MATRIX, MATRIX, VECTOR, numba.int64)
-def forward(x: ndarray, weight: ndarray, bias: ndarray, activation: int) -> ndarray:
-    if x.shape[1] != weight.shape[1]:
-        raise ValueError("A layer got an input of the wrong width. A memory must return `output_size` columns.")
-    check_fit(len(bias) == len(weight))
-    y = np.empty((len(x), len(bias)), np.float32)
-    for row in range(len(x)):
-        for j in range(len(bias)):
-            y[row, j] = bias[j]
-    add_linear(y, x, weight)
-    activate(y, activation)
     return y
 
 

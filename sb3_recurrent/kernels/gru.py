@@ -15,28 +15,28 @@ from numpy import ndarray
 from sb3_recurrent.kernels.activations import ONE, sigmoid, tanh
 from sb3_recurrent.kernels.affine import affine, affine_gradients, repeated
 from sb3_recurrent.kernels.compiler import BLOCKS, MATRIX, PACKING, VECTOR, compiled
-from sb3_recurrent.kernels.products import add_product, to_panels
+from sb3_recurrent.kernels.products import add_linear, add_product, panels_of, to_panels
 from sb3_recurrent.kernels.rows import gather, scatter
 from sb3_recurrent.kernels.shapes import check_fit
 
 _INPUTS = (MATRIX, MATRIX, MATRIX, MATRIX, VECTOR, VECTOR)
 
 
-@compiled(*PACKING, *_INPUTS)
+@compiled(*PACKING, *_INPUTS, BLOCKS, BLOCKS)
 def forward(
     order: ndarray, rows: ndarray, sizes: ndarray,
-    x: ndarray, h0: ndarray, w_ih: ndarray, w_hh: ndarray, b_ih: ndarray, b_hh: ndarray,
+    x: ndarray, h0: ndarray, w_ih: ndarray, w_hh: ndarray, b_ih: ndarray, b_hh: ndarray, kept_ih: ndarray, kept_hh: ndarray,
 ) -> tuple[ndarray, ...]:  # fmt: skip
     n_steps, hidden = len(x), h0.shape[1]
     check_fit(n_steps == len(rows) and len(h0) == len(order) and len(b_ih) == len(b_hh) == 3 * hidden)
     check_fit(w_ih.shape == (3 * hidden, x.shape[1]) and w_hh.shape == (3 * hidden, hidden))
-    gates, h_terms = affine(x, w_ih, b_ih), repeated(b_hh, n_steps)
+    gates, h_terms = affine(x, w_ih, b_ih, kept_ih), repeated(b_hh, n_steps)
     gate, h_term = gates.reshape(n_steps, 3, hidden), h_terms.reshape(n_steps, 3, hidden)
     y, previous = np.empty((n_steps, hidden), np.float32), np.empty((n_steps, hidden), np.float32)
-    h, recurrent = gather(h0, order), to_panels(w_hh.T)
+    h, recurrent = gather(h0, order), panels_of(w_hh, kept_hh, n_steps)
     n = 0
-    for size in sizes:
-        add_product(h_terms[n:], h[:size], recurrent)
+    for time, size in enumerate(sizes):
+        add_linear(h_terms[n:], h[:size], w_hh, recurrent, time)
         for b in range(size):
             row = rows[n]
             for j in range(2 * hidden):

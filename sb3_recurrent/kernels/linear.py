@@ -18,14 +18,14 @@ from sb3_recurrent.kernels.shapes import check_fit
 _INPUTS = (MATRIX, MATRIX, MATRIX, VECTOR)
 
 
-@compiled(*PACKING, *_INPUTS)
+@compiled(*PACKING, *_INPUTS, BLOCKS)
 def forward(
-    order: ndarray, rows: ndarray, sizes: ndarray, x: ndarray, c0: ndarray, weight: ndarray, bias: ndarray
+    order: ndarray, rows: ndarray, sizes: ndarray, x: ndarray, c0: ndarray, weight: ndarray, bias: ndarray, kept: ndarray
 ) -> tuple[ndarray, ...]:
     n_steps, hidden = len(x), c0.shape[1]
     check_fit(n_steps == len(rows) and len(c0) == len(order))
     check_fit(weight.shape == (4 * hidden, x.shape[1]) and len(bias) == 4 * hidden)
-    gates = affine(x, weight, bias)
+    gates = affine(x, weight, bias, kept)
     gate = gates.reshape(n_steps, 4, hidden)
     y = np.empty((n_steps, hidden), np.float32)
     cells = np.empty((n_steps, 2, hidden), np.float32)  # c and tanh(c')

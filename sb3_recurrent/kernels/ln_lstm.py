@@ -13,34 +13,34 @@ from sb3_recurrent.kernels.activations import ONE, sigmoid, tanh
 from sb3_recurrent.kernels.affine import affine, affine_gradients
 from sb3_recurrent.kernels.compiler import BLOCKS, MATRIX, PACKING, VECTOR, compiled
 from sb3_recurrent.kernels.normalization import layer_norm_backward, standardize
-from sb3_recurrent.kernels.products import add_product, to_panels
+from sb3_recurrent.kernels.products import add_linear, add_product, panels_of, to_panels
 from sb3_recurrent.kernels.rows import gather, scatter
 from sb3_recurrent.kernels.shapes import check_fit
 
 _INPUTS = (MATRIX, MATRIX, MATRIX, MATRIX, VECTOR, MATRIX, VECTOR, VECTOR, VECTOR, VECTOR)
 
 
-@compiled(*PACKING, *_INPUTS)
+@compiled(*PACKING, *_INPUTS, BLOCKS, BLOCKS)
 def forward(
     order: ndarray, rows: ndarray, sizes: ndarray,
     x: ndarray, h0: ndarray, c0: ndarray, w_ih: ndarray, bias: ndarray, w_hh: ndarray,
-    gate_gain: ndarray, gate_bias: ndarray, cell_gain: ndarray, cell_bias: ndarray,
+    gate_gain: ndarray, gate_bias: ndarray, cell_gain: ndarray, cell_bias: ndarray, kept_ih: ndarray, kept_hh: ndarray,
 ) -> tuple[ndarray, ...]:  # fmt: skip
     n_steps, hidden = len(x), h0.shape[1]
     check_fit(n_steps == len(rows) and h0.shape == c0.shape == (len(order), hidden))
     check_fit(w_ih.shape == (4 * hidden, x.shape[1]) and w_hh.shape == (4 * hidden, hidden))
     check_fit(len(bias) == len(gate_gain) == len(gate_bias) == 4 * hidden and len(cell_gain) == len(cell_bias) == hidden)
     packed_x = gather(x, rows)
-    standard_gates, standard_c = affine(packed_x, w_ih, bias), np.empty((n_steps, hidden), np.float32)
+    standard_gates, standard_c = affine(packed_x, w_ih, bias, kept_ih), np.empty((n_steps, hidden), np.float32)
     scales = np.empty((n_steps, 2), np.float32)  # Of the gates and of c'.
     gates = np.empty((n_steps, 4 * hidden), np.float32)
     gate = gates.reshape(n_steps, 4, hidden)
     cells = np.empty((n_steps, 2, hidden), np.float32)  # c and tanh(LayerNorm(c'))
     y, previous_h = np.empty((n_steps, hidden), np.float32), np.empty((n_steps, hidden), np.float32)
-    h, c, recurrent = gather(h0, order), gather(c0, order), to_panels(w_hh.T)
+    h, c, recurrent = gather(h0, order), gather(c0, order), panels_of(w_hh, kept_hh, n_steps)
     n = 0
-    for size in sizes:
-        add_product(standard_gates[n:], h[:size], recurrent)
+    for time, size in enumerate(sizes):
+        add_linear(standard_gates[n:], h[:size], w_hh, recurrent, time)
         for b in range(size):
             row = rows[n]
             for j in range(hidden):

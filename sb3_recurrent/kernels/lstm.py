@@ -11,7 +11,15 @@ from numpy import ndarray
 
 from sb3_recurrent.kernels.activations import ONE
 from sb3_recurrent.kernels.compiler import BLOCKS, MATRIX, PACKING, VECTOR, compiled
-from sb3_recurrent.kernels.products import add_outer_sum, add_product, add_step_product, to_panels, transposed
+from sb3_recurrent.kernels.products import (
+    add_linear,
+    add_outer_sum,
+    add_product,
+    add_step_product,
+    panels_of,
+    to_panels,
+    transposed,
+)
 from sb3_recurrent.kernels.rows import gather, scatter
 from sb3_recurrent.kernels.shapes import check_fit
 from sb3_recurrent.kernels.squash import SIGMOID, TANH, squash
@@ -21,10 +29,11 @@ _CHUNK = 128
 _INPUTS = (MATRIX, MATRIX, MATRIX, MATRIX, MATRIX, VECTOR, VECTOR)
 
 
-@compiled(*PACKING, *_INPUTS)
+@compiled(*PACKING, *_INPUTS, BLOCKS, BLOCKS)
 def forward(
     order: ndarray, rows: ndarray, sizes: ndarray,
     x: ndarray, h0: ndarray, c0: ndarray, w_ih: ndarray, w_hh: ndarray, b_ih: ndarray, b_hh: ndarray,
+    kept_ih: ndarray, kept_hh: ndarray,
 ) -> tuple[ndarray, ...]:  # fmt: skip
     n_steps, n_inputs, hidden = len(x), x.shape[1], h0.shape[1]
     check_fit(n_steps == len(rows) and h0.shape == c0.shape == (len(order), hidden) and len(b_ih) == len(b_hh) == 4 * hidden)
@@ -35,7 +44,8 @@ def forward(
     y = np.empty((n_steps, hidden), np.float32)
     cells = np.empty((n_steps, 2, hidden), np.float32)  # c and tanh(c')
     gate, cell_rows = gates.reshape(n_steps, 4, hidden), cells.reshape(n_steps, 2 * hidden)
-    h, c, incoming, recurrent = gather(h0, order), gather(c0, order), to_panels(w_ih.T), to_panels(w_hh.T)
+    h, c = gather(h0, order), gather(c0, order)
+    incoming, recurrent = panels_of(w_ih, kept_ih, n_steps), panels_of(w_hh, kept_hh, n_steps)
     n = n_projected = 0
     for time, size in enumerate(sizes):
         if n + size > n_projected:
@@ -47,8 +57,8 @@ def forward(
                 read[n_inputs] = 1
                 for j in range(4 * hidden):
                     summed[j] = b_ih[j] + b_hh[j]
-            add_product(gates[first:], reads[first:n_projected, :n_inputs], incoming)
-        add_step_product(gates[n:], h[:size], recurrent, time)
+            add_linear(gates[first:], reads[first:n_projected, :n_inputs], w_ih, incoming, 0)
+        add_linear(gates[n:], h[:size], w_hh, recurrent, time)
         for b in range(size):
             row, h_read = rows[n], reads[n, n_inputs + 1 :]
             for j in range(hidden):

@@ -13,6 +13,7 @@ from sb3_recurrent.kernels.simd import PANEL, SQUARE, add_tile, copy_square, reg
 _HAS_WIDE_REGISTERS = register_width() == 16
 # A block of the left operand stays in the second-level cache, and this depth of one panel in the first.
 _BLOCK_ROWS, _BLOCK_DEPTH = 96, 128
+_ROWS_WORTH_PANELS = 4
 
 
 @compiled(STRIDED, STRIDED)
@@ -92,6 +93,36 @@ def add_step_product(out: np.ndarray, left: np.ndarray, panels: np.ndarray, time
 def add_product(out: np.ndarray, left: np.ndarray, panels: np.ndarray) -> None:
     """Compute `out[:len(left)] += left @ right`, where `panels = to_panels(right)`."""
     add_step_product(out, left, panels, 0)
+
+
+@compiled(MATRIX, BLOCKS, numba.intp)
+def panels_of(weight: np.ndarray, kept: np.ndarray, n_rows: int) -> np.ndarray:
+    """Return what `add_linear` needs for so many rows in all: none for a few, and otherwise `kept` unless that is empty."""
+    if n_rows < _ROWS_WORTH_PANELS:
+        return kept[:0]
+    is_kept = kept.shape == (-(-len(weight) // PANEL), weight.shape[1], PANEL)
+    return kept if is_kept else to_panels(weight.T)
+
+
+@compiled(MATRIX, MATRIX, MATRIX, reorder_sums=True)
+def _add_dot_products(out: np.ndarray, x: np.ndarray, weight: np.ndarray) -> None:
+    for j in range(len(weight)):
+        for row in range(len(x)):
+            total = np.float32(0)
+            for k in range(x.shape[1]):
+                total += x[row, k] * weight[j, k]
+            out[row, j] += total
+
+
+@compiled(MATRIX, STRIDED, MATRIX, BLOCKS, numba.int64)
+def add_linear(out: np.ndarray, x: np.ndarray, weight: np.ndarray, panels: np.ndarray, time: int) -> None:
+    """Compute `out[:len(x)] += x @ weight.T`, where `panels` come from `panels_of`. `time` is that of `add_step_product`."""
+    if len(panels):
+        add_step_product(out, x, panels, time)
+        return
+    rows = np.empty(x.shape, np.float32)
+    _copy_into(rows, x)
+    _add_dot_products(out, rows, weight)
 
 
 @compiled(MATRIX, STRIDED, STRIDED)

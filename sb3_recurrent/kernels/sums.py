@@ -14,7 +14,7 @@ from numpy import ndarray
 
 from sb3_recurrent.kernels.activations import ONE
 from sb3_recurrent.kernels.affine import affine, affine_gradients
-from sb3_recurrent.kernels.compiler import MATRIX, PACKING, VECTOR, compiled
+from sb3_recurrent.kernels.compiler import BLOCKS, MATRIX, PACKING, VECTOR, compiled
 from sb3_recurrent.kernels.rows import gather, scatter
 from sb3_recurrent.kernels.shapes import check_fit
 
@@ -22,14 +22,14 @@ _SUM_SCALE, _ZERO = np.float32(0.25), np.float32(0)
 _INPUTS = (MATRIX, MATRIX, MATRIX, VECTOR)
 
 
-@compiled(*PACKING, *_INPUTS)
+@compiled(*PACKING, *_INPUTS, BLOCKS)
 def forward(
-    order: ndarray, rows: ndarray, sizes: ndarray, x: ndarray, first: ndarray, weight: ndarray, bias: ndarray
+    order: ndarray, rows: ndarray, sizes: ndarray, x: ndarray, first: ndarray, weight: ndarray, bias: ndarray, kept: ndarray
 ) -> tuple[ndarray, ...]:
     hidden, n_sums = first.shape[1], (first.shape[1] + 1) // 2
     check_fit(len(x) == len(rows) and len(first) == len(order))
     check_fit(weight.shape == (hidden, x.shape[1]) and len(bias) == hidden)
-    y, running = affine(x, weight, bias), gather(first, order)
+    y, running = affine(x, weight, bias, kept), gather(first, order)
     slopes = np.empty((len(x), hidden), np.float32)  # Of a sum's output; for a maximum, 1 where this step set it.
     n = 0
     for size in sizes:

@@ -1,17 +1,18 @@
 """Causal attention over a sliding window, with relative positions."""
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from sb3_recurrent.kernels import load_kernel
+from sb3_recurrent.kernels import load_compiled
+from sb3_recurrent.kernels.autograd import run_kernel
+from sb3_recurrent.kernels.layers import Backward, Layer, Layers, Pass
 from sb3_recurrent.memory.windows import final_entries, group_blocks
 from sb3_recurrent.sequences import pack, take
+from sb3_recurrent.stock import require, weight_view
 
 _SLOW_SHARE = 1 / 3
 _LONGEST_FAST_TIME_CONSTANT = 8
@@ -57,8 +58,18 @@ class WindowAttention(nn.Module):
         output = (weights.permute(1, 2, 0).unsqueeze(3) * values).sum(1) + (weights @ self.slot_values.mT).transpose(0, 1)
         return output.flatten(1), cache
 
-    def unroll_in_torch(self, projected: Tensor, cache: Tensor, n_filled: Tensor, lengths: np.ndarray) -> Tensor:
-        """Return the outputs for the real steps of whole sequences."""
+    def unroll(self, projected: Tensor, cache: Tensor, n_filled: Tensor, lengths: np.ndarray) -> Tensor:
+        """Return the outputs for the real steps of whole sequences, by the compiled kernel where it applies."""
+        n_steps, hidden_size = int(lengths.sum()), projected.shape[-1] // 3
+        # Anything unusual is left to torch, which broadcasts it or refuses it.
+        is_usual = (
+            is_cpu_array(projected, (n_steps, 3 * hidden_size))
+            and is_cpu_array(cache, (len(lengths), self.window, 2 * hidden_size))
+            and is_cpu_array(n_filled, (n_steps,), torch.int64)
+            and self.fits_kernel(hidden_size)
+        )
+        if is_usual and (kernel := load_compiled("attention")):
+            return run_kernel(kernel, pack(lengths), (cache, projected, n_filled, *self.tables()), n_outputs=1)[0]
         queries, entries = _split(projected)
         table = torch.cat([cache.flatten(0, 1), entries])
         groups, positions = group_blocks(lengths, self.window)
@@ -66,6 +77,33 @@ class WindowAttention(nn.Module):
             self._attend(_look_up(queries, steps), _look_up(table, rows), _look_up(n_filled, steps)) for steps, rows in groups
         ]
         return take(torch.cat(outputs), positions)
+
+    def compiled(self, layers: Layers, hidden_size: int, first_part: int, depth: int, strips_key: object) -> Layer:
+        """Return the layer that attends over the cache in `first_part` of the state, at this `depth`.
+
+        A single step has a kernel of its own. That for sequences copies the cache, and computes a block of steps at once.
+        """
+        require(self.fits_kernel(hidden_size))
+        weights, window = self.tables(), self.window
+        tables = [weight_view(weight, -1, -1, window) for weight in weights]
+        kernel, step_kernel = layers.kernel("attention"), layers.kernel("attention_step")
+
+        def forward(projected: np.ndarray, run: Pass) -> tuple[np.ndarray, Backward]:
+            if run.rollout:
+                strips, (n_filled,) = run.rollout.kept[strips_key], run.next_state[first_part + 1]
+                return step_kernel.attend(projected, strips.strip[depth], strips.end, n_filled, *tables), np.asarray
+            cache, (before,) = np.ascontiguousarray(run.state[first_part][depth]), run.state[first_part + 1]
+            inputs = cache, projected, np.minimum(run.counted_on(before.clip(0, window)) + 1, window), *tables
+            y, *saved = kernel.forward(*run.packing, *inputs)
+
+            def backward(dy: np.ndarray) -> np.ndarray:
+                _, d_projected, _, *gradients = kernel.backward(*run.packing, False, *inputs, *saved, dy)
+                run.note(weights, gradients)
+                return d_projected
+
+            return y, backward
+
+        return forward
 
     def final_cache(self, projected: Tensor, cache: Tensor, lengths: np.ndarray) -> Tensor:
         """Return each sequence's cache after its last step."""
@@ -102,39 +140,8 @@ class WindowAttention(nn.Module):
         return scores.masked_fill(is_empty, -math.inf).softmax(2)
 
 
-class Lane(NamedTuple):
-    """One attention layer, and what it reads of some sequences."""
-
-    attention: WindowAttention
-    projected: Tensor
-    cache: Tensor
-    n_filled: Tensor
-
-
-def attend_over_sequences(lanes: Sequence[Lane], lengths: np.ndarray) -> list[Tensor]:
-    """Return each lane's outputs for the real steps, all at once by the compiled kernel where it applies."""
-    if all(_fits_kernel(lane, lengths) for lane in lanes) and (kernel := load_kernel("attention")):
-        inputs = [(cache, projected, n_filled, *attention.tables()) for attention, projected, cache, n_filled in lanes]
-        return [y for (y,) in kernel.run([pack(lengths)] * len(lanes), inputs, n_outputs=1)]
-    return [lane.attention.unroll_in_torch(lane.projected, lane.cache, lane.n_filled, lengths) for lane in lanes]
-
-
 def is_cpu_array(tensor: Tensor | None, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> bool:
     return tensor is not None and tensor.shape == shape and tensor.dtype == dtype and tensor.is_cpu
-
-
-def _fits_kernel(lane: Lane, lengths: np.ndarray) -> bool:
-    """Return whether the lane has the shapes, types and device that the kernel needs.
-
-    Compiled code does not check its indices. Anything unusual is left to torch, which broadcasts it or refuses it.
-    """
-    n_steps, hidden_size = int(lengths.sum()), lane.projected.shape[-1] // 3
-    return (
-        is_cpu_array(lane.projected, (n_steps, 3 * hidden_size))
-        and is_cpu_array(lane.cache, (len(lengths), lane.attention.window, 2 * hidden_size))
-        and is_cpu_array(lane.n_filled, (n_steps,), torch.int64)
-        and lane.attention.fits_kernel(hidden_size)
-    )
 
 
 def _split(projected: Tensor) -> tuple[Tensor, Tensor]:

@@ -9,7 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from sb3_recurrent.kernels.layers import Layer, Layers
 from sb3_recurrent.sequences import invert, pack, take
+from sb3_recurrent.stock import NotStock
 
 State = tuple[Tensor, ...]
 """What a memory carries from step to step: tensors of any dtype, with the batch on axis 1."""
@@ -37,7 +39,7 @@ class Memory(nn.Module, ABC):
         own = {name for parent in with_mixins for name in vars(parent)}
         if cls.__module__.startswith(f"{__package__}.") or not own & {"step", "cell", "unroll"}:
             return
-        for name in {"unroll", "unroll_many", "inference_step"} - own:
+        for name in {"unroll", "unroll_many", "inference_step", "_unroll_outputs"} - own:
             setattr(cls, name, vars(Memory)[name])
 
     @abstractmethod
@@ -73,9 +75,13 @@ class Memory(nn.Module, ABC):
     ) -> list[Tensor]:
         """Return only the outputs of like memories over the same sequences.
 
-        That is all that training needs, and it lets the memories share work.
+        That is all that training needs. It calls this for memories that are not built in, and on a GPU.
         """
-        return [memory.unroll(x, state, lengths)[0] for memory, x, state in zip(memories, inputs, states, strict=True)]
+        return [memory._unroll_outputs(x, state, lengths) for memory, x, state in zip(memories, inputs, states, strict=True)]
+
+    def _unroll_outputs(self, x: Tensor, state: State, lengths: np.ndarray) -> Tensor:
+        """Return `unroll`'s outputs alone, which can be cheaper."""
+        return self.unroll(x, state, lengths)[0]
 
     def inference_step(self) -> Step:
         """Return a function that does what `step` does, for one rollout: in evaluation mode and without gradients.
@@ -83,6 +89,18 @@ class Memory(nn.Module, ABC):
         Collection on the CPU asks a custom memory for it. The built-in kinds have compiled steps of their own.
         """
         return self.step
+
+    def _compiled(self, layers: Layers, first_part: int) -> Layer:
+        """Return the compiled layer that does what `unroll` and `step` do. Only the built-in kinds have one.
+
+        Args:
+            first_part: Where this memory's parts begin in the pass's state.
+        """
+        raise NotStock
+
+    def _cache_parts(self) -> list[int]:
+        """Return the parts of the state that are a transformer's cache. The part after a cache counts its slots in use."""
+        return []
 
     def record(self, state: State) -> State:
         """Return what to store of `state` at each step so that `restore` can rebuild it, with the batch on axis 1."""

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from sb3_recurrent.kernels.layers import Layer, Layers, chain, side_by_side
 from sb3_recurrent.memory.base import Lengths, Memory, State, Step
 
 
@@ -59,18 +60,11 @@ class CompositeMemory(Memory):
     def unroll(self, x: Tensor, state: State, lengths: Lengths) -> tuple[Tensor, State]:
         return self._run([partial(member.unroll, lengths=lengths) for member in self.members], x, state)
 
-    @classmethod
-    def unroll_many(
-        cls, memories: Sequence[Memory], inputs: Sequence[Tensor], states: Sequence[State], lengths: np.ndarray
-    ) -> list[Tensor]:
+    def _unroll_outputs(self, x: Tensor, state: State, lengths: np.ndarray) -> Tensor:
         def outputs_only(member: Memory, x: Tensor, state: State) -> tuple[Tensor, State]:
             return type(member).unroll_many([member], [x], [state], lengths)[0], ()
 
-        composites: Sequence[CompositeMemory] = memories  # type: ignore[assignment]
-        return [
-            composite._run([partial(outputs_only, member) for member in composite.members], x, state)[0]
-            for composite, x, state in zip(composites, inputs, states, strict=True)
-        ]
+        return self._run([partial(outputs_only, member) for member in self.members], x, state)[0]
 
     def record(self, state: State) -> State:
         records: State = ()
@@ -83,6 +77,20 @@ class CompositeMemory(Memory):
         for member, own_state, own_record in zip(self.members, self._state_slices, self._record_slices, strict=True):
             restored += member.restore(first[own_state], records[own_record], steps, columns)
         return restored
+
+    def _compiled(self, layers: Layers, first_part: int) -> Layer:
+        members = zip(self.members, self._state_slices, strict=True)
+        compiled = [member._compiled(layers, first_part + own.start) for member, own in members]
+        memories, stages = compiled[: len(self.memories)], compiled[len(self.memories) :]
+        if self.encoder is None:
+            body = side_by_side(*memories)
+        else:
+            body = chain(layers.whole(self.encoder), side_by_side(chain(), *memories))
+        return chain(*stages, side_by_side(body, _last_columns(self.n_passed)) if self.n_passed else body)
+
+    def _cache_parts(self) -> list[int]:
+        members = zip(self.members, self._state_slices, strict=True)
+        return [own.start + part for member, own in members for part in member._cache_parts()]
 
     def _run(self, runs: Sequence[Step], x: Tensor, state: State) -> tuple[Tensor, State]:
         """Pass `x` through the members, given how to run each: for one step, or over whole sequences."""
@@ -98,6 +106,11 @@ class CompositeMemory(Memory):
             y, states[index] = runs[index](x, states[index])
             outputs.append(y)
         return torch.cat(outputs + passed, dim=1), tuple(itertools.chain(*states))
+
+
+def _last_columns(n_columns: int) -> Layer:
+    """They hold the previous action, which has no gradient."""
+    return lambda x, run: (x[:, -n_columns:], lambda dy: np.zeros_like(x))
 
 
 def _slices(sizes: list[int]) -> list[slice]:

@@ -6,8 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sb3_recurrent.kernels.layers import Backward, Layer, Layers, Pass, check_width
 from sb3_recurrent.memory.base import Lengths, Memory, State
 from sb3_recurrent.sequences import offsets, step_numbers, take, to_device
+from sb3_recurrent.stock import view
 
 _PERIODS = (8, 32, 128, 512)
 
@@ -41,6 +43,17 @@ class Clock(Memory):
         starts = take(state[0][0], np.repeat(np.arange(len(lengths)), lengths))
         times = starts + to_device(step_numbers(lengths), x.device)
         return self._with_time(x, times), (state[0] + to_device(lengths, x.device),)
+
+    def _compiled(self, layers: Layers, first_part: int) -> Layer:
+        readings, kernel = view(self.readings, self.PERIOD + 1, -1), layers.kernel("inputs")
+
+        def forward(x: np.ndarray, run: Pass) -> tuple[np.ndarray, Backward]:
+            y = kernel.with_time(x, readings, run.counted_on(run.state[first_part][0]))
+            run.next_state[first_part] = run.state[first_part] + 1
+            run.constant = y if x is run.constant else None
+            return y, lambda dy: dy[:, readings.shape[1] :]
+
+        return forward
 
     def _with_time(self, x: Tensor, times: Tensor) -> Tensor:
         rows = ((times - 1) % self.PERIOD + 1) * (times > 0)
@@ -76,6 +89,23 @@ class Delay(Memory):
         rows[offsets(lengths)] = len(x) + np.arange(len(lengths))
         delayed = take(torch.cat([later, state[0][0]]), rows)
         return torch.cat([now, delayed], dim=1), (take(later, lengths.cumsum() - 1).unsqueeze(0),)
+
+    def _compiled(self, layers: Layers, first_part: int) -> Layer:
+        """The delayed columns are an agent's actions: unknown at a single step, and without a gradient in a sequence."""
+        width = self.widths[0]
+
+        def forward(x: np.ndarray, run: Pass) -> tuple[np.ndarray, Backward]:
+            (before,) = run.state[first_part]
+            check_width(x, width if run.rollout else self.output_size)
+            if run.rollout:
+                y, run.next_state[first_part] = np.concatenate([x, before], 1), np.zeros((1, *before.shape), np.float32)
+            else:
+                y = x.copy()
+                y[1:, width:], y[offsets(run.lengths), width:] = x[:-1, width:], before
+            run.constant = y if x is run.constant else None
+            return y, lambda dy: dy
+
+        return forward
 
     def _split(self, x: Tensor) -> tuple[Tensor, Tensor]:
         width = self.widths[0]

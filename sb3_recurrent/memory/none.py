@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sb3_recurrent.kernels.layers import Backward, Layer, Layers, Pass
 from sb3_recurrent.memory.base import Lengths, Memory, State, check_lengths
 
 
@@ -32,3 +33,10 @@ class NoMemory(Memory):
     def unroll(self, x: Tensor, state: State, lengths: Lengths) -> tuple[Tensor, State]:
         check_lengths(np.asarray(lengths), len(x))
         return self.step(x, state)
+
+    def _compiled(self, layers: Layers, first_part: int) -> Layer:
+        def forward(x: np.ndarray, run: Pass) -> tuple[np.ndarray, Backward]:
+            run.next_state[first_part] = run.state[first_part].copy()
+            return x, lambda dy: dy
+
+        return forward

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import ClassVar, cast
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -10,14 +10,16 @@ from torch import Tensor
 from torch.nn import functional
 
 from sb3_recurrent.checks import choice, count, fraction, number
-from sb3_recurrent.kernels import Kernel, load_kernel
+from sb3_recurrent.kernels import load_compiled
+from sb3_recurrent.kernels.autograd import run_kernel
+from sb3_recurrent.kernels.layers import Layer, Layers, chain, check_width
 from sb3_recurrent.memory.base import Lengths, Memory, State, check_lengths
-from sb3_recurrent.sequences import Packing, pack
+from sb3_recurrent.sequences import pack
+from sb3_recurrent.stock import require
 
 INITS = ("long", "torch")
 # Beyond these, even working out how much room a memory needs would overflow, or take minutes.
 _LARGEST = {"hidden_size": 10**6, "n_layers": 1000, "window": 10**9}
-_WORK_WORTH_HALVING = 5_000_000
 WRONG_TYPE = (
     "The memory's input is float32, so its weights and its state must be too, on the same device and with their usual axes. "
     "If you changed their type, go back with `policy.float()`. If you replaced one, make it like the old one."
@@ -61,48 +63,30 @@ class StackedMemory(Memory):
         return x, _stack_layers(layer_states)
 
     def unroll(self, x: Tensor, state: State, lengths: Lengths) -> tuple[Tensor, State]:
-        lengths = np.asarray(lengths, dtype=np.int64)
-        if kernel := self._kernel_for(x):
-            self._check_shapes(x, state, lengths)
-            (y,), (layer_states,) = _unroll_compiled(kernel, [self], [x], [state], [pack(lengths)])
-            return y, _stack_layers(layer_states)
-        return self._unroll_in_torch(x, state, lengths)
-
-    @classmethod
-    def unroll_many(
-        cls, memories: Sequence[Memory], inputs: Sequence[Tensor], states: Sequence[State], lengths: np.ndarray
-    ) -> list[Tensor]:
-        stacks = cast(Sequence[StackedMemory], memories)
-        runs = list(zip(stacks, inputs, states, strict=True))
-        kernel = stacks[0]._kernel_for(inputs[0])
-        if not all(stacks[0]._is_like(stack) and stack._kernel_for(x) is kernel for stack, x, _ in runs[1:]):
-            return [type(stack).unroll_many([stack], [x], [state], lengths)[0] for stack, x, state in runs]
+        lengths, kernel = np.asarray(lengths, dtype=np.int64), self._kernel_for(x)
         if not kernel:
-            return [stack._outputs_in_torch(x, state, lengths) for stack, x, state in runs]
-        for stack, x, state in runs:
-            stack._check_shapes(x, state, lengths)
-        if len(runs) == 1 and len(lengths) > 1 and stacks[0]._work(inputs[0]) > _WORK_WORTH_HALVING:
-            return [stacks[0]._outputs_in_halves(kernel, inputs[0], states[0], lengths)]
-        return _unroll_compiled(kernel, stacks, inputs, states, [pack(lengths)] * len(runs))[0]
+            return self._unroll_in_torch(x, state, lengths)
+        self._check_shapes(x, state, lengths)
+        packing, layer_states = pack(lengths), []
+        for layer in range(self.n_layers):
+            inputs = self._layer_input(x, layer), *_layer_of(state, layer), *self.layer_weights(layer)
+            try:
+                x, *layer_state = run_kernel(kernel, packing, inputs, n_outputs=1 + self.n_parts)
+            except TypeError as error:  # numba's own error only lists the types that it got.
+                raise TypeError(WRONG_TYPE) from error
+            layer_states.append(tuple(layer_state))
+        return x, _stack_layers(layer_states)
 
-    def _outputs_in_halves(self, kernel: Kernel, x: Tensor, state: State, lengths: np.ndarray) -> Tensor:
-        """Return the outputs, running the sequences in two halves so that a lone memory uses a second core."""
-        ends = lengths.cumsum()[:-1]
-        n_first = int(np.abs(ends - len(x) / 2).argmin()) + 1
-        states = list(zip(*(part.tensor_split([n_first], dim=1) for part in state), strict=True))
-        packings = [pack(half) for half in np.split(lengths, [n_first])]
-        return torch.cat(_unroll_compiled(kernel, [self, self], x.tensor_split([int(ends[n_first - 1])]), states, packings)[0])
+    def _unroll_outputs(self, x: Tensor, state: State, lengths: np.ndarray) -> Tensor:
+        return self.unroll(x, state, lengths)[0] if self._kernel_for(x) else self._outputs_in_torch(x, state, lengths)
 
-    def _is_like(self, other: Memory) -> bool:
-        """Return whether one call can run both. A user may have replaced one memory of a pair."""
-        return type(other) is type(self) and other.n_layers == self.n_layers
+    def _compiled(self, layers: Layers, first_part: int) -> Layer:
+        require(not (self.training and self._dropout() and self.n_layers > 1))
+        parts, name = range(first_part, first_part + self.n_parts), self.kernel_name
+        return chain(*(layers.recurrence(name, self.layer_weights(layer), parts, layer) for layer in range(self.n_layers)))
 
-    def _work(self, x: Tensor) -> int:
-        """Return the number of multiplications for each gate of the first layer."""
-        return len(x) * self.hidden_size * (x.shape[1] + self.hidden_size)
-
-    def _kernel_for(self, x: Tensor) -> Kernel | None:
-        return load_kernel(self.kernel_name) if x.is_cpu and x.dtype == torch.float32 else None
+    def _kernel_for(self, x: Tensor) -> Any:
+        return load_compiled(self.kernel_name) if x.is_cpu and x.dtype == torch.float32 else None
 
     def _unroll_in_torch(self, x: Tensor, state: State, lengths: np.ndarray) -> tuple[Tensor, State]:
         return Memory.unroll(self, x, state, lengths)
@@ -122,43 +106,14 @@ class StackedMemory(Memory):
             raise ValueError(f"The state must be {self.n_parts} tensor(s) of shape {shape}, got {shapes}.")
 
     def _layer_input(self, x: Tensor, layer: int) -> Tensor:
-        return functional.dropout(x, self.dropout, self.training) if layer and self.dropout else x
+        return functional.dropout(x, self._dropout(), self.training) if layer and self._dropout() else x
+
+    def _dropout(self) -> float:
+        return self.dropout
 
 
 def checked_size(name: str, value: int, low: int = 1) -> int:
     return int(number(name, count(name, value, low), low, _LARGEST[name]))
-
-
-def check_width(x: Tensor | np.ndarray, input_size: int) -> None:
-    if x.shape[1:] != (input_size,):
-        raise ValueError(
-            f"The memory takes [N, {input_size}] but got {list(x.shape)}. An extractor must return `features_dim` columns."
-        )
-
-
-def _unroll_compiled(
-    kernel: Kernel,
-    stacks: Sequence[StackedMemory],
-    inputs: Sequence[Tensor],
-    states: Sequence[State],
-    packings: Sequence[Packing],
-) -> tuple[list[Tensor], list[list[State]]]:
-    """Return each memory's outputs, and its final state layer by layer. One call runs a layer of all the memories."""
-    outputs = list(inputs)
-    finals: list[list[State]] = [[] for _ in stacks]
-    for layer in range(stacks[0].n_layers):
-        lanes = [
-            (stack._layer_input(x, layer), *_layer_of(state, layer), *stack.layer_weights(layer))
-            for stack, x, state in zip(stacks, outputs, states, strict=True)
-        ]
-        try:
-            results = kernel.run(packings, lanes, n_outputs=1 + stacks[0].n_parts)
-        except TypeError as error:  # numba's own error only lists the types that it got.
-            raise TypeError(WRONG_TYPE) from error
-        for lane, (y, *final) in enumerate(results):
-            outputs[lane] = y
-            finals[lane].append(tuple(final))
-    return outputs, finals
 
 
 def _layer_of(state: State, layer: int) -> State:

@@ -1,15 +1,14 @@
 """Memories that torch itself has a fused module for, which serves wherever the compiled kernel does not."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 from torch.nn.utils.rnn import PackedSequence
 
 from sb3_recurrent.hooks import has_hooks
-from sb3_recurrent.kernels import Kernel
 from sb3_recurrent.memory.base import State, select_states
 from sb3_recurrent.memory.stacked import StackedMemory
 from sb3_recurrent.sequences import group_by_length, invert, pack, pad, take, unpad
@@ -34,7 +33,7 @@ class TorchRnnMemory(StackedMemory):
         """Return whether `rnn` has hooks, which `cell` and the kernel would skip. A subclass may have a `cell` of its own."""
         return has_hooks(self.rnn) and type(self).cell.__module__.startswith(f"{__package__}.")
 
-    def _kernel_for(self, x: Tensor) -> Kernel | None:
+    def _kernel_for(self, x: Tensor) -> Any:
         return super()._kernel_for(x) if self._checked_rnn().bias and not has_hooks(self.rnn) else None
 
     def _checked_rnn(self) -> nn.RNNBase:
@@ -48,8 +47,8 @@ class TorchRnnMemory(StackedMemory):
             )
         return rnn
 
-    def _layer_input(self, x: Tensor, layer: int) -> Tensor:
-        return functional.dropout(x, self.rnn.dropout, self.training) if layer and self.rnn.dropout else x
+    def _dropout(self) -> float:
+        return self.rnn.dropout
 
     def _unroll_in_torch(self, x: Tensor, state: State, lengths: np.ndarray) -> tuple[Tensor, State]:
         order, rows, sizes = pack(lengths)

@@ -1,6 +1,5 @@
 """A transformer over the last `window` steps, whose cache of keys and values is its state."""
 
-from collections.abc import Sequence
 from typing import cast
 
 import numpy as np
@@ -9,10 +8,13 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from sb3_recurrent.checks import choice, count
-from sb3_recurrent.memory.attention import Lane, WindowAttention, attend_over_sequences
+from sb3_recurrent.kernels.layers import Backward, Layer, Layers, Pass, chain, residual
+from sb3_recurrent.memory.attention import WindowAttention
 from sb3_recurrent.memory.base import Lengths, Memory, State, check_lengths
 from sb3_recurrent.memory.stacked import INITS, checked_size
+from sb3_recurrent.memory.windows import Strips
 from sb3_recurrent.sequences import step_numbers, take, to_device
+from sb3_recurrent.stock import require
 
 
 class TransformerMemory(Memory):
@@ -57,15 +59,46 @@ class TransformerMemory(Memory):
 
     def unroll(self, x: Tensor, state: State, lengths: Lengths) -> tuple[Tensor, State]:
         lengths = np.asarray(lengths, dtype=np.int64)
-        (y,), lanes = _unroll([self], [x], [state], lengths)
-        caches = [lane.attention.final_cache(lane.projected, lane.cache, lengths) for (lane,) in lanes]
-        return y, (torch.stack(caches), take(lanes[0][0].n_filled, lengths.cumsum() - 1).unsqueeze(0))
+        y, projections, n_filled = self._attend(x, state, lengths)
+        caches = [self._layer(i).attention.final_cache(own, state[0][i], lengths) for i, own in enumerate(projections)]
+        return y, (torch.stack(caches), take(n_filled, lengths.cumsum() - 1).unsqueeze(0))
 
-    @classmethod
-    def unroll_many(
-        cls, memories: Sequence[Memory], inputs: Sequence[Tensor], states: Sequence[State], lengths: np.ndarray
-    ) -> list[Tensor]:
-        return _unroll(cast(Sequence[TransformerMemory], memories), inputs, states, lengths)[0]
+    def _unroll_outputs(self, x: Tensor, state: State, lengths: np.ndarray) -> Tensor:
+        return self._attend(x, state, lengths)[0]
+
+    def _attend(self, x: Tensor, state: State, lengths: np.ndarray) -> tuple[Tensor, list[Tensor], Tensor]:
+        """Return the outputs, each layer's projections, and the slots in use at each step."""
+        check_lengths(lengths, len(x))
+        x, n_filled, projections = self.embedding(x), self._slots_in_use(state, lengths), []
+        for index in range(self.n_layers):
+            layer = self._layer(index)
+            projections.append(layer.project(x))
+            x = layer(x, layer.attention.unroll(projections[-1], state[0][index], n_filled, lengths))
+        return _normalized(x), projections, n_filled
+
+    def _compiled(self, layers: Layers, first_part: int) -> Layer:
+        dense, normalized, stack = layers.dense, layers.layer_norm(self.hidden_size), []
+        for index in range(self.n_layers):
+            layer = self._layer(index)
+            require(type(layer) is _Layer and type(layer.attention) is WindowAttention)
+            require(layer.attention.window == self.window)
+            attention = layer.attention.compiled(layers, self.hidden_size, first_part, index, strips_key=self)
+            stack.append(residual(normalized, dense(layer.attention_input), attention, dense(layer.attention_output)))
+            stack.append(residual(normalized, dense(layer.network_input), layers.silu(), dense(layer.network_output)))
+        body, one_more = chain(dense(self.embedding), *stack, normalized), np.arange(1, self.window + 1, dtype=np.int64)
+
+        def forward(x: np.ndarray, run: Pass) -> tuple[np.ndarray, Backward]:
+            if run.rollout:
+                if self not in run.rollout.kept:
+                    run.rollout.kept[self] = Strips(run.rollout.n_envs)
+                run.next_state[first_part] = run.rollout.kept[self].advance(run.state[first_part])
+                run.next_state[first_part + 1] = one_more.take(run.state[first_part + 1], mode="clip")
+            return body(x, run)
+
+        return forward
+
+    def _cache_parts(self) -> list[int]:
+        return [0]
 
     def record(self, state: State) -> State:
         """Return only the cache's newest entry, with `n_filled`. The older entries were each the newest at an earlier step."""
@@ -121,27 +154,6 @@ class _Layer(nn.Module):
     def forward(self, x: Tensor, attended: Tensor) -> Tensor:
         x = x + self.attention_output(attended)
         return x + self.network_output(functional.silu(self.network_input(_normalized(x))))
-
-
-def _unroll(
-    memories: Sequence[TransformerMemory], inputs: Sequence[Tensor], states: Sequence[State], lengths: np.ndarray
-) -> tuple[list[Tensor], list[list[Lane]]]:
-    """Return each memory's outputs, and layer by layer what their attention read. One call attends for all the memories."""
-    for x in inputs:
-        check_lengths(lengths, len(x))
-    streams = [memory.embedding(x) for memory, x in zip(memories, inputs, strict=True)]
-    slots_in_use = [memory._slots_in_use(state, lengths) for memory, state in zip(memories, states, strict=True)]
-    lanes_by_layer = []
-    for index in range(memories[0].n_layers):
-        layers = [memory._layer(index) for memory in memories]
-        lanes = [
-            Lane(layer.attention, layer.project(x), cache[index], n_filled)
-            for layer, x, (cache, _), n_filled in zip(layers, streams, states, slots_in_use, strict=True)
-        ]
-        attended = attend_over_sequences(lanes, lengths)
-        streams = [layer(x, update) for layer, x, update in zip(layers, streams, attended, strict=True)]
-        lanes_by_layer.append(lanes)
-    return [_normalized(x) for x in streams], lanes_by_layer
 
 
 def _copy_slots_in_use(

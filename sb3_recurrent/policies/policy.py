@@ -6,8 +6,9 @@ steps `[N, ...]` of whole sequences, in training.
 
 import copy
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
+from types import MappingProxyType
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
@@ -29,23 +30,28 @@ from torch import Tensor, nn
 from sb3_recurrent.batches import RNNStates, SequenceBatch, as_tensors
 from sb3_recurrent.checks import flag, known_names
 from sb3_recurrent.files import File
+from sb3_recurrent.kernels import load_compiled
+from sb3_recurrent.kernels.layers import Layers
 from sb3_recurrent.memory import Memory, State
 from sb3_recurrent.memory.base import Step, reset_where
 from sb3_recurrent.policies.adapter import ContribAdapter, refuse_own_methods
+from sb3_recurrent.policies.auxiliary_losses import AuxiliaryLoss, RewardPredictor
 from sb3_recurrent.policies.called_memory import called_if_needed
 from sb3_recurrent.policies.cleaning import cleans
 from sb3_recurrent.policies.contrib import ContribMethods, own_methods
+from sb3_recurrent.policies.convolutions import fastest_features
 from sb3_recurrent.policies.dict_keys import extractor_for
 from sb3_recurrent.policies.options import CONTRIB_OPTIONS, MEMORY_OPTIONS, MemoryOptions
 from sb3_recurrent.policies.policy_file import read_policy, write_policy
 from sb3_recurrent.policies.predict_in_torch import predict_in_torch
 from sb3_recurrent.policies.prediction import DroppedStateWatch
-from sb3_recurrent.policies.reward_predictor import RewardPredictor
 from sb3_recurrent.policies.sb3_options import SB3_OPTIONS, check_spaces, checked_sb3_kwargs, require_room_for_heads
+from sb3_recurrent.policies.stacks import ACTOR, CRITIC, DISTRIBUTIONS, Replayed, Stacks
 from sb3_recurrent.policies.value_scale import ValueScale
 from sb3_recurrent.spaces.actions import ActionAdapter
 from sb3_recurrent.spaces.distributions import ActionDistribution, FromSb3, Noise, Squashed, StateDependentGaussian
 from sb3_recurrent.spaces.observations import ObservationAdapter
+from sb3_recurrent.stock import StandIns, Watch
 
 SelfPolicy = TypeVar("SelfPolicy", bound="RecurrentActorCriticPolicy")
 
@@ -73,29 +79,23 @@ class Decision(NamedTuple):
     """The memories' states after this step."""
 
 
-class Evaluation(NamedTuple):
-    """What `evaluate_sequences` returns: `[N]` of each, for a batch's steps."""
-
+class _Terms(NamedTuple):
     values: Tensor
     log_prob: Tensor
     entropy: Tensor
+
+
+class Evaluation(_Terms):
+    """What `evaluate_sequences` returns. It unpacks as `values, log_prob, entropy`: `[N]` of each, for a batch's steps."""
+
+    auxiliary_losses: Mapping[str, Tensor] = MappingProxyType({})
+    """The policy's further terms for the loss, by name."""
 
     @classmethod
     def of(cls, distribution: ActionDistribution, values: Tensor, actions: Tensor) -> "Evaluation":
         """Evaluate `actions` under `distribution`. An entropy that has no closed form is estimated by `-log_prob`."""
         log_prob, entropy = distribution.log_prob(actions), distribution.entropy()
         return cls(values.flatten(), log_prob, -log_prob if entropy is None else entropy)
-
-
-class _WithAuxiliaryLoss(Evaluation):
-    """Carries a further loss as an attribute, since users unpack an `Evaluation` as three values."""
-
-    auxiliary_loss: Tensor
-
-    def __new__(cls, evaluation: Evaluation, auxiliary_loss: Tensor) -> "_WithAuxiliaryLoss":
-        self = super().__new__(cls, *evaluation)
-        self.auxiliary_loss = auxiliary_loss
-        return self
 
 
 class RecurrentActorCriticPolicy(ContribMethods, ActorCriticPolicy):  # type: ignore[misc]
@@ -331,29 +331,35 @@ class RecurrentActorCriticPolicy(ContribMethods, ActorCriticPolicy):  # type: ig
 
     def evaluate_sequences(self, batch: SequenceBatch) -> Evaluation:
         """Replay a batch with the current weights. PPO, A2C and ACKTR train through this method."""
-        actor_input, critic_input = self._unroll_memories(batch)
-        distribution = self.action_distribution(actor_input, batch.fields.get("action_masks"))
-        evaluation = Evaluation.of(distribution, self._values(critic_input), batch.actions)
-        return self._with_auxiliary_loss(evaluation, actor_input, batch)
+        stacks, compute_features = self._compiled()
+        features = compute_features(batch.observations)
+        inputs = {ACTOR: self._memory_input(features[0], batch), CRITIC: features[1]}
+        if self.critic_memory is not None:
+            inputs[CRITIC] = self._memory_input(features[1], batch)
+        actor, critic = stacks.replay(inputs, batch.states, batch.lengths)
+        log_prob, entropy = stacks.log_prob_and_entropy(self._replayed_distribution(actor, batch), batch.actions)
+        evaluation = Evaluation(self._replayed_values(critic).flatten(), log_prob, -log_prob if entropy is None else entropy)
+        evaluation.auxiliary_losses = self._auxiliary_losses(actor, batch)
+        return evaluation
 
     def replay_actor(self, batch: SequenceBatch, twice_differentiable: bool = False) -> ActionDistribution:
         """Replay a batch through the actor alone, and return its distribution at each step.
 
         `twice_differentiable` loops over the memory's `step`, since its faster ways have no second derivative.
         """
-        memory, features = self.memories[0], self._memory_input(self._actor_features(batch.observations), batch)
+        x = self._memory_input(self._actor_features(batch.observations), batch)
         if twice_differentiable:
-            memory_output, _ = Memory.unroll(memory, features, batch.states.pi, batch.lengths)
+            actor = Replayed(Memory.unroll(self.memories[0], x, batch.states.pi, batch.lengths)[0])
         else:
-            memory_output = _unroll(memory, features, batch.states.pi, batch.lengths)
-        return self.action_distribution(memory_output, batch.fields.get("action_masks"))
+            (actor,) = self._compiled()[0].replay({ACTOR: x}, batch.states, batch.lengths)
+        return self._replayed_distribution(actor, batch)
 
     def replay_critic(self, batch: SequenceBatch) -> Tensor:
         """Replay a batch through the critic alone, and return the values `[N]`."""
-        memory, features = self.memories[-1], self._features(batch.observations)[1]
-        inputs = self._memory_input(features, batch)
-        critic_input = self._critic_input(features, lambda: _unroll(memory, inputs, batch.states.vf, batch.lengths))
-        return self._values(critic_input).squeeze(1)
+        features = self._features(batch.observations)[1]
+        x = self._memory_input(features, batch) if self.critic is None else features
+        (critic,) = self._compiled()[0].replay({CRITIC: x}, batch.states, batch.lengths)
+        return self._replayed_values(critic).squeeze(1)
 
     def final_states(self, batch: SequenceBatch) -> RNNStates:
         """Return the states after each sequence's last step."""
@@ -363,22 +369,50 @@ class RecurrentActorCriticPolicy(ContribMethods, ActorCriticPolicy):  # type: ig
         ]
         return RNNStates(finals[0], finals[-1])
 
-    def _unroll_memories(self, batch: SequenceBatch) -> tuple[Tensor, Tensor]:
-        """Return the inputs `[N, F]` of the actor's and the critic's heads."""
-        features, memories = self._features(batch.observations), self.memories
-        inputs = [self._memory_input(part, batch) for part in features[: len(memories)]]
-        outputs = type(memories[0]).unroll_many(memories, inputs, batch.states[: len(memories)], batch.lengths)
-        return outputs[0], self._critic_input(features[1], lambda: outputs[-1])
+    def _compiled(self) -> tuple[Stacks, Callable[[Any], tuple[Tensor, Tensor]]]:
+        """Return the memories and heads, and `_features`, with kernels in place of the modules that are stock."""
+
+        def build(watch: Watch) -> Any:
+            self._add_to(watch, *self.children())
+            return Stacks(self, Layers(load_compiled)), fastest_features(self)
+
+        compiled, _ = self._stand_ins.get(("replay", self.training), build)
+        return compiled or (Stacks(self, Layers(lambda name: None)), self._features)
+
+    def _add_to(self, watch: Watch, *modules: Any) -> None:
+        """Have the watch notice a change to the policy itself, or to these of its modules."""
+        watch.add(self)
+        for kind in type(self.action_dist), *DISTRIBUTIONS:
+            watch.add_classes(kind)
+        watch.add_sizes(vars(self.action_dist))
+        watch.add_trees(*modules)
+
+    @cached_property
+    def _stand_ins(self) -> StandIns:
+        return StandIns()
 
     def _memory_input(self, features: Tensor, batch: SequenceBatch) -> Tensor:
         """With `previous_action`, append each step's action. The memory passes it on one step late."""
         return torch.cat([features, self.action_adapter.code(batch.actions)], 1) if self._options.previous_action else features
 
-    def _with_auxiliary_loss(self, evaluation: Evaluation, actor_input: Tensor, batch: SequenceBatch) -> Evaluation:
-        if not self.predicts_reward or "rewards" not in batch.fields:
-            return evaluation
-        latent, codes = self.mlp_extractor.forward_actor(actor_input), self.action_adapter.code(batch.actions)
-        return _WithAuxiliaryLoss(evaluation, self.reward_predictor(latent, codes, batch.rewards))
+    def _replayed_distribution(self, actor: Replayed, batch: SequenceBatch) -> ActionDistribution:
+        masks = batch.fields.get("action_masks")
+        if actor.latent is None or actor.head is None:
+            return self.action_distribution(actor.memory, masks)
+        return self._distribution(self._with_momentum(actor.head, actor.memory), actor.latent, masks)
+
+    def _replayed_values(self, critic: Replayed) -> Tensor:
+        if critic.head is None:
+            return self._values(self._critic_input(critic.memory, lambda: critic.memory))
+        return self._in_reward_units(critic.head)
+
+    def _auxiliary_losses(self, actor: Replayed, batch: SequenceBatch) -> dict[str, Tensor]:
+        losses = [it for it in self.children() if isinstance(it, AuxiliaryLoss) and batch.fields.keys() >= set(it.fields)]
+        if not losses:
+            return {}
+        latent = self.mlp_extractor.forward_actor(actor.memory) if actor.latent is None else actor.latent
+        action_codes = self.action_adapter.code(batch.actions)
+        return {loss.name: loss(latent, action_codes, batch) for loss in losses}
 
     # Before the memory: features. After it: heads.
 
@@ -420,7 +454,7 @@ class RecurrentActorCriticPolicy(ContribMethods, ActorCriticPolicy):  # type: ig
         """
         if self._options.action_momentum is None:
             return outputs
-        return outputs + self.action_momentum * memory_output[:, -outputs.shape[1] :]
+        return outputs + self.action_momentum * memory_output.detach()[:, -outputs.shape[1] :]
 
     def _distribution(self, outputs: Tensor, latent: Tensor, masks: Tensor | None) -> ActionDistribution:
         sde = self.action_dist
@@ -544,8 +578,3 @@ class CnnLnLstmPolicy(RecurrentActorCriticCnnPolicy):
 def overrides(policy: RecurrentActorCriticPolicy, method: str) -> bool:
     """Return whether a subclass, or an assignment to the policy itself, has replaced this method."""
     return method in vars(policy) or getattr(type(policy), method) is not getattr(RecurrentActorCriticPolicy, method)
-
-
-def _unroll(memory: Memory, features: Tensor, state: State, lengths: np.ndarray) -> Tensor:
-    """Return one memory's outputs without its final states, which can be cheaper."""
-    return type(memory).unroll_many([memory], [features], [state], lengths)[0]

@@ -139,14 +139,17 @@ class _Continuous(_Part):
     def encode(self, values: Tensor) -> Tensor:
         if not self.is_squashed:
             return values
-        return self._in_unit_range(values).clamp(-_LARGEST_SQUASHED, _LARGEST_SQUASHED)
+        return _in_unit_range(values, self.low, self.high).clamp(-_LARGEST_SQUASHED, _LARGEST_SQUASHED)
 
     def code(self, actions: Tensor) -> Tensor:
-        return self._in_unit_range(self.within(actions, self.low, self.high))
+        return self.code_within(actions, self.low, self.high)
 
-    def _in_unit_range(self, values: Tensor) -> Tensor:
-        span = self.high - self.low
-        return 2 * (values - self.low) / torch.where(span > 0, span, 1) - 1
+    def code_within(self, actions: Array, low: Array, high: Array) -> Array:
+        return _in_unit_range(self.within(actions, low, high), low, high)
+
+
+def _in_unit_range(values: Array, low: Array, high: Array) -> Array:
+    return 2 * (values - low) / (high - low + (high == low)) - 1
 
 
 def _part_for(key: str, space: spaces.Space, is_squashed: bool) -> _Part:

@@ -1,7 +1,9 @@
 """What every algorithm's update is made of: minibatches, schedules, normalisation and the gradient step."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -13,15 +15,14 @@ from torch.optim import Optimizer
 from sb3_recurrent.batches import RNNStates, SequenceBatch
 from sb3_recurrent.checks import number, warn_user
 from sb3_recurrent.distributed.parallel import DataParallel, SingleProcess
-from sb3_recurrent.fast.minibatch import CompiledLoss
-from sb3_recurrent.fast.optimizers import compiled_step
-from sb3_recurrent.fast.stock import is_ours
+from sb3_recurrent.fast.optimizers import CompiledStep, compiled_step
 from sb3_recurrent.hooks import was_changed_in_place
 from sb3_recurrent.memory import Memory
-from sb3_recurrent.policies import Evaluation
+from sb3_recurrent.policies import Evaluation, RecurrentActorCriticPolicy
 from sb3_recurrent.policies.adapter import ContribAdapter, refuse_own_methods
 from sb3_recurrent.policies.contrib import own_methods
 from sb3_recurrent.policies.modes import evaluation_mode, without_cudnn
+from sb3_recurrent.stock import is_ours
 from sb3_recurrent.training.optimizers import TorchStep, clear_gradients, read_scalars
 
 _TINY = 1e-12
@@ -35,6 +36,8 @@ class Learner:
     methods work over all ranks, and every rank must call them in the same order.
     """
 
+    _last_steps: dict[Optimizer, CompiledStep | None] | None = None
+
     def __init__(self, model: Any) -> None:
         self._model = model
         self._ranks: SingleProcess | DataParallel = SingleProcess()
@@ -43,7 +46,7 @@ class Learner:
         """The mean of the whole rollout's advantages, and the scale that they are divided by."""
         self._return_std: float | None = None
         """With `normalize_value`, the returns' deviation, with this rollout's counted in full however large they are."""
-        self._auxiliary_losses: list[Tensor] = []
+        self._auxiliary_losses: defaultdict[str, list[Tensor]] = defaultdict(list)
 
     def minibatches(self, batch_size: int | None, epoch: int = 0) -> Iterator[SequenceBatch]:
         """Serve every step of the rollout once, `batch_size` steps at a time. `None` serves it all at once.
@@ -110,16 +113,16 @@ class Learner:
         return loss / (std * (self._advantage_moments[1] if scale.is_balanced else std))
 
     def auxiliary_loss(self, evaluation: Evaluation) -> Tensor | float:
-        """Return and log the loss of `predict_reward` that came with an evaluation, or 0 if the policy has none."""
-        if (loss := getattr(evaluation, "auxiliary_loss", None)) is not None:
-            self._auxiliary_losses.append(loss.detach())
-            return loss
-        if self._model.policy.predicts_reward:
+        """Return the sum of an evaluation's auxiliary losses, such as that of `predict_reward`, and log each. It may be 0."""
+        losses = getattr(evaluation, "auxiliary_losses", {})
+        if not losses and self._model.policy.predicts_reward:
             raise TypeError(
                 "The loss of `predict_reward` comes with the result of `evaluate_sequences`, and an override has dropped it. "
                 "Return that result itself, or pass `policy_kwargs=dict(predict_reward=False)`."
             )
-        return 0.0
+        for name, loss in losses.items():
+            self._auxiliary_losses[name].append(loss.detach())
+        return sum(losses.values())
 
     def sampled_log_likelihood(self, batch: SequenceBatch, value_weight: float = 1.0) -> Tensor:
         """Draw an action and a value for each step, and return their log-likelihoods `[N]`, up to a constant.
@@ -150,7 +153,7 @@ class Learner:
         """Average a tensor over the ranks, element by element. In a single process it is returned as it is."""
         return self._ranks.mean(tensor)
 
-    def step(self, loss: Tensor | CompiledLoss, skip_if: Tensor | None = None, *, optimizer: Optimizer | None = None) -> bool:
+    def step(self, loss: Tensor, skip_if: Tensor | None = None, *, optimizer: Optimizer | None = None) -> bool:
         """Take one gradient step on `loss`, clipped to `max_grad_norm`, and return whether it was taken.
 
         A loss or gradient that is not finite raises an error, and leaves the weights as they were.
@@ -163,7 +166,7 @@ class Learner:
         clear_gradients(optimizer)
         loss.backward()
         scalars = self._ranks.average_gradients(optimizer, loss.detach(), *([] if skip_if is None else [skip_if]))
-        step = compiled_step(optimizer) or TorchStep(optimizer)
+        step = self._next_step(optimizer)
         # The only place in an update where the host waits for a GPU.
         norm, mean_loss, *skip = read_scalars(step.gradient_norm(), *scalars)
         if not math.isfinite(mean_loss + norm):
@@ -181,6 +184,26 @@ class Learner:
             self.step(loss)
             losses.append(loss.item())
         self._model.logger.record("train/value_loss", np.mean(losses))
+
+    def _next_step(self, optimizer: Optimizer) -> CompiledStep | TorchStep:
+        last = None if self._last_steps is None else self._last_steps.get(optimizer)
+        step = last if last and last.renew() else compiled_step(optimizer)
+        if self._last_steps is not None:
+            self._last_steps[optimizer] = step
+        return step or TorchStep(optimizer)
+
+    @contextmanager
+    def _checking_once(self) -> Iterator[None]:
+        """Look the policy and the optimizer over only once in an update of our own, which replaces no part of them."""
+        if not (is_ours(self._model.update) and isinstance(self._model.policy, RecurrentActorCriticPolicy)):
+            yield
+            return
+        self._last_steps = {}
+        try:
+            with self._model.policy._stand_ins.checked_once():
+                yield
+        finally:
+            self._last_steps = None
 
     def _prepare_update(self) -> None:
         """Check the rollout's returns, and bring the learning rate and the returns' statistics up to date."""
@@ -214,11 +237,11 @@ class Learner:
         for key, moments in ({} if was_warm_up else adapter.running_moments()).items():
             moments.update(self._of_all_ranks(adapter.to_parts(model.rollout_buffer.observations)[key]))
         self._ranks.broadcast_buffers(model.policy)
-        if self._auxiliary_losses:
-            model.logger.record("train/reward_loss", torch.stack(self._auxiliary_losses).mean().item())
-            self._auxiliary_losses.clear()
-        elif model.policy.predicts_reward and not was_warm_up:
+        for name, losses in self._auxiliary_losses.items():
+            model.logger.record(f"train/{name}_loss", torch.stack(losses).mean().item())
+        if model.policy.predicts_reward and not (self._auxiliary_losses or was_warm_up):
             warn_user("`predict_reward` has no effect, since `update` does not add `self.learner.auxiliary_loss` to its loss.")
+        self._auxiliary_losses.clear()
 
     def _of_all_ranks(self, field: np.ndarray) -> np.ndarray:
         """Return the real steps `[N, ...]` of one of the buffer's fields, followed by those of any other ranks."""

@@ -2,11 +2,11 @@
 
 import pytest
 import torch
+from sb3_recurrent.fast.update.layers import dense
 from torch import nn
 
 from sb3_recurrent.fast.optimizers import compiled_step
-from sb3_recurrent.fast.stock import NotStock
-from sb3_recurrent.fast.update.layers import dense
+from sb3_recurrent.stock import NotStock
 
 
 @pytest.mark.parametrize("bias", [torch.zeros(1), torch.zeros(1, 4), torch.zeros(4).double(), torch.zeros(8)[::2]])

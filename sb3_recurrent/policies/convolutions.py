@@ -12,38 +12,37 @@ from stable_baselines3.common.torch_layers import NatureCNN
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from sb3_recurrent.fast.stock import is_all_stock, is_unpatched
 from sb3_recurrent.hooks import has_hooks
 from sb3_recurrent.kernels import load_compiled, run_jobs
-from sb3_recurrent.policies.policy import RecurrentActorCriticPolicy, overrides
+from sb3_recurrent.stock import is_all_stock, is_ours, is_unpatched
 
 _STOCK_MODULES = [nn.Conv2d, nn.ReLU] * 3 + [nn.Flatten]
 _STOCK_LAYERS = ((32, 8, 4), (64, 4, 2), (64, 3, 1))  # Channels, size and stride.
 
 
-def fastest_features(policy: RecurrentActorCriticPolicy) -> Callable[[Any], tuple[Tensor, Tensor]]:
-    """Return a function that does what `policy._features` does, for one rollout or one update."""
-    if not (isinstance(policy, RecurrentActorCriticPolicy) and _stock_extractors(policy)):
+def fastest_features(policy: Any) -> Callable[[Any], tuple[Tensor, Tensor]]:
+    """Return a function that does what `policy._features` does, for as long as the policy's modules stay as they are."""
+    if not _stock_extractors(policy):
         return policy._features
-    adapter, skipped_classes = policy.observation_adapter, (RecurrentActorCriticPolicy, NatureCNN, *_STOCK_MODULES)
-    is_stock = is_all_stock(adapter) and all(map(is_unpatched, skipped_classes))
-    if is_stock and adapter.normalize_images and is_image_space(adapter.space) and _beats_torch():
+    adapter = policy.observation_adapter
+    is_stock = is_all_stock(adapter) and all(map(is_unpatched, (NatureCNN, *_STOCK_MODULES)))
+    if is_stock and adapter.normalize_images and is_image_space(adapter.space):
         return partial(_features, policy)
     return policy._features
 
 
-def _features(policy: RecurrentActorCriticPolicy, obs: Tensor) -> tuple[Tensor, Tensor]:
+def _features(policy: Any, obs: Tensor) -> tuple[Tensor, Tensor]:
     extractors = _stock_extractors(policy)  # A callback may have changed them.
     are_images = obs.is_cpu and obs.dtype is torch.uint8 and obs.shape[1:] == policy.observation_adapter.space.shape
-    if not (extractors and are_images and len(obs)):
+    if not (extractors and are_images and len(obs) and _beats_torch()):
         return policy._features(obs)
     features = [linear(_ConvolutionsFunction.apply(obs, *parameters)) for parameters, linear in extractors]
     return features[0], features[-1]
 
 
-def _stock_extractors(policy: RecurrentActorCriticPolicy) -> list[tuple[list[Tensor], nn.Module]]:
+def _stock_extractors(policy: Any) -> list[tuple[list[Tensor], nn.Module]]:
     """Return the convolutions' parameters and the rest of each extractor, or nothing unless all are stock."""
-    if overrides(policy, "extract_features") or overrides(policy, "_features"):
+    if not (is_ours(policy.extract_features) and is_ours(policy._features)):
         return []
     shared = policy.share_features_extractor
     found = []

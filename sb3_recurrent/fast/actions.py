@@ -1,0 +1,168 @@
+"""Choosing actions and decoding them, on arrays. The random numbers are those that the distributions in torch draw."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy import ndarray
+from stable_baselines3.common.distributions import StateDependentNoiseDistribution
+from torch import Tensor, from_numpy
+
+from sb3_recurrent.kernels.layers import Layers, Rollout
+from sb3_recurrent.policies.policy import RecurrentActorCriticPolicy
+from sb3_recurrent.spaces.actions import _Categories, _Continuous
+from sb3_recurrent.spaces.distributions import ILLEGAL_LOGIT, Noise, positive_uniform
+from sb3_recurrent.stock import NotStock, is_all_stock, is_unpatched, require, view, weight_view
+
+_STEPS_DRAWN_AHEAD, _MOST_DRAWN_AHEAD = 32, 2**16
+_Fill = Callable[[Tensor, Noise], Any]
+
+
+class Actions:
+    """The policy's own distribution and action adapter behind arrays. The subclasses do without torch's overhead."""
+
+    def __init__(self, policy: RecurrentActorCriticPolicy) -> None:
+        self._policy, self.shaped = policy, policy.action_adapter.shaped
+
+    def choose(
+        self, outputs: ndarray, latent: ndarray, masks: ndarray | None, noise: Noise | None, rollout: Rollout
+    ) -> tuple[ndarray, ndarray]:
+        """Return samples `[E, A]`, or without `noise` the likeliest actions; and their log-probabilities `[E]`."""
+        with torch.no_grad():
+            legal = None if masks is None else from_numpy(masks)
+            distribution = self._policy._distribution(from_numpy(outputs), from_numpy(latent), legal)
+            actions = distribution.mode() if noise is None else distribution.sample(noise)
+            return actions.numpy(), distribution.log_prob(actions).numpy()
+
+    def draw_noise(self, n_envs: int, generator: torch.Generator, rollout: Rollout) -> Noise:
+        return self._policy.draw_noise(n_envs, generator)
+
+    def code(self, actions: ndarray) -> ndarray:
+        return self._policy.action_adapter.code(from_numpy(actions)).numpy()
+
+    def to_env(self, actions: ndarray) -> ndarray:
+        return self._policy.action_adapter.to_env(from_numpy(actions))
+
+
+def actions_of(policy: RecurrentActorCriticPolicy, layers: Layers) -> Actions:
+    """Return the fastest `Actions` for the policy."""
+    adapter, sde = policy.action_adapter, policy.action_dist
+    try:
+        require(is_all_stock(adapter) and not adapter.is_mixed)
+        if type(adapter.parts[""]) is _Categories:
+            return _Discrete(policy, layers)
+        require(type(adapter.parts[""]) is _Continuous)
+        if not isinstance(sde, StateDependentNoiseDistribution):
+            return _Box(policy, layers, adapter.code_size)
+        require(is_unpatched(type(sde)))
+        return _StateDependent(policy, layers, sde.latent_sde_dim or 0, adapter.code_size)
+    except NotStock:
+        return Actions(policy)
+
+
+class _Discrete(Actions):
+    """For one column of categories, or several."""
+
+    def __init__(self, policy: RecurrentActorCriticPolicy, layers: Layers) -> None:
+        super().__init__(policy)
+        self._part = part = policy.action_adapter.parts[""]
+        self._start = view(part.start, part.width, dtype=torch.int64)
+        self._borders = np.cumsum(part.choices)[:-1].tolist()
+        self._columns = np.repeat(np.arange(part.width), part.choices)
+        self._options = np.concatenate([np.arange(n) for n in part.choices])
+        self._categorical, self._one_hot = layers.kernel("distributions").sample_categorical, layers.kernel("inputs").one_hot
+
+    def choose(
+        self, outputs: ndarray, latent: ndarray, masks: ndarray | None, noise: Noise | None, rollout: Rollout
+    ) -> tuple[ndarray, ndarray]:
+        if outputs.shape[1] != len(self._options):
+            return super().choose(outputs, latent, masks, noise, rollout)
+        logits = outputs if masks is None else np.where(masks, outputs, ILLEGAL_LOGIT)
+        columns = [column.copy() for column in np.split(logits, self._borders, 1)] if self._borders else [logits]
+        if noise is None:
+            uniform = [np.full(column.shape, 0.5, np.float32) for column in columns]
+        else:
+            uniform = _draw(positive_uniform, noise, rollout, [column.shape for column in columns])
+        if not self._borders:
+            return self._categorical(logits, uniform[0])
+        actions, log_probs = zip(*map(self._categorical, columns, uniform), strict=True)
+        return np.concatenate(actions, 1), np.add.reduce(log_probs)
+
+    def code(self, actions: ndarray) -> ndarray:
+        return self._one_hot(actions, self._columns, self._options)
+
+    def to_env(self, actions: ndarray) -> ndarray:
+        part = self._part
+        return (actions + self._start if part.has_offset else actions).astype(part.space.dtype).reshape(-1, *part.shape)
+
+
+class _Box(Actions):
+    """For independent normals, whose `log_std` has the shape `std_shape`. It is a matrix under gSDE."""
+
+    def __init__(self, policy: RecurrentActorCriticPolicy, layers: Layers, *std_shape: int) -> None:
+        super().__init__(policy)
+        self._part: Any = policy.action_adapter.parts[""]
+        self._low, self._high = view(self._part.low, self._part.width), view(self._part.high, self._part.width)
+        self._log_std, self._kernel = weight_view(policy.log_std, *std_shape), layers.kernel("distributions")
+
+    def choose(
+        self, outputs: ndarray, latent: ndarray, masks: ndarray | None, noise: Noise | None, rollout: Rollout
+    ) -> tuple[ndarray, ndarray]:
+        normal = np.zeros(outputs.shape, np.float32) if noise is None else _draw(_normal, noise, rollout, [outputs.shape])[0]
+        return self._kernel.sample_gaussian(outputs, self._log_std, normal)
+
+    def code(self, actions: ndarray) -> ndarray:
+        return self._part.code_within(actions, self._low, self._high)
+
+    def to_env(self, actions: ndarray) -> ndarray:
+        part = self._part
+        values = part.within(actions.astype(part.bounds[0].dtype, copy=False), *part.bounds)
+        return values.astype(part.space.dtype, copy=False).reshape(-1, *part.shape)
+
+
+class _StateDependent(_Box):
+    """For gSDE."""
+
+    def draw_noise(self, n_envs: int, generator: torch.Generator, rollout: Rollout) -> Noise:
+        if not self._is_plain():
+            return super().draw_noise(n_envs, generator, rollout)
+        (normal,) = _draw(_normal, Noise(generator), rollout, [(n_envs, *self._log_std.shape)])
+        return Noise(generator, from_numpy(normal * np.exp(self._log_std)))
+
+    def choose(
+        self, outputs: ndarray, latent: ndarray, masks: ndarray | None, noise: Noise | None, rollout: Rollout
+    ) -> tuple[ndarray, ndarray]:
+        sde: Any = self._policy.action_dist
+        if sde.bijector is not None or not self._is_plain():
+            return Actions.choose(self, outputs, latent, masks, noise, rollout)
+        exploration = np.zeros_like(self._log_std) if noise is None else noise.exploration.numpy(force=True)
+        if exploration.ndim == 2:
+            exploration = exploration[None].repeat(len(outputs), 0)
+        return self._kernel.sample_state_dependent(outputs, np.exp(self._log_std), latent, float(sde.epsilon), exploration)
+
+    def _is_plain(self) -> bool:
+        """Return whether the deviations are `exp(log_std)`."""
+        sde: Any = self._policy.action_dist
+        return sde.full_std and not sde.use_expln
+
+
+def _draw(fill: _Fill, noise: Noise, rollout: Rollout, shapes: Sequence[tuple[int, ...]]) -> list[ndarray]:
+    """Return one step's random numbers, an array for each shape.
+
+    Where nobody watches a rollout, nothing else can come to need its generator. The same calls are then made for many steps
+    in a row, while torch's code is in the processor's cache, which takes a fraction of the time.
+    """
+    drawn = rollout.kept.setdefault(fill, [])
+    if not drawn:
+        n_steps = 1 if rollout.is_watched else min(_STEPS_DRAWN_AHEAD, 1 + _MOST_DRAWN_AHEAD // sum(map(math.prod, shapes)))
+        drawn += [[np.empty(shape, np.float32) for shape in shapes] for _ in range(n_steps)]
+        for arrays in reversed(drawn):
+            for array in arrays:
+                fill(from_numpy(array), noise)
+    return drawn.pop()
+
+
+def _normal(out: Tensor, noise: Noise) -> Tensor:
+    return out.normal_(generator=noise.generator)

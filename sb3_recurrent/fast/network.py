@@ -1,0 +1,177 @@
+"""One step of the actor and the critic on arrays, through the layers that training replays them with."""
+
+from collections.abc import Callable
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy import ndarray
+from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor
+from torch import nn
+
+from sb3_recurrent.fast.actions import actions_of
+from sb3_recurrent.kernels.layers import Layers, Pass, Rollout
+from sb3_recurrent.memory import Memory
+from sb3_recurrent.policies.contrib import own_methods
+from sb3_recurrent.policies.policy import RecurrentActorCriticPolicy, overrides
+from sb3_recurrent.policies.stacks import Head, actor_head, critic_head, has_stock_heads, memory_stage
+from sb3_recurrent.policies.value_scale import ValueScale
+from sb3_recurrent.spaces import observations
+from sb3_recurrent.spaces.distributions import Noise
+from sb3_recurrent.spaces.running_moments import LIMIT, exact_type
+from sb3_recurrent.stock import NotStock, is_all_stock, is_stock, require, view, weight_view
+
+Arrays = tuple[ndarray, ...]
+# The policy's methods that are not called. A policy that replaces one is not stock.
+_REPLACED = {"act", "step_actor", "step_critic", "initial_states", "reset_states", "remember_action", "draw_noise"}
+_REPLACED |= {"memories", "reset_memory", "_step_memories", "_remember_in_both", "_with_momentum", "_in_reward_units"}
+_FEATURE_METHODS = ("extract_features", "_features", "_actor_features")
+_STATE_TYPES = (torch.float32, torch.float64, torch.int64, torch.int32, torch.bool)
+_form_of = attrgetter("shape", "dtype")
+
+
+class ArrayMemory:
+    """A memory's step, and the states that it takes. One that has no compiled layer runs in torch."""
+
+    def __init__(self, memory: Memory, layers: Layers) -> None:
+        self._memory, self._stage = memory, memory_stage(memory, layers)
+        self.is_compiled, self.caches = self._stage is not None, memory._cache_parts() if self._stage else []
+        initial = memory.initial_state(1)
+        require(all(part.is_cpu and part.dtype in _STATE_TYPES for part in initial))
+        self._initial = [part.numpy(force=True).copy() for part in initial]
+        self._forms: dict[int, list[Any]] = {}
+
+    def step(self, x: ndarray, state: Arrays, rollout: Rollout) -> tuple[ndarray, Arrays]:
+        """Return the output and the next state, and change neither argument. The state must `fit`."""
+        if self._stage is not None:
+            run = Pass.single_step(len(x), state, rollout)
+            return self._stage.step(x, run), tuple(run.next_state)
+        if self not in rollout.kept:
+            rollout.kept[self] = self._memory.step if "step" in vars(self._memory) else self._memory.inference_step()
+        with torch.no_grad():
+            y, after = rollout.kept[self](torch.from_numpy(x), tuple(map(torch.from_numpy, state)))
+        return np.ascontiguousarray(y.numpy(force=True)), tuple(part.numpy(force=True) for part in after)
+
+    def fits(self, state: Arrays, n_envs: int) -> bool:
+        """Return whether the state's shapes and types are those of an initial one."""
+        if n_envs not in self._forms:
+            self._forms[n_envs] = [((len(part), n_envs, *part.shape[2:]), part.dtype) for part in self._initial]
+        return list(map(_form_of, state)) == self._forms[n_envs]
+
+    def initial_state(self, n_envs: int) -> Arrays:
+        return tuple(part.repeat(n_envs, 1) for part in self._initial)
+
+    def reset(self, state: Arrays, envs: list[int], clears_caches: bool = False) -> Arrays:
+        """Return the state, with the initial one for these environments.
+
+        Clearing a transformer's cache takes a copy of it, and is not needed: its count of the slots in use is cleared.
+        """
+        parts = list(state)
+        for index, initial in enumerate(self._initial):
+            if clears_caches or index not in self.caches:
+                part = parts[index] = parts[index].copy()
+                for env in envs:
+                    part[:, env] = initial[:, 0]
+        return tuple(parts)
+
+
+class Choice(NamedTuple):
+    actions: ndarray
+    log_probs: ndarray
+    state: Arrays
+    """The actor's next state, which includes the actions if `previous_action` is on."""
+    memory_output: ndarray
+
+
+class Actor:
+    """The path from an observation to an action. Building it raises `NotStock` unless it does what the policy does."""
+
+    def __init__(self, policy: RecurrentActorCriticPolicy, layers: Layers) -> None:
+        require(has_stock_heads(policy) and not own_methods(policy) and not any(overrides(policy, it) for it in _REPLACED))
+        require(all(weight.is_cpu for weight in policy.parameters()))
+        self.features = _stock_features(policy, layers)
+        """A function from a batch of arrays to the actor's and the critic's features, or `None` if torch must compute them."""
+        self.memory, self._head = ArrayMemory(policy.memories[0], layers), actor_head(policy, layers)
+        self.actions = actions_of(policy, layers)
+        self.remembers_action, self.resets_memory = policy._options.previous_action, policy.reset_memory
+        self._momentum = None if policy._options.action_momentum is None else weight_view(policy.action_momentum, -1)
+
+    def step(self, features: ndarray, state: Arrays, masks: ndarray | None, noise: Noise | None, rollout: Rollout) -> Choice:
+        """Sample actions, or without `noise` take the likeliest."""
+        memory_output, state = self.memory.step(features, state, rollout)
+        latent, outputs = _through(self._head, memory_output, rollout)
+        if self._momentum is not None:
+            outputs = outputs + self._momentum * memory_output[:, -outputs.shape[1] :]
+        actions, log_probs = self.actions.choose(outputs, latent, masks, noise, rollout)
+        if self.remembers_action:
+            state = (*state[:-1], self.actions.code(actions)[None])
+        return Choice(actions, log_probs, state, memory_output)
+
+
+class Critic:
+    """The path from the features to a value, beside an `Actor`."""
+
+    def __init__(self, policy: RecurrentActorCriticPolicy, actor: Actor, layers: Layers) -> None:
+        self.has_own_memory, self.reads_memory = policy.critic_memory is not None, policy.critic is None
+        self.memory = ArrayMemory(policy.memories[-1], layers) if self.has_own_memory else actor.memory
+        self._head, scale = critic_head(policy, layers), policy.value_scale
+        require(scale is None or is_stock(scale, ValueScale))
+        self._scale = None if scale is None else (view(scale.mean), view(scale.std))
+
+    def values(self, features: ndarray, memory_output: Any, rollout: Rollout) -> ndarray:
+        """Return the values `[E, 1]`, in reward units."""
+        _, values = _through(self._head, memory_output if self.reads_memory else features, rollout)
+        return values if self._scale is None else self._scale[0] + values * self._scale[1]
+
+
+def as_features(features: Any, n_rows: int) -> ndarray | None:
+    """Return an extractor's output as a memory's step takes it, or `None` unless it is `[n_rows, F]` in float32."""
+    is_usual = features.is_cpu and features.dtype is torch.float32 and features.ndim == 2 and len(features) == n_rows
+    return np.ascontiguousarray(features.numpy(force=True)) if is_usual else None
+
+
+def _through(head: Head, x: ndarray, rollout: Rollout) -> tuple[ndarray, ndarray]:
+    """Return a head's last hidden layer and its last layer."""
+    run, outputs = Pass.single_step(len(x), (), rollout), [x]
+    for stage in head.stages:
+        outputs.append(stage.step(outputs[-1], run))
+    return outputs[head.n_hidden], outputs[-1]
+
+
+def _stock_features(policy: Any, layers: Layers) -> Callable[[Any], ndarray] | None:
+    """Return `extractor(adapter.encode(obs))` as a function of a batch, for an extractor that only flattens."""
+    adapter, extractor = policy.observation_adapter, policy.features_extractor
+    try:
+        require(policy.share_features_extractor and not any(overrides(policy, it) for it in _FEATURE_METHODS))
+        require(type(extractor) is (CombinedExtractor if adapter.is_dict else FlattenExtractor))
+        require(is_all_stock(adapter) and is_all_stock(extractor))
+        if not adapter.is_dict:
+            return _flattened(adapter.parts[""], extractor.flatten, layers)
+        require(extractor.extractors.keys() == adapter.parts.keys())
+        parts = [(key, _flattened(adapter.parts[key], flatten, layers)) for key, flatten in extractor.extractors.items()]
+        return lambda obs: np.concatenate([flattened(obs[key]) for key, flattened in parts], 1)
+    except NotStock:
+        return None
+
+
+def _flattened(part: Any, flatten: Any, layers: Layers) -> Callable[[ndarray], ndarray]:
+    require(type(flatten) is nn.Flatten and (flatten.start_dim, flatten.end_dim) == (1, -1))
+
+    def rows(values: ndarray, dtype: Any = np.float32) -> ndarray:
+        return values.astype(dtype, "C").reshape(len(values), -1)
+
+    if type(part) is observations._Image:
+        return lambda values: rows(values) / 255
+    if type(part) is observations._Categories:
+        columns, symbols = view(part.columns, -1, dtype=torch.int64), view(part.symbols, -1, dtype=torch.int64)
+        one_hot = layers.kernel("inputs").one_hot
+        return lambda values: one_hot(rows(values, np.int64), columns, symbols)
+    if type(part) is observations._Standardized:
+        moments, standardized = part.moments, layers.kernel("inputs").standardized
+        origin, mean, std = (view(tensor, *part.shape) for tensor in (moments.origin, moments.mean, moments.std))
+        settings = mean.reshape(-1), std.reshape(-1)
+        knee = view(moments.knee)
+        return lambda values: standardized(rows(values - origin.astype(exact_type(values.dtype))), *settings, knee[()], LIMIT)
+    require(type(part) in (observations._Part, observations._Scalar))
+    return rows
