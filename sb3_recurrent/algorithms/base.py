@@ -67,6 +67,7 @@ from sb3_recurrent.training.time_limits import TimeLimits
 from sb3_recurrent.vec_env.episodes import SmallReturns, own_number, reported_episode
 from sb3_recurrent.vec_env.faults import check_step, dead_worker_named, statistics_protected
 from sb3_recurrent.vec_env.kept_statistics import (
+    frozen_normalizer,
     hand_over_statistics,
     kept_statistics,
     normalized_as_in_training,
@@ -378,8 +379,9 @@ class RecurrentOnPolicyAlgorithm(OnPolicyAlgorithm):
         cloner = Cloner(self.policy, self._learner, self._rng, **options, held_out=held_out, min_std=min_std)
         critic_warmup = count("critic_warmup", critic_warmup, low=0)
         demonstrations = read_episodes(episodes, self.policy)
-        if self._vec_normalize_env is not None:
-            normalize(demonstrations, self._vec_normalize_env)
+        normalizer = self._vec_normalize_env or frozen_normalizer(kept_statistics(self))
+        if normalizer is not None:
+            normalize(demonstrations, normalizer)
         self.policy.requires_masks |= self._env_has_masks() or demonstrations[0].masks is not None
         self._critic_warmup = critic_warmup
         self._start_new_episodes()  # The live memory was written by other weights.

@@ -6,7 +6,7 @@ from typing import Any
 
 from stable_baselines3.common.callbacks import CheckpointCallback, EvalCallback, EveryNTimesteps
 from stable_baselines3.common.logger import HParam, Logger
-from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from sb3_recurrent.checks import warn_user
 from sb3_recurrent.vec_env.sharing import share_simulators
@@ -18,6 +18,12 @@ def check_callbacks(callback: Any, env: VecEnv, uses_masks: bool) -> None:
             raise ValueError(
                 f"The environment has action masks, but {type(evaluator).__name__} does not pass both them and the state "
                 "to the agent. Use `from sb3_recurrent import EvalCallback`, which takes the same arguments."
+            )
+        lacks_normalizer = unwrap_vec_normalize(env) is not None and unwrap_vec_normalize(evaluator.eval_env) is None
+        if lacks_normalizer and type(evaluator) is EvalCallback and 0 < evaluator.eval_freq < math.inf:
+            raise ValueError(
+                "The model trains under `VecNormalize`, and SB3's `EvalCallback` fails on an environment without one. Use "
+                "`from sb3_recurrent import EvalCallback`, which applies the model's statistics."
             )
     if evaluators_in(env, callback):
         warn_user(

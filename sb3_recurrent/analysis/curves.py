@@ -2,7 +2,6 @@
 
 import math
 import os
-import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,7 +10,7 @@ import numpy as np
 
 from sb3_recurrent.analysis.figures import LITERAL, add_legends, new_panels, saved, wrapped
 from sb3_recurrent.analysis.logs import count_ranks, read_episodes, read_evaluations
-from sb3_recurrent.checks import choice, count, number
+from sb3_recurrent.checks import choice, count, number, warn_user
 from sb3_recurrent.extras import require
 
 Folders = Sequence[str | os.PathLike]
@@ -138,7 +137,7 @@ def _on_one_grid(runs: dict[Path, tuple[np.ndarray, np.ndarray]]) -> tuple[np.nd
     ends = {folder: x[-1] for folder, (x, _) in runs.items()}
     shortest = min(ends, key=ends.__getitem__)
     if ends[shortest] < 0.75 * max(ends.values()):
-        warnings.warn(f"A curve stops where its shortest run does: {shortest}. Leave that out to see the rest.", stacklevel=3)
+        warn_user(f"A curve stops where its shortest run does: {shortest}. Leave that out to see the rest.")
     start = min(max(x[0] for x, _ in runs.values()), ends[shortest])
     grid = np.linspace(start, ends[shortest], _N_POINTS)
     return grid, np.stack([np.interp(grid, x, y) for x, y in runs.values()])

@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +15,7 @@ from torch import Tensor
 from sb3_recurrent.algorithms.base import RecurrentOnPolicyAlgorithm
 from sb3_recurrent.analysis.figures import as_html, new_panels, saved
 from sb3_recurrent.analysis.playing import Player, playing
-from sb3_recurrent.checks import count
+from sb3_recurrent.checks import count, warn_user
 from sb3_recurrent.deploy.models import policy_of
 from sb3_recurrent.memory import Memory, State
 from sb3_recurrent.memory.base import join_states, reset_where
@@ -181,9 +180,7 @@ def _play(player: Player, k: int | None, seed: int, first: int, n_in_a_row: int,
         if n_finished.min() >= n_in_a_row:
             break
     else:
-        warnings.warn(
-            f"Some episodes were cut off at `max_steps={max_steps}`, and count with their return so far.", stacklevel=1
-        )
+        warn_user(f"Some episodes were cut off at `max_steps={max_steps}`, and count with their return so far.")
     return totals / np.minimum(n_finished + 1, n_in_a_row)
 
 

@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +16,7 @@ from sb3_recurrent.algorithms.base import RecurrentOnPolicyAlgorithm
 from sb3_recurrent.analysis.figures import as_html
 from sb3_recurrent.analysis.playing import Player, playing
 from sb3_recurrent.analysis.trace_plot import plot_trace
-from sb3_recurrent.checks import count, known_names
+from sb3_recurrent.checks import count, known_names, warn_user
 from sb3_recurrent.spaces.distributions import ActionDistribution, Bernoulli, Categorical, Joint
 from sb3_recurrent.vec_env.normalization import observation_statistics
 
@@ -97,7 +96,7 @@ def trace(
             if not n_episodes:
                 break
     if n_episodes:
-        warnings.warn(f"The trace stops in the middle of an episode, at `max_steps={max_steps}`.", stacklevel=2)
+        warn_user(f"The trace stops in the middle of an episode, at `max_steps={max_steps}`.")
     fields = _stacked(steps)
     fields["raw_values"] = _raw_values(fields["values"], model, player.env)
     return Trace(**fields, names=None if names is None else _checked_names(names, fields["raw_observations"]))

@@ -1,10 +1,11 @@
 """Closing environments whose workers may be dead, stuck or in mid-step."""
 
 import time
-import warnings
 from contextlib import suppress
 
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv
+
+from sb3_recurrent.checks import warn_user
 
 _SECONDS_TO_CLOSE = 10
 
@@ -16,7 +17,7 @@ def close_environment(env: VecEnv) -> None:
             _end_workers(workers)
         env.close()
     except Exception as error:
-        warnings.warn(f"The environment failed to close ({type(error).__name__}: {error}).", stacklevel=1)
+        warn_user(f"The environment failed to close ({type(error).__name__}: {error}).")
 
 
 def _end_workers(workers: SubprocVecEnv) -> None:

@@ -1,7 +1,6 @@
 """Making a resumed run's logs go on where they stopped."""
 
 import time
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +10,7 @@ from stable_baselines3.common.logger import configure
 from stable_baselines3.common.monitor import ResultsWriter
 
 from sb3_recurrent.analysis.logs import damage_named, monitor_files, read_episodes
+from sb3_recurrent.checks import warn_user
 
 
 def rewind_monitors(folder: Path, sizes: dict[str, int], most_steps: float) -> None:
@@ -47,7 +47,7 @@ def continue_evaluations(callback: EvalCallback, folder: Path, steps: int) -> di
             kept = {key: log[key][log["timesteps"] <= steps].tolist() for key in log}
         timesteps, results, lengths = kept["timesteps"], kept["results"], kept["ep_lengths"]
     except Exception:  # SB3 writes it in place, so a kill can leave any part of it.
-        warnings.warn(f"{file} is damaged, so the evaluations start afresh.", stacklevel=1)
+        warn_user(f"{file} is damaged, so the evaluations start afresh.")
         return {}
     callback.evaluations_timesteps, callback.evaluations_results = timesteps, results
     callback.evaluations_length, callback.evaluations_successes = lengths, kept.get("successes", [])

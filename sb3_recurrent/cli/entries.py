@@ -5,7 +5,6 @@ import importlib
 import inspect
 import re
 import runpy
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -20,7 +19,7 @@ from rl_zoo3.hyperparams_opt import HYPERPARAMS_CONVERTER
 
 from sb3_recurrent.algorithms.auto import N_ENVS
 from sb3_recurrent.algorithms.policy_checks import refuse_policy_options
-from sb3_recurrent.checks import flag, known_names, suggestion
+from sb3_recurrent.checks import flag, known_names, suggestion, warn_user
 from sb3_recurrent.cli.memory_choice import with_memory
 from sb3_recurrent.cli.registration import ALGORITHMS, DEFAULT_ALGORITHM
 from sb3_recurrent.cli.search import chosen_memory
@@ -190,7 +189,7 @@ def find_entry(conf_file: str | None, algo: str, env_id: str, is_atari: bool) ->
             if name not in table:
                 continue
             if conf_file and name != env_id and (hint := suggestion(env_id, set(names) - gym.registry.keys())):
-                warnings.warn(f"{source} has no entry for {env_id}, so `{name}` is used.{hint}", stacklevel=2)
+                warn_user(f"{source} has no entry for {env_id}, so `{name}` is used.{hint}")
             return _entry(source, table, name)
     hint = suggestion(env_id, names) or f" It has: {', '.join(names)}."
     raise ValueError(f"{' and '.join(sources)} has no entry for {env_id}, and no `default`.{hint}")

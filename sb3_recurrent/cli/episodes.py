@@ -1,13 +1,13 @@
 """Playing a run's model, for `enjoy` and `evaluate`."""
 
 import itertools
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
+from sb3_recurrent.checks import warn_user
 from sb3_recurrent.cli.runs import Run
 from sb3_recurrent.deploy.models import had_normalized_observations
 from sb3_recurrent.vec_env.masks import read_masks
@@ -75,5 +75,5 @@ class Player:
             if min(map(len, scores)) >= n_in_a_row:
                 break
         else:
-            warnings.warn(f"Some episodes were cut off after {max_steps:,} steps, with their return so far.", stacklevel=1)
+            warn_user(f"Some episodes were cut off after {max_steps:,} steps, with their return so far.")
         return np.array([np.mean([*own, so_far][:n_in_a_row]) for own, so_far in zip(scores, self._totals, strict=True)])

@@ -7,7 +7,6 @@ their seeds, which says what to expect on average from training with those setti
 import argparse
 import json
 import sys
-import warnings
 from collections.abc import Sequence
 from contextlib import closing, redirect_stdout
 from functools import partial
@@ -17,6 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import yaml
 
+from sb3_recurrent.checks import warn_user
 from sb3_recurrent.cli.arguments import (
     Parser,
     add_playing_arguments,
@@ -97,7 +97,7 @@ def _seeds_of_one_setting(results: list[Result]) -> list[list[Result]]:
         origin = [flags.get(name) for name in ("env", "algo", "trained_agent")] + [run.model_path.name]
         group = groups.setdefault(yaml.dump([origin, run.settings.hyperparams, run.settings.env_kwargs]), {})
         if (first := group.setdefault(flags.get("seed", result.name), result)) is not result:
-            warnings.warn(f"{result.name} has the seed of {first.name}, so it is not counted as another.", stacklevel=1)
+            warn_user(f"{result.name} has the seed of {first.name}, so it is not counted as another.")
     return [list(group.values()) for group in groups.values() if len(group) > 1]
 
 
@@ -105,10 +105,9 @@ def _warn_if_unequally_trained(group: list[Result]) -> None:
     shortest, *_, longest = sorted(group, key=lambda result: result.steps)
     # Runs end on a whole rollout, so one that was resumed may differ by a few steps. Best models differ by right.
     if shortest.steps < 0.9 * longest.steps and shortest.run.model_path.name != "best_model.zip":
-        warnings.warn(
+        warn_user(
             f"{shortest.name} has trained {shortest.steps:,} steps and {longest.name} {longest.steps:,}, so the interval "
-            "over their seeds mixes stages of training. `train --resume` finishes a run.",
-            stacklevel=1,
+            "over their seeds mixes stages of training. `train --resume` finishes a run."
         )
 
 

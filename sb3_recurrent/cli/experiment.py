@@ -5,7 +5,6 @@ import math
 import pickle
 import shutil
 import uuid
-import warnings
 from collections import OrderedDict
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -30,6 +29,7 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 from sb3_recurrent.algorithms.auto import auto_arguments
 from sb3_recurrent.analysis.logs import RANKS_FILE
 from sb3_recurrent.checkpoints.other_files import read_pickle_file
+from sb3_recurrent.checks import warn_user
 from sb3_recurrent.cli.closing import close_environment
 from sb3_recurrent.cli.continuing import continue_evaluations, continue_monitors, continue_tensorboard, rewind_monitors
 from sb3_recurrent.cli.monitor import ExactMonitor, ReportCutEpisodes
@@ -170,7 +170,7 @@ class Experiment(ExperimentManager):
             if self.tensorboard_log:
                 continue_tensorboard(model, self._saves.tensorboard_folder(self.tensorboard_log))
             if getattr(model, "replay_buffer", None) and not model.replay_buffer.size():
-                warnings.warn("The replay buffer starts empty. --save-replay-buffer saves it when a run ends.", stacklevel=1)
+                warn_user("The replay buffer starts empty. --save-replay-buffer saves it when a run ends.")
         return model
 
     def create_envs(self, n_envs: int, eval_env: bool = False, no_log: bool = False) -> VecEnv:
@@ -193,7 +193,7 @@ class Experiment(ExperimentManager):
         self._entry_normalizes = bool(entry.values.get("normalize"))
         if self._statistics and not self._entry_normalizes:
             if entry.values.get("normalize") is False:
-                warnings.warn("`normalize` is off, but the model was trained with it, so it stays on.", stacklevel=1)
+                warn_user("`normalize` is off, but the model was trained with it, so it stays on.")
             entry.update({"normalize": True}, "--trained-agent")  # Or the new run would not save the statistics that it uses.
         elif self.continue_training and self._entry_normalizes and not self._statistics:
             if self._plan.start:  # Training on other statistics would ruin the run's model.
@@ -201,7 +201,7 @@ class Experiment(ExperimentManager):
                     f"{self.trained_agent} was trained with `normalize`, but {statistics_file(Path(self.trained_agent))} is "
                     "missing. Restore that file, or start a new run from the model with --trained-agent."
                 )
-            warnings.warn(f"{self.trained_agent} has no `VecNormalize` statistics, so they start afresh.", stacklevel=1)
+            warn_user(f"{self.trained_agent} has no `VecNormalize` statistics, so they start afresh.")
 
     def _claim_folder(self) -> None:
         if folder := self._plan.folder:
@@ -275,7 +275,7 @@ class Experiment(ExperimentManager):
                     callback.eval_freq = math.inf  # type: ignore[assignment]  # Or `learn` would advise in other units.
         if save_freq and save_freq > 0 and not self._comes_due(save_freq):
             better = max((self.n_timesteps - self._steps_before) // 10, 1)
-            warnings.warn(f"The run ends before --save-freq {save_freq} comes due. Use {better}, for example.", stacklevel=1)
+            warn_user(f"The run ends before --save-freq {save_freq} comes due. Use {better}, for example.")
 
     def _comes_due(self, n_steps: int) -> bool:
         """Return whether a multiple of `n_steps` lies in what is left of the run."""

@@ -2,7 +2,6 @@
 
 import argparse
 import copy
-import warnings
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ import yaml
 from huggingface_sb3 import EnvironmentName
 
 from sb3_recurrent.analysis.logs import MONITOR_FILES, RANKS_FILE, count_ranks
-from sb3_recurrent.checks import choice, count
+from sb3_recurrent.checks import choice, count, warn_user
 from sb3_recurrent.cli.entries import Entry, requested_entry
 from sb3_recurrent.cli.saves import LOCK_FILE, Saved, Saves
 from sb3_recurrent.cli.settings import Settings
@@ -160,7 +159,7 @@ def _own_tensorboard_log(saves: Saves, saved: str) -> str:
     """Return the saved `--tensorboard-log` if the run's own log is found there. A run may not choose a new place to write."""
     if saves.tensorboard_folder(saved):
         return saved
-    warnings.warn(f"The run's log is not found in {saved}. Give --tensorboard-log to log to TensorBoard.", stacklevel=1)
+    warn_user(f"The run's log is not found in {saved}. Give --tensorboard-log to log to TensorBoard.")
     return ""
 
 

@@ -5,14 +5,13 @@ Runs in one folder with the same settings are seeds of one curve: their mean, in
 
 import argparse
 import os
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from sb3_recurrent.analysis.curves import X_AXES, Y_AXES, plot_learning_curves
 from sb3_recurrent.analysis.logs import MONITOR_FILES, count_ranks, read_episodes, visible
-from sb3_recurrent.checks import number
+from sb3_recurrent.checks import number, warn_user
 from sb3_recurrent.cli.arguments import add_allow_code, command_parser, whole_above_0
 from sb3_recurrent.cli.settings import Settings
 
@@ -81,7 +80,7 @@ def _find_curves(folders: list[Path], envs: list[str] | None, evaluations: bool,
         if envs and settings.flags.get("env") not in envs:
             continue
         if not (evaluations or len(read_episodes(run).values)):
-            warnings.warn(f"No episode has ended in {run}, so it is left out.", stacklevel=1)
+            warn_user(f"No episode has ended in {run}, so it is left out.")
             continue
         values = settings.hyperparams | {"env_kwargs": settings.env_kwargs, "continuing": settings.flags.get("trained_agent")}
         values["ranks"] = n_ranks if (n_ranks := count_ranks(run)) > 1 else None

@@ -5,7 +5,6 @@ import io
 import json
 import math
 import time
-import warnings
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -18,6 +17,7 @@ from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
 
 from sb3_recurrent.analysis.logs import monitor_files
 from sb3_recurrent.checkpoints.statistics import write_statistics
+from sb3_recurrent.checks import warn_user
 from sb3_recurrent.cli.statistics import statistics_file
 from sb3_recurrent.files import write_file
 from sb3_recurrent.pickles import limits
@@ -115,9 +115,7 @@ class Saves:
                 return mean_return
         if steps in evaluations:
             return evaluations[steps]
-        warnings.warn(
-            f"The return of {self.best} is lost. That model is kept as {self._keep(self.best, 'best')}.", stacklevel=1
-        )
+        warn_user(f"The return of {self.best} is lost. That model is kept as {self._keep(self.best, 'best')}.")
         return -math.inf
 
     def log_sizes(self, steps: int) -> dict[str, int]:
@@ -190,7 +188,7 @@ class Checkpoints(BaseCallback):
         try:
             self._saves.save_checkpoint(self.model, is_kept=False)
         except OSError as error:  # The disk may have room again by the end.
-            warnings.warn(f"Training goes on without a new checkpoint: {error}", stacklevel=1)
+            warn_user(f"Training goes on without a new checkpoint: {error}")
         self._durations.append(time.monotonic() - start)
         # The first save also pays for imports, and any may meet a busy disk. Neither should cause a long gap.
         cost = min(self._durations[1:][-3:], default=0)
@@ -230,5 +228,5 @@ def _steps_in(path: Path, attribute: str = "num_timesteps") -> int | None:
     except FileNotFoundError:
         return None
     except (zipfile.BadZipFile, zlib.error, KeyError, ValueError, TypeError):
-        warnings.warn(f"{path} is damaged, so it is passed over.", stacklevel=1)
+        warn_user(f"{path} is damaged, so it is passed over.")
         return None

@@ -6,7 +6,6 @@ overwrite, and `train` adds one for each checkpoint and the best model.
 
 import copy
 import re
-import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,7 +13,7 @@ from gymnasium.wrappers import NormalizeObservation
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from sb3_recurrent.checkpoints.statistics import read_statistics, saved_statistics
-from sb3_recurrent.checks import known_names
+from sb3_recurrent.checks import known_names, warn_user
 from sb3_recurrent.cli.trust import Trust, listed
 
 # The options of `VecNormalize` that may change between runs, and those that say which observations the network gets scaled.
@@ -56,9 +55,7 @@ def find_statistics(model_path: Path, settings_folder: Path | None, allow_code: 
         return Statistics.of_file(own, allow_code)
     if settings_folder is None or not (of_run := settings_folder / "vecnormalize.pkl").is_file():
         return None
-    warnings.warn(
-        f"{model_path} has no {own.name}, so {of_run} is used. It may be from another time in the run.", stacklevel=1
-    )
+    warn_user(f"{model_path} has no {own.name}, so {of_run} is used. It may be from another time in the run.")
     return Statistics.of_file(of_run, allow_code)
 
 
@@ -78,6 +75,4 @@ def apply_options(normalizer: VecNormalize, options: dict[str, Any]) -> None:
         if name in _ADJUSTABLE:
             setattr(normalizer, name, value)
         elif value is not None and value != (saved := getattr(normalizer, name)):
-            warnings.warn(
-                f"`normalize` has `{name}={value}`, but the model was trained with {saved}, which stays.", stacklevel=1
-            )
+            warn_user(f"`normalize` has `{name}={value}`, but the model was trained with {saved}, which stays.")

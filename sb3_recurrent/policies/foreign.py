@@ -71,8 +71,8 @@ class _Adopted(contrib.RecurrentActorCriticPolicy):
         return self._given_kwargs | spaces | {"lr_schedule": self._dummy_schedule}
 
     @classmethod
-    def load(cls, path: Any, device: Any = "auto") -> Any:
-        arguments, weights = read_policy(path)
+    def load(cls, path: Any, device: Any = "auto", *, allow_code: bool = False) -> Any:
+        arguments, weights = read_policy(path, allow_code)
         policy = cls._own_class(**arguments)
         policy.load_state_dict(weights)
         adopt(policy.to(get_device(device)), arguments)

@@ -59,6 +59,17 @@ def as_vec_normalize(kept: dict[str, Any]) -> VecNormalize:
     return normalizer
 
 
+def frozen_normalizer(kept: Kept) -> VecNormalize | None:
+    """Return a `VecNormalize` that applies the copy and never changes it, or `None` if observations were not normalised."""
+    if not scales_observations(kept):
+        return None
+    if not isinstance(kept, dict):
+        raise ValueError(f"{without_statistics(kept)} Load it with an environment that is wrapped as in training.")
+    normalizer = as_vec_normalize(kept)
+    normalizer.training = False
+    return normalizer
+
+
 def hand_over_statistics(kept: Kept, env: VecEnv) -> None:
     """Give the copy to the environment's normalising wrappers, unless they have statistics of their own."""
     if not isinstance(kept, dict):

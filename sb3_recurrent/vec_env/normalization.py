@@ -32,8 +32,8 @@ class ObservationScaler:
         mean, std = self.moments[key]
         if isinstance(values, np.ndarray):
             return ((values - mean) / std).clip(-self.limit, self.limit).astype(np.float32)
-        # Not every ONNX runtime has doubles, so they are used only for observations that have them.
-        values = values if values.dtype == torch.float64 else values.float()
+        # Not every ONNX runtime has doubles, so they are used only for observations that float32 would round.
+        values = values.double() if values.dtype != torch.float32 and values.element_size() > 2 else values.float()
         return ((values - values.new_tensor(mean)) / values.new_tensor(std)).float().clamp(-self.limit, self.limit)
 
 

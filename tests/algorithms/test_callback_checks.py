@@ -8,9 +8,10 @@ from stable_baselines3.common import callbacks
 from stable_baselines3.common.callbacks import CallbackList, CheckpointCallback, EveryNTimesteps
 from stable_baselines3.common.logger import HParam
 from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_recurrent import EvalCallback, RecurrentPPO
-from tests.scripted import EachStep, Scripted, small_model
+from tests.scripted import EachStep, Scripted, scripted_envs, small_model
 
 
 def said_at_the_start(callback):
@@ -54,3 +55,10 @@ def test_autos_schedules_can_be_logged_as_hyperparameters(tmp_path):
 
     RecurrentPPO.auto(Scripted(), n_steps=8, tensorboard_log=str(tmp_path)).learn(8, LogSettings(lambda _: True))
     assert b"LinearSchedule(start=0.006" in next(tmp_path.rglob("events*")).read_bytes()
+
+
+def test_sb3s_evaluation_without_the_normalizer_is_refused_before_training():
+    model = small_model(VecNormalize(scripted_envs()))
+    with pytest.raises(ValueError, match="from sb3_recurrent import EvalCallback"):
+        model.learn(100, callbacks.EvalCallback(scripted_envs(), eval_freq=30))
+    assert model.num_timesteps == 0

@@ -192,6 +192,14 @@ def test_stacked_frames_do_not_corrupt_the_statistics_of_single_ones():
     assert normalizer.obs_rms.mean.tolist() == [0]
 
 
+def test_a_loaded_model_clones_under_the_statistics_that_it_was_trained_with(tmp_path):
+    tiny_model(VecNormalize(many(OffsetRecall))).learn(64).save(tmp_path / "model")
+    model, seen = RecurrentPPO.load(tmp_path / "model"), []
+    model.policy.features_extractor.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].abs().max()))
+    model.pretrain(expert(OffsetRecall(), 2), n_epochs=1)
+    assert 0 < max(seen) < 5  # The raw observations are near 1,000.
+
+
 def test_frozen_statistics_stay_frozen():
     env = VecNormalize(many(OffsetRecall), training=False)
     tiny_model(env).pretrain(expert(OffsetRecall(), 2), n_epochs=1)
