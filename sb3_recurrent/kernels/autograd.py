@@ -44,8 +44,8 @@ def unroll_stacks(stacks: Sequence[Stack], lengths: ndarray) -> list[list[Tensor
         if not runs:
             return outputs
         parts = [stack for stack, _ in runs]
-        weights = {id(weight): weight for stack in parts for stage in stack.stages for weight in stage.weights}
-        results = iter(_Stacks.apply(parts, lengths, *(stack.x for stack in parts), *weights.values()))
+        weights = [weight for stack in parts for stage in stack.stages for weight in stage.weights]
+        results = iter(_Stacks.apply(parts, lengths, *[stack.x for stack in parts], *weights))
         for stack, own in runs:
             own += [next(results) for _ in stack.stages]
 
@@ -118,8 +118,8 @@ class _Stacks(torch.autograd.Function):
             for weight, gradient in job.run.gradients:
                 totals[id(weight)] = totals[id(weight)] + gradient if id(weight) in totals else gradient
             job.run.gradients = []
-        gradients += map(totals.get, ctx.weight_ids)
-        return None, None, *(None if gradient is None else torch.from_numpy(gradient) for gradient in gradients)
+        gradients += [totals.pop(key, None) for key in ctx.weight_ids]  # A tied weight gets its total once.
+        return None, None, *[None if gradient is None else torch.from_numpy(gradient) for gradient in gradients]
 
 
 def _jobs(stacks: list[Stack], lengths: ndarray, is_halved: bool) -> list[list[_Job]]:

@@ -189,6 +189,8 @@ def slips_named(env: VecEnv) -> Iterator[None]:
 def _save_whole_numbers(env: Any, index: int, obs: Any) -> None:
     """Stand in for the method in which `DummyVecEnv` casts an observation, after which its fractions are gone."""
     type(env)._save_obs(env, index, obs)
+    if type(obs) is int:
+        return
     for key, stored in env.buf_obs.items():
         value = obs if key is None else obs[key]
         if stored.dtype.kind != "f" and type(value) is not int and getattr(value, "dtype", None) != stored.dtype:
