@@ -3,7 +3,6 @@
 import argparse
 import importlib
 import inspect
-import re
 import runpy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -72,23 +71,12 @@ class Entry:
         return converted
 
     @contextmanager
-    def blaming(self, key: str | None = None) -> Iterator[None]:
-        """Add the place of `key` to an error; without one, of the key that the error names."""
+    def blaming(self, key: str) -> Iterator[None]:
+        """Add the place of `key` to an error."""
         try:
             yield
         except (ValueError, TypeError, ImportError, AttributeError, AssertionError) as error:
-            if (culprit := key or self._key_named_in(str(error))) is None:
-                raise
-            raise ValueError(f"{self.places[culprit]}: {error}") from error
-
-    def _key_named_in(self, message: str) -> str | None:
-        for name in re.findall(r"[`'](\w+)", message):
-            if name in self.places:
-                return name
-            for key, value in self.values.items():
-                if re.search(rf"\b{name}\b", str(value)):
-                    return key
-        return None
+            raise ValueError(f"{self.places[key]}: {error}") from error
 
     @property
     def is_auto(self) -> bool:
@@ -103,10 +91,9 @@ class Entry:
             self.set_memory(*chosen_memory(params))
 
     def set_memory(self, name: str, size: int | None = None) -> None:
-        with self.blaming():
-            changes = with_memory(self.values, name, size)
-        self.values |= changes
         self.places.setdefault("policy_kwargs", "--memory")
+        with self.blaming("policy_kwargs"):
+            self.values |= with_memory(self.values, name, size)
 
     def complete(self, algo: str) -> None:
         """Check the keys, and add those that an entry with `auto: true` may leave out."""

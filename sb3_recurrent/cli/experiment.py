@@ -83,8 +83,7 @@ class Experiment(ExperimentManager):
         self._saves = Saves(Path(self.save_path), self.env_name)
         result = None
         try:
-            with self._entry.blaming():
-                result = super().setup_experiment()
+            result = super().setup_experiment()
         finally:
             if result is None:  # Setup failed, or a search follows.
                 self._close_envs()  # First, since Windows deletes no open file.
