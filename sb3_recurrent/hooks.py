@@ -3,11 +3,8 @@
 Where a version of torch lacks one of these names, anything may be hooked. The stand-ins then leave the work to torch.
 """
 
-import inspect
-from contextlib import AbstractContextManager
 from importlib import import_module
 from typing import Any
-from unittest.mock import patch
 
 from torch import nn
 from torch.optim import Optimizer
@@ -62,11 +59,6 @@ def has_step_hooks(optimizer: Optimizer) -> bool:
         or _may_hold_any(optimizer, ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"))
         or _may_hold_any(_EVERY_OPTIMIZER, ("_global_optimizer_pre_hooks", "_global_optimizer_post_hooks"))
     )
-
-
-def without_dynamo() -> AbstractContextManager[Any]:
-    """Build optimizers inside without importing `torch._dynamo`, which takes seconds and only `torch.compile` needs."""
-    return patch.object(Optimizer, "add_param_group", inspect.unwrap(Optimizer.add_param_group))
 
 
 def _may_hold_any(owner: Any, tables: tuple[str, ...]) -> bool:

@@ -50,7 +50,6 @@ from sb3_recurrent.envs.nested import is_nested
 from sb3_recurrent.fast.act import is_anyone_watching
 from sb3_recurrent.fast.predict import fastest_predict
 from sb3_recurrent.files import File
-from sb3_recurrent.hooks import without_dynamo
 from sb3_recurrent.policies import RecurrentActorCriticPolicy
 from sb3_recurrent.policies.adapter import refuse_own_methods, takes_masks
 from sb3_recurrent.policies.cleaning import cleans
@@ -476,8 +475,7 @@ class RecurrentOnPolicyAlgorithm(OnPolicyAlgorithm):
         self._setup_lr_schedule()
         self._rng = np.random.default_rng(np.random.randint(2**31))
         self.set_random_seed(self.seed)
-        with without_dynamo():
-            self.policy = build_policy(self)
+        self.policy = build_policy(self)
         check_policy(self)
         if self.use_sde:
             self.policy.reset_noise()  # On the policy's device.

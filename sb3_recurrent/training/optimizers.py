@@ -8,8 +8,6 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from sb3_recurrent.hooks import without_dynamo
-
 _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 
 
@@ -24,8 +22,7 @@ def prepare_optimizer(optimizer: Optimizer, critic_parameters: list[nn.Parameter
         critic = set(critic_parameters)
         for group in optimizer.param_groups:
             group["params"] = [parameter for parameter in group["params"] if parameter not in critic]
-        with without_dynamo():
-            optimizer.add_param_group(optimizer.param_groups[0] | {"params": critic_parameters})
+        optimizer.add_param_group(optimizer.param_groups[0] | {"params": critic_parameters})
 
 
 def critic_groups(optimizer: Optimizer, critic_parameters: list[nn.Parameter]) -> list[dict[str, Any]]:
