@@ -53,7 +53,7 @@ class _Batch:
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(
             f"The batch has no field `{name}`. Unlike sb3-contrib's it holds real steps only: pass it to "
-            "`policy.evaluate_sequences(batch)`. For sb3-contrib's batches, set `rollout_buffer.pads = True` before `get`."
+            "`policy.evaluate_sequences(batch)`. For sb3-contrib's batches, call `rollout_buffer.get`."
         )
 
 
@@ -70,7 +70,7 @@ class SequenceBatch(_Batch):
     """The real steps `[N, ...]` of `B` sequences, one sequence after another.
 
     Fields read as attributes. A rollout's are `observations`, `actions`, `old_values`, `old_log_prob`, `advantages`,
-    `returns`, and whatever else was added to the buffer.
+    `returns`, `episode_starts`, and whatever else was added to the buffer.
     """
 
     lengths: np.ndarray
@@ -82,8 +82,7 @@ class SequenceBatch(_Batch):
 
 def in_contrib_layout(batch: SequenceBatch) -> Any:
     """Return a rollout's batch as sb3-contrib's samples: `[B * T, ...]`, each sequence padded with zeros to the longest."""
-    ones = torch.ones_like(batch.returns)
-    fields = {"episode_starts": torch.zeros_like(ones)} | batch.fields | {"mask": ones}
+    fields = batch.fields | {"mask": torch.ones_like(batch.returns)}
     kind = RecurrentDictRolloutBufferSamples if isinstance(batch.observations, dict) else RecurrentRolloutBufferSamples
 
     def padded(part: Tensor) -> Tensor:

@@ -170,7 +170,7 @@ def epoch(model, batch_size, **kwargs):
     """One epoch's batches, each with the field `where`: the step's index in the rollout flattened to [T * E]."""
     buffer = model.rollout_buffer
     buffer.extras["where"] = np.arange(buffer.values.size).reshape(buffer.values.shape)
-    return list(buffer.get(batch_size, **kwargs))
+    return list(buffer.minibatches(batch_size, **kwargs))
 
 
 def evaluated_as_in_training(model, batch):

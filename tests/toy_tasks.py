@@ -54,7 +54,7 @@ def replay_error(model):
     model.learn(1)
     del model.update
     with torch.no_grad():
-        batches = model.rollout_buffer.get(7)
+        batches = model.rollout_buffer.minibatches(7)
         return max((model.policy.evaluate_sequences(b).log_prob - b.old_log_prob).abs().max().item() for b in batches)
 
 

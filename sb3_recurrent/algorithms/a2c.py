@@ -62,7 +62,7 @@ class RecurrentA2C(RecurrentOnPolicyAlgorithm):
     def update(self) -> None:
         """Take one gradient step on the whole rollout."""
         require_trainable(self.policy.parameters(), "The policy")
-        learner = self._learner
+        learner = self.learner
         (batch,) = learner.minibatches(batch_size=None)
         advantages = learner.normalized(batch.advantages) if self.normalize_advantage else batch.advantages
         values, log_prob, entropy = evaluation = learner.evaluate(batch)

@@ -7,7 +7,6 @@ from sb3_contrib.common.recurrent import buffers as contrib
 from sb3_recurrent.algorithms.arguments import check_argument
 from sb3_recurrent.algorithms.buffer_setup import new_buffer, stored_memories
 from sb3_recurrent.algorithms.policy_checks import check_policy
-from sb3_recurrent.algorithms.subclasses import reads_padded_batches
 from sb3_recurrent.checks import warn_user
 from sb3_recurrent.memory import Memory
 from sb3_recurrent.policies.adapter import HOW_TO_PORT, require_mask_arguments
@@ -50,7 +49,6 @@ class Assignments:
         if _shapes(model._last_lstm_states) != _shapes(model.policy.initial_states(model.n_envs)):
             model._start_new_episodes()
         self._report_fixed_settings()
-        self._report_former_helpers()
         self._follow_learning_rate()
         self.before_rollout()
 
@@ -64,7 +62,6 @@ class Assignments:
         for name in "gamma", "gae_lambda":
             if self._has_changed(name):  # Otherwise the buffer keeps what a script has given it directly.
                 setattr(buffer, name, getattr(model, name))
-        buffer.pads = buffer.pads or has_own_methods or reads_padded_batches(model)
         # A memory that stores only part of each state cannot restore one from before a reset.
         buffer.keeps_states = has_own_methods and all(type(it).record is Memory.record for it in buffer._states.memories)
         if has_own_methods:
@@ -127,12 +124,6 @@ class Assignments:
         for name, (assigned, built) in settings.items():
             if built is not None and assigned is not built and assigned != built:
                 self._say(f"`{name}` was changed after the policy was built, which has no effect. Build a new model with it.")
-
-    def _report_former_helpers(self) -> None:
-        kinds = [kind for kind in type(self._model).__mro__ if not kind.__module__.startswith(f"{__package__}.")]
-        for name in "_minibatches", "_normalized", "_value_loss", "_scheduled", "_optimize":
-            if any(name in vars(kind) for kind in kinds) and not any("update" in vars(kind) for kind in kinds):
-                self._say(f"The stock `update` no longer calls `{name}`, so its override has no effect. Override `update`.")
 
     def _say_that_it_is_slower(self) -> None:
         model = self._model

@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from functools import cached_property, partial
 from typing import Any, ClassVar, TypeVar
 
@@ -14,7 +14,6 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
 from stable_baselines3.common.utils import check_for_correct_spaces, explained_variance
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
-from torch import Tensor
 
 from sb3_recurrent.algorithms.arguments import check_action_std, check_arguments
 from sb3_recurrent.algorithms.assignments import Assignments
@@ -33,8 +32,7 @@ from sb3_recurrent.algorithms.policy_checks import (
     resolve_policy_class,
     takes_any_keyword,
 )
-from sb3_recurrent.algorithms.subclasses import run_update
-from sb3_recurrent.batches import SequenceBatch
+from sb3_recurrent.algorithms.subclasses import check_learner, run_update
 from sb3_recurrent.checkpoints.load_arguments import OF_THIS_PROCESS, check_ready_to_train
 from sb3_recurrent.checkpoints.loading import load_model
 from sb3_recurrent.checkpoints.optimizer_state import with_names
@@ -114,6 +112,8 @@ class RecurrentOnPolicyAlgorithm(OnPolicyAlgorithm):
     """What `TimeLimits` has seen of this run."""
     _collector: Collector | None = None
     """The collector of the rollout in progress."""
+    _is_updating = False
+    """Whether a subclass's own `update` is running."""
     _critic_warmup = 0
     """How many more rollouts train the critic alone."""
     _transposed_keys: list[str] | None = None
@@ -167,11 +167,6 @@ class RecurrentOnPolicyAlgorithm(OnPolicyAlgorithm):
     @cached_property
     def learner(self) -> Learner:
         """What `update` gets its minibatches from, and takes its gradient steps with."""
-        return self._learner
-
-    @cached_property
-    def _learner(self) -> Learner:
-        """Our own code uses this name, since a user's model may have an unrelated attribute `learner`."""
         return Learner(self)
 
     @cached_property
@@ -204,17 +199,18 @@ class RecurrentOnPolicyAlgorithm(OnPolicyAlgorithm):
         Under `torchrun` all ranks train one model.
         """
         check_ready_to_train(self)
+        check_learner(self)
         if self.env is None:
             raise ValueError("The model has no environment to learn in. Pass one to `load(path, env)` or `set_env(env)`.")
         was_grad_enabled = torch.is_grad_enabled()
-        ranks = self._learner._ranks = DataParallel() if connection.size > 1 else SingleProcess()
+        ranks = self.learner._ranks = DataParallel() if connection.size > 1 else SingleProcess()
         try:
             with without_tf32(self.device), ranks.connected(self), dead_worker_named(self.env), slips_named(self.env):
                 super().learn(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)
                 end_timed_evaluations(callback)
                 return self
         finally:
-            self._learner._ranks = SingleProcess()
+            self.learner._ranks = SingleProcess()
             torch.set_grad_enabled(was_grad_enabled)  # A Ctrl-C inside the exit of `no_grad` leaves gradients off.
 
     def collect_rollouts(
@@ -237,13 +233,13 @@ class RecurrentOnPolicyAlgorithm(OnPolicyAlgorithm):
         is_watched = is_anyone_watching(self, callback, rollout_buffer)
         collector = self._collector = Collector(self.policy, env, self._position, generator, self.sde_sample_freq, is_watched)
         try:
-            self._learner._ranks.start_rollout(self)
+            self.learner._ranks.start_rollout(self)
             with without_tf32(self.device), statistics_protected(env), resetting_steps_marked(env, rollout_buffer):
                 is_complete = self._collect_steps(collector, callback, rollout_buffer, n_rollout_steps)
         finally:
             self._move_to(collector.final_position())
             self._collector, self._reset_watch.last_obs = None, self._last_obs
-        if not self._learner._ranks.finish_rollout(self, is_complete):
+        if not self.learner._ranks.finish_rollout(self, is_complete):
             return False
         rollout_buffer.compute_returns_and_advantage(collector.next_values(), dones=collector.position.episode_starts)
         callback.on_rollout_end()
@@ -259,7 +255,7 @@ class RecurrentOnPolicyAlgorithm(OnPolicyAlgorithm):
         needs_rewards = self.policy.predicts_reward or self.gae_lambda == "auto"
         time_limits = TimeLimits(env, self.bootstrap_time_limits, vars(self).setdefault("_returns_by_ending", {}))
         for n_steps in range(length):
-            timestep = self.num_timesteps + env.num_envs * self._learner._ranks.size
+            timestep = self.num_timesteps + env.num_envs * self.learner._ranks.size
             step = collector.step(timestep)
             self.num_timesteps = timestep
             self._reset_watch.pass_over_step()
@@ -302,17 +298,17 @@ class RecurrentOnPolicyAlgorithm(OnPolicyAlgorithm):
     def train(self) -> None:
         """Run one `update`, with what every algorithm does before and after it."""
         buffer, policy = self.rollout_buffer, self.policy
-        self._learner._prepare_update()
+        self.learner._prepare_update()
         policy.set_training_mode(True)
-        with without_tf32(self.device), global_torch_seed(draw_seed(self._rng), policy.device), self._learner._checking_once():
+        with without_tf32(self.device), global_torch_seed(draw_seed(self._rng), policy.device), self.learner._checking_once():
             if is_warm_up := self._critic_warmup > 0:
-                warm_up_critic(policy, self._learner)
+                warm_up_critic(policy, self.learner)
                 self._critic_warmup -= 1
             else:
                 run_update(self)  # `self.update()`, unless a subclass uses that name for something else.
             if self.use_sde:
                 policy.reset_noise(self.n_envs)  # For `predict`, at the deviation just learnt.
-        self._learner._finish_update(is_warm_up)
+        self.learner._finish_update(is_warm_up)
         values, returns = (buffer.real(field).astype(float) for field in (buffer.values, buffer.returns))
         self.logger.record("train/explained_variance", explained_variance(values, returns))
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
@@ -370,8 +366,9 @@ class RecurrentOnPolicyAlgorithm(OnPolicyAlgorithm):
             critic_warmup: How many of the next rollouts of `learn` train the critic alone.
         """
         refuse_own_methods(self.policy, "`pretrain`")
+        check_learner(self)
         options: dict[str, Any] = {"n_epochs": n_epochs, "batch_size": batch_size, "learning_rate": learning_rate}
-        cloner = Cloner(self.policy, self._learner, self._rng, **options, held_out=held_out, min_std=min_std)
+        cloner = Cloner(self.policy, self.learner, self._rng, **options, held_out=held_out, min_std=min_std)
         critic_warmup = count("critic_warmup", critic_warmup, low=0)
         demonstrations = read_episodes(episodes, self.policy)
         normalizer = self._vec_normalize_env or frozen_normalizer(kept_statistics(self))
@@ -514,15 +511,15 @@ class RecurrentOnPolicyAlgorithm(OnPolicyAlgorithm):
         self._assignments.before_learning()
         self.env = normalized_as_in_training(self, self.env, training=True)
         self._vec_normalize_env, self._normalization = unwrap_vec_normalize(self.env), statistics_to_keep(self.env)
-        check_autoreset(self.env, self.policy, self.n_steps, self._learner._ranks.size)
+        check_autoreset(self.env, self.policy, self.n_steps, self.learner._ranks.size)
         check_stacking(self.env)
         has_masks = self._env_has_masks()
         check_callbacks(callback, self.env, has_masks)
         if self.policy.requires_masks and not has_masks:
             warn_user("The model was trained with action masks, but this environment has no `action_masks()`.")
         self.policy.requires_masks = has_masks
-        self._learner._ranks.synchronize(self, total_timesteps, reset_num_timesteps)
-        callback, progress_bar = self._learner._ranks.own_callbacks(callback, progress_bar)
+        self.learner._ranks.synchronize(self, total_timesteps, reset_num_timesteps)
+        callback, progress_bar = self.learner._ranks.own_callbacks(callback, progress_bar)
         if reset_num_timesteps:
             self._returns_by_ending = {}  # A new run may have a new task.
         if reset_num_timesteps or self._last_obs is None or self._has_lost_episodes():
@@ -538,10 +535,10 @@ class RecurrentOnPolicyAlgorithm(OnPolicyAlgorithm):
             self._last_obs = self._reset_watch.last_obs = obs
         self._reset_watch.start(self.env, [])
         if self.num_timesteps < total_timesteps < math.inf:
-            steps_per_call = self.n_envs * self._learner._ranks.size
+            steps_per_call = self.n_envs * self.learner._ranks.size
             n_rollouts = math.ceil((total_timesteps - self.num_timesteps) / (steps_per_call * self.n_steps))
             warn_if_never_due(callback, n_rollouts * self.n_steps, steps_per_call, self.num_timesteps)
-        self._learner._ranks.broadcast_statistics(self._vec_normalize_env)
+        self.learner._ranks.broadcast_statistics(self._vec_normalize_env)
         self._update_current_progress_remaining(self.num_timesteps, max(total_timesteps, 1))
         self._apply_action_std()
         return total_timesteps, callback
@@ -561,7 +558,7 @@ class RecurrentOnPolicyAlgorithm(OnPolicyAlgorithm):
         number("learning_rate", self.lr_schedule(self._current_progress_remaining), low=0)
         super()._update_learning_rate(optimizers)
         if self.critic_learning_rate is not None:
-            rate = self._learner.scheduled("critic_learning_rate", low=0)
+            rate = self.learner.scheduled("critic_learning_rate", low=0)
             for group in critic_groups(self.policy.optimizer, self.policy.critic_parameters()):
                 group["lr"] = rate
 
@@ -606,23 +603,6 @@ class RecurrentOnPolicyAlgorithm(OnPolicyAlgorithm):
     def _algorithm_name(cls) -> str:
         """Name the nearest of our own classes, so that a user's subclass and its parent open each other's files."""
         return next(parent.__name__ for parent in cls.__mro__ if parent.__module__.startswith(f"{__package__}."))
-
-    # The learner's methods under the names that subclasses of release 0.1 call.
-
-    def _minibatches(self, batch_size: int | None, epoch: int = 0) -> Iterator[SequenceBatch]:
-        return self._learner.minibatches(batch_size, epoch)
-
-    def _normalized(self, advantages: Tensor) -> Tensor:
-        return self._learner.normalized(advantages)
-
-    def _value_loss(self, values: Tensor, returns: Tensor) -> Tensor:
-        return self._learner.value_loss(values, returns)
-
-    def _scheduled(self, name: str, low: float = -math.inf) -> float:
-        return self._learner.scheduled(name, low)
-
-    def _optimize(self, loss: Tensor, brake: Tensor | None = None) -> bool:
-        return self._learner.step(loss, skip_if=brake)
 
 
 def shared_arguments(given: dict[str, Any]) -> dict[str, Any]:

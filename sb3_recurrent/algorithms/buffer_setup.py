@@ -9,7 +9,7 @@ from sb3_recurrent.rollouts.buffer import RecurrentRolloutBuffer
 
 
 def new_buffer(model: Any, n_envs: int) -> RecurrentRolloutBuffer:
-    buffer = _buffer_class(model)(
+    return _buffer_class(model)(
         model.n_steps,
         model.policy.observation_adapter.space,
         model.policy.action_adapter.stored_space,
@@ -21,8 +21,6 @@ def new_buffer(model: Any, n_envs: int) -> RecurrentRolloutBuffer:
         reset_memory=model.policy.reset_memory,
         **model.rollout_buffer_kwargs,
     )
-    buffer.pads = getattr(vars(model).get("rollout_buffer"), "pads", False)  # A script may have set it on the last one.
-    return buffer
 
 
 def check_buffer_kwargs(model: Any) -> None:

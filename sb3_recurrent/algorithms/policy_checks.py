@@ -45,7 +45,7 @@ def resolve_policy_class(policy: Any, names: dict[str, type[BasePolicy]]) -> Any
     """Return our class for a name or for one of sb3-contrib's stock policies. Subclasses of either pass unchanged."""
     if isinstance(policy, str):
         return names[choice("policy", policy, names)]
-    if getattr(policy, "__module__", None) == _CONTRIB_MODULE and not _is_patched(policy):
+    if getattr(policy, "__module__", None) == _CONTRIB_MODULE:
         return {ours.__name__: ours for ours in POLICY_NAMES.values()}[policy.__name__]
     if not (is_foreign(policy) or (isinstance(policy, type) and issubclass(policy, RecurrentActorCriticPolicy))):
         raise TypeError(
@@ -53,12 +53,6 @@ def resolve_policy_class(policy: Any, names: dict[str, type[BasePolicy]]) -> Any
             f"of sb3-contrib's class of that name; got {policy!r}."
         )
     return getattr(policy, "_own_class", policy)
-
-
-def _is_patched(stock_class: type) -> bool:
-    """Return whether a script has assigned a function of its own to one of sb3-contrib's classes."""
-    members = [member for kind in stock_class.__mro__ if kind.__module__ == _CONTRIB_MODULE for member in vars(kind).values()]
-    return any(member.__globals__["__name__"] != _CONTRIB_MODULE for member in members if inspect.isfunction(member))
 
 
 def build_policy(model: Any) -> Any:

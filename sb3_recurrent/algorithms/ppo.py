@@ -108,7 +108,7 @@ class RecurrentPPO(RecurrentOnPolicyAlgorithm):
     def update(self) -> None:
         """Take a gradient step on each minibatch, for `n_epochs` epochs or until the policy has moved by `target_kl`."""
         require_trainable(self.policy.parameters(), "The policy")
-        learner, history = self._learner, []
+        learner, history = self.learner, []
         clip_range, ent_coef = learner.scheduled("clip_range", low=0), learner.scheduled("ent_coef")
         clip_range_vf = None if self.clip_range_vf is None else learner.scheduled("clip_range_vf", low=0)
         for epoch, batch in learner.epochs(self.n_epochs, self.batch_size):

@@ -112,11 +112,11 @@ class RecurrentTRPO(RecurrentOnPolicyAlgorithm):
 
     def _update_critic(self) -> None:
         epochs = range(self.n_critic_updates)
-        self._learner.fit_critic(batch for epoch in epochs for batch in self._learner.minibatches(self.batch_size, epoch))
+        self.learner.fit_critic(batch for epoch in epochs for batch in self.learner.minibatches(self.batch_size, epoch))
 
     def _update_actor(self, actor: list[nn.Parameter]) -> None:
-        (batch,) = self._learner.minibatches(batch_size=None)
-        advantages = self._learner.normalized(batch.advantages) if self.normalize_advantage else batch.advantages
+        (batch,) = self.learner.minibatches(batch_size=None)
+        advantages = self.learner.normalized(batch.advantages) if self.normalize_advantage else batch.advantages
         old = _snapshot(self.policy, batch)
 
         def objective_and_kl() -> Tensor:
@@ -127,8 +127,8 @@ class RecurrentTRPO(RecurrentOnPolicyAlgorithm):
         with without_cudnn():  # Its recurrences have no gradient in evaluation mode.
             at_start = objective_and_kl()
             gradient = _flat_gradient(at_start[0], actor)
-        gradient = self._learner.mean_over_ranks(gradient)
-        objective, _ = self._learner.mean_over_ranks(at_start).tolist()
+        gradient = self.learner.mean_over_ranks(gradient)
+        objective, _ = self.learner.mean_over_ranks(at_start).tolist()
         if not gradient.isfinite().all():
             raise non_finite_error(self, objective)
         accepted = self._line_search(actor, self._full_step(actor, gradient), objective, objective_and_kl)
@@ -140,16 +140,16 @@ class RecurrentTRPO(RecurrentOnPolicyAlgorithm):
 
     def _full_step(self, actor: list[nn.Parameter], gradient: Tensor) -> Tensor:
         """Return the step `s` along `F^-1 g` whose KL, to second order `s F s / 2`, is `target_kl`."""
-        sample = next(self._learner.minibatches(math.ceil(self.n_steps * self.n_envs / self.sub_sampling_factor)))
+        sample = next(self.learner.minibatches(math.ceil(self.n_steps * self.n_envs / self.sub_sampling_factor)))
         product = fisher_product(self.policy, actor, sample)
 
         def damped_product(vector: Tensor) -> Tensor:
-            return self._learner.mean_over_ranks(product(vector)) + self.cg_damping * vector
+            return self.learner.mean_over_ranks(product(vector)) + self.cg_damping * vector
 
         # The solver starts from noise, which the ranks must share, and which would drown a tiny gradient.
         if gradient.norm() < _SMALLEST_GRADIENT:
             gradient = _SMALLEST_GRADIENT * nn.functional.normalize(gradient, dim=0)
-        with global_torch_seed(self._learner._ranks.broadcast(draw_seed(self._rng)), self.policy.device):
+        with global_torch_seed(self.learner._ranks.broadcast(draw_seed(self._rng)), self.policy.device):
             direction = conjugate_gradient_solver(damped_product, gradient, max_iter=self.cg_max_steps)
         return direction * (2 * self.target_kl / (direction @ damped_product(direction))).sqrt()
 
@@ -163,7 +163,7 @@ class RecurrentTRPO(RecurrentOnPolicyAlgorithm):
             for attempt in range(self.line_search_max_iter):
                 candidate = start + self.line_search_shrinking_factor**attempt * step
                 _assign(actor, candidate)
-                objective, kl = self._learner.mean_over_ranks(objective_and_kl()).tolist()
+                objective, kl = self.learner.mean_over_ranks(objective_and_kl()).tolist()
                 if kl < self.target_kl and objective > old_objective:
                     kept = candidate
                     return objective, kl

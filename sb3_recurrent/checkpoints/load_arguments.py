@@ -17,7 +17,7 @@ from sb3_recurrent.checks import count, known_names, verbosity, warn_user
 from sb3_recurrent.pickles.limits import WAY_OUT
 
 _ESSENTIALS = {"policy_class": object, "observation_space": spaces.Space, "action_space": spaces.Space, "n_envs": object}
-OF_THIS_PROCESS = ("_collector", "_rng", "_learner", "_diagnosis", "_set_aside")
+OF_THIS_PROCESS = ("_collector", "_rng", "_learner", "_is_updating", "_diagnosis", "_set_aside")
 """Attributes that belong to the running process, and to no file."""
 # An `env` given as text, for one, would import a module of the file's choosing.
 _NOT_FROM_STRANGERS = ("env", "policy", "rollout_buffer", "_vec_normalize_env", "_logger", "_custom_logger", *OF_THIS_PROCESS)
@@ -34,7 +34,7 @@ def refuse_misspelt_options(algorithm: type[BaseAlgorithm], changes: dict[str, A
 def refuse_shadowing(algorithm: type[BaseAlgorithm], names: Iterable[str]) -> None:
     """Raise an error if a saved attribute would replace a method or one of the model's parts."""
     for name in names:
-        on_class = None if name == "learner" else inspect.getattr_static(algorithm, name, None)  # We use only `_learner`.
+        on_class = None if name == "learner" else inspect.getattr_static(algorithm, name, None)  # A user's, in older files.
         if name in _NOT_FROM_STRANGERS or name.startswith("__") or callable(on_class) or hasattr(on_class, "__get__"):
             raise ValueError(f"The file would replace the model's own `{name}`. {WAY_OUT}, or {how_to_supply([name])}")
 

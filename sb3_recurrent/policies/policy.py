@@ -437,15 +437,15 @@ class RecurrentActorCriticPolicy(ContribMethods, ActorCriticPolicy):  # type: ig
         hidden = self.critic_only_keys
         return {key: part for key, part in obs.items() if key not in hidden} if hidden else obs
 
-    def action_distribution(self, recalled: Tensor, masks: Tensor | None) -> ActionDistribution:
-        """Return the distribution over legal actions, given `recalled`, the output `[N, F]` of the actor's memory."""
-        latent = self.mlp_extractor.forward_actor(recalled)
+    def action_distribution(self, memory_output: Tensor, masks: Tensor | None) -> ActionDistribution:
+        """Return the distribution over legal actions, given the output `[N, F]` of the actor's memory."""
+        latent = self.mlp_extractor.forward_actor(memory_output)
         if self._has_own_distribution():
             if masks is not None:
                 raise ValueError("A custom SB3 distribution cannot be masked. Override `action_distribution` instead.")
             own = copy.copy(self._get_action_dist_from_latent(latent))  # SB3 refills one object for every call.
             return FromSb3(own, is_scalar=isinstance(self.action_space, spaces.Discrete))
-        return self._distribution(self._with_momentum(self.action_net(latent), recalled), latent, masks)
+        return self._distribution(self._with_momentum(self.action_net(latent), memory_output), latent, masks)
 
     def _with_momentum(self, outputs: Tensor, memory_output: Tensor) -> Tensor:
         """With `action_momentum`, add a learned share of the previous action, which ends the memory's output.

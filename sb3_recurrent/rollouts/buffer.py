@@ -32,15 +32,12 @@ class RecurrentRolloutBuffer(RolloutBuffer):
     Args:
         memories: The actor's memory, and the critic's if it has its own.
         reset_memory: Whether an episode's start clears the memory, and so ends a sequence.
-        channels_last: Has no effect. It is there for subclasses that pass it on.
     """
 
     observations: Any
     gae_lambda: Any
     last_gae_lambda = math.nan
     """The lambda that the present advantages were computed with."""
-    pads = False
-    """Whether `get(batch_size)` serves sb3-contrib's padded batches. A model sets it for code that was written for those."""
     keeps_states = False
     """Whether the state at an episode's start is stored as it was added, for a policy that does its own resetting."""
     is_resetting: np.ndarray | None = None
@@ -64,7 +61,6 @@ class RecurrentRolloutBuffer(RolloutBuffer):
         *,
         memories: Sequence[Memory],
         reset_memory: bool = True,
-        channels_last: bool = False,
     ) -> None:
         device = get_device(device)
         _require_room(buffer_size, n_envs, observation_space, action_space, memories, device)
@@ -131,7 +127,11 @@ class RecurrentRolloutBuffer(RolloutBuffer):
             self.last_gae_lambda, self.gae_lambda = self.gae_lambda, given
         self._forget_tensors()
 
-    def get(
+    def get(self, batch_size: int | None = None) -> Iterator[Any]:
+        """Serve one epoch in sb3-contrib's form, for code written for it: padded rows, with a `mask` of the real steps."""
+        return map(in_contrib_layout, self.minibatches(batch_size))
+
+    def minibatches(
         self,
         batch_size: int | None = None,
         *,
@@ -151,7 +151,6 @@ class RecurrentRolloutBuffer(RolloutBuffer):
             raise ValueError(
                 f"The buffer holds {self.pos} of {self.buffer_size} steps. Collect a whole rollout before training."
             )
-        is_padded = self.pads and rng is None  # Our own learner passes its generator, and pads for itself if it must.
         resets = self._resets()
         rng = rng or np.random.default_rng(np.random.randint(2**31))
         sequences = cut(resets, sequence_length)
@@ -162,8 +161,7 @@ class RecurrentRolloutBuffer(RolloutBuffer):
             states: Iterable[RNNStates] = map(self._states.starting_states, batches)
         else:
             states = self._states.refreshed_states(batches, resets, lambda *run: refresh(self._batch(*run)))
-        served = map(self._batch, batches, states)
-        return map(in_contrib_layout, served) if is_padded else served
+        return map(self._batch, batches, states)
 
     def real(self, field: np.ndarray) -> np.ndarray:
         """Return a field `[T, E, ...]` as `[N, ...]`, without any resetting steps."""
@@ -180,7 +178,7 @@ class RecurrentRolloutBuffer(RolloutBuffer):
         return np.zeros((self.buffer_size, self.n_envs, *space.shape), _stored_type(space))
 
     def _batch(self, sequences: Sequences, states: RNNStates) -> SequenceBatch:
-        if not self._tensors or (self.pads and "episode_starts" not in self._tensors):
+        if not self._tensors:
             self._tensors = {name: map_parts(self._flat_tensor, field) for name, field in self._training_fields().items()}
         rows = to_device(sequences.rows(self.n_envs), self.device)
         fields = {name: map_parts(lambda part: part.index_select(0, rows), field) for name, field in self._tensors.items()}
@@ -194,7 +192,7 @@ class RecurrentRolloutBuffer(RolloutBuffer):
             "old_log_prob": self.log_probs,
             "advantages": self.advantages,
             "returns": self.returns,
-            **({"episode_starts": self.episode_starts} if self.pads else {}),
+            "episode_starts": self.episode_starts,
             **self.extras,
         }
 

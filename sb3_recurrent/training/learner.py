@@ -53,9 +53,13 @@ class Learner:
 
         With `refresh_states`, an `epoch` above 0 gets starting states that are recomputed with the current weights.
         """
-        model = self._model
+        model, buffer = self._model, self._model.rollout_buffer
+        if not is_ours(buffer.get) and is_ours(buffer.minibatches):
+            raise TypeError(
+                f"{type(buffer).__name__} has its own `get`, which training does not call. Override `minibatches`."
+            )
         refresh = self._final_states if model.refresh_states and epoch > 0 else None
-        return model.rollout_buffer.get(batch_size, sequence_length=model.sequence_length, rng=model._rng, refresh=refresh)
+        return buffer.minibatches(batch_size, sequence_length=model.sequence_length, rng=model._rng, refresh=refresh)
 
     def epochs(self, n_epochs: int, batch_size: int | None) -> Iterator[tuple[int, SequenceBatch]]:
         """Serve the minibatches of `n_epochs` epochs, each with its epoch's number. `train/n_updates` counts the epochs.
@@ -63,7 +67,7 @@ class Learner:
         A batch that holds the whole rollout is gathered once, and served again unless its fields have been changed in place.
         """
         model, buffer = self._model, self._model.rollout_buffer
-        is_stock = is_ours(buffer.get) and not model.refresh_states
+        is_stock = is_ours(buffer.minibatches) and not model.refresh_states
         is_whole = is_stock and (batch_size or math.inf) >= buffer.values.size
         whole = list(self.minibatches(batch_size)) if is_whole else []
         for epoch in range(n_epochs):

@@ -142,6 +142,6 @@ def test_refresh_states_changes_later_epochs_only():
 )
 def test_the_value_loss_trains_the_actors_memory_only_when_it_is_shared(critic, is_trained):
     model = collected(small_model(critic=critic))
-    evaluated_as_in_training(model, next(model.rollout_buffer.get())).values.sum().backward()
+    evaluated_as_in_training(model, next(model.rollout_buffer.minibatches())).values.sum().backward()
     gradient = model.policy.lstm_actor.weight_hh_l0.grad
     assert (gradient is not None and gradient.any()) == is_trained

@@ -1,17 +1,15 @@
 """Algorithm subclasses that were written for sb3-contrib."""
 
 import io
-import types
 
 import numpy as np
 import pytest
 import sb3_contrib
 import torch
 from gymnasium import spaces
-from stable_baselines3.common.monitor import Monitor
 
-from sb3_recurrent import RecurrentPPO
-from tests.scripted import VECTOR, Scripted, collected, scripted_envs, small_model, weights
+from sb3_recurrent import RecurrentPPO, RecurrentRolloutBuffer
+from tests.scripted import VECTOR, collected, scripted_envs, small_model, weights
 
 
 class CopiedTrain(RecurrentPPO):
@@ -67,15 +65,16 @@ def test_an_unrelated_update_with_arguments_is_left_alone():
     assert torch.equal(weights(small_model(algorithm=Scored).learn(1)), weights(small_model().learn(1)))
 
 
-def test_an_update_that_trains_nothing_is_an_error():
+def test_an_update_that_trains_nothing_is_pointed_out():
     class Plotting(RecurrentPPO):
         def update(self):
             self.n_plots = 1
 
-    with pytest.raises(TypeError, match=r"Plotting\.update trained nothing"):
+    with pytest.warns(UserWarning, match=r"Plotting\.update took no minibatch"):
         small_model(algorithm=Plotting).learn(1)
 
 
+@pytest.mark.filterwarnings("ignore:.*took no minibatch")
 def test_an_update_may_skip_a_rollout():
     class Patient(RecurrentPPO):
         def update(self):
@@ -85,101 +84,39 @@ def test_an_update_may_skip_a_rollout():
     assert small_model(algorithm=Patient).learn(72)._n_updates == 2
 
 
-@pytest.mark.parametrize(
-    "update",
-    [lambda self: self.ep_info_buffer[0].update(seen=True), lambda self: self.policy.optimizer.param_groups[0].update(lr=0)],
-)
-def test_an_update_that_only_looks_like_training_is_an_error(update):
-    with pytest.raises(TypeError, match="trained nothing"):
-        small_model(Monitor(Scripted()), algorithm=type("Unrelated", (RecurrentPPO,), {"update": update})).learn(1)
-
-
-def train_as_ppo(model):
-    RecurrentPPO.update(model)
-
-
-def test_an_update_may_skip_a_rollout_and_train_through_a_function():
-    class Patient(RecurrentPPO):
-        def update(self):
-            if self.num_timesteps > 36:
-                train_as_ppo(self)
-
-    assert small_model(algorithm=Patient).learn(72)._n_updates == 2
-
-
-def test_an_update_that_calls_learn_is_left_alone():
+def test_an_update_that_calls_learn_is_refused():
     class Online(RecurrentPPO):
         def update(self, n_steps=1):
             return self.learn(n_steps)
 
-    assert torch.equal(weights(small_model(algorithm=Online).update()), weights(small_model().learn(1)))
+    with pytest.raises(TypeError, match="another name"):
+        small_model(algorithm=Online).update()
 
 
-def wrapped(function):
-    return lambda *args: function(*args)
+def test_get_serves_padded_rows_with_a_mask():
+    buffer = small_model().learn(1).rollout_buffer
+    (batch,) = buffer.get()
+    assert len(batch.mask) > batch.mask.sum() == 36
+    assert batch.episode_starts.sum() == buffer.episode_starts.sum() > 0
+    assert sorted(batch.returns[batch.mask == 1].tolist()) == sorted(buffer.returns.ravel().tolist())
 
 
-@pytest.mark.parametrize("train", [sb3_contrib.RecurrentPPO.train, wrapped(sb3_contrib.RecurrentPPO.train)])
-def test_an_assigned_or_decorated_copy_of_train_gets_padded_batches(train):
-    model = small_model()
-    model.train = types.MethodType(train, model)
-    assert model.learn(1)._n_updates == 2
+def test_a_buffers_own_get_is_not_passed_over_in_silence():
+    class Reversed(RecurrentRolloutBuffer):
+        def get(self, batch_size=None):
+            return reversed(list(super().get(batch_size)))
+
+    assert small_model(algorithm=CopiedTrain, rollout_buffer_class=Reversed).learn(1)._n_updates == 2
+    with pytest.raises(TypeError, match="Override `minibatches`"):
+        small_model(rollout_buffer_class=Reversed).learn(1)
 
 
-def test_an_unrelated_use_of_the_name_lstm_states_leaves_the_batches_alone():
-    class Forgetful(RecurrentPPO):
-        def forget(self):
-            self.lstm_states = self.rollout_buffer = None
-
-    assert next(small_model(algorithm=Forgetful).learn(1).rollout_buffer.get()).lengths.sum() == 36
-
-
-def test_asking_for_padded_batches_works_after_training_and_outlasts_the_buffer():
-    model = small_model().learn(1)
-    buffer = model.rollout_buffer
-    buffer.pads = True
-    assert next(buffer.get()).episode_starts.sum() == buffer.episode_starts.sum() > 0
-    model.set_env(scripted_envs([[4]]))
-    assert next(model.learn(1).rollout_buffer.get()).mask.sum() == 12
-
-
-def test_a_users_attribute_called_learner_stays_theirs():
+def test_a_users_attribute_called_learner_is_saved_but_stops_training():
     model, file = small_model(), io.BytesIO()
     model.learner = "student"
-    model.learn(1).save(file)
-    assert RecurrentPPO.load(file, allow_code=False).learner == "student"
-
-
-def test_an_override_of_a_former_helper_is_pointed_out_at_the_users_line():
-    class Huber(RecurrentPPO):
-        def _value_loss(self, values, returns):
-            return torch.nn.functional.huber_loss(values, returns)
-
-    with pytest.warns(UserWarning, match="no longer calls `_value_loss`") as caught:
-        small_model(algorithm=Huber).learn(1)
-    assert caught[0].filename == __file__
-
-
-def test_an_update_that_trains_and_calls_another_objects_learn_runs():
-    calls = []
-
-    class Curious(RecurrentPPO):
-        curiosity = types.SimpleNamespace(learn=lambda: calls.append(1))
-
-        def update(self):
-            super().update()
-            self.curiosity.learn()
-
-    small_model(algorithm=Curious).learn(72)
-    assert len(calls) == 2
-
-
-def test_a_train_with_a_static_helper_and_an_unassigned_closure_gets_padded_batches():
-    class Helped(RecurrentPPO):
-        run = staticmethod(sb3_contrib.RecurrentPPO.train)
-
-        def train(self):
-            self.run(self) if self.n_envs else later()
-
-    assert small_model(algorithm=Helped).learn(1)._n_updates == 2
-    later = None
+    model.save(file)
+    assert RecurrentPPO.load(file).learner == "student"
+    with pytest.raises(TypeError, match="`learner` is a str"):
+        model.learn(1)
+    del model.learner
+    assert model.learn(1)._n_updates == 2

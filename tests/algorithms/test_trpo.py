@@ -75,7 +75,7 @@ def collected(model):
     model.learn(2 * model.n_envs * model.n_steps)
     del model.update
     model.policy.set_training_mode(False)
-    return next(model.rollout_buffer.get())
+    return next(model.rollout_buffer.minibatches())
 
 
 def actor_of(policy):
@@ -218,7 +218,7 @@ def test_every_accepted_step_keeps_the_bound(policy_kwargs, options):
     for _ in range(4):
         old = copy.deepcopy(model.policy).eval()
         model.learn(16, reset_num_timesteps=False)
-        kl = measured_kl(old, model.policy.eval(), next(model.rollout_buffer.get()))
+        kl = measured_kl(old, model.policy.eval(), next(model.rollout_buffer.minibatches()))
         assert kl < 0.05
         assert model.logger.name_to_value["train/kl_divergence_loss"] == pytest.approx(kl, abs=1e-5)
         n_accepted += kl > 1e-4

@@ -95,7 +95,7 @@ def test_two_ranks_step_like_one_process_on_the_joined_data(two, algorithm):
     )
     model = worker.one_step_model(algorithm).learn(0)
     buffer = model.rollout_buffer
-    buffer.get = lambda *_, **__: iter([joined])
+    buffer.minibatches = lambda *_, **__: iter([joined])
     buffer.values = buffer.returns = np.concatenate([seen["returns"] for seen in ranks])
     start = model.policy.action_net.bias.detach().clone()
     model.train()

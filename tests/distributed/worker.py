@@ -136,7 +136,7 @@ def one_step(folder):
     seen = {}
     for algorithm in ONE_STEP:
         model = one_step_model(algorithm).learn(1)
-        buffer, batch = model.rollout_buffer, next(model.rollout_buffer.get())
+        buffer, batch = model.rollout_buffer, next(model.rollout_buffer.minibatches())
         seen[algorithm] = summary(model, batch=(batch.fields, batch.states, batch.lengths), returns=buffer.returns)
     return seen
 

@@ -3,11 +3,11 @@
 import pytest
 import torch
 from gymnasium import spaces
+from sb3_recurrent.fast.features import fastest_features
 from stable_baselines3.common.torch_layers import NatureCNN
 from torch import nn
 
 from sb3_recurrent.fast import features
-from sb3_recurrent.fast.features import fastest_features
 from sb3_recurrent.policies import CnnLstmPolicy
 from tests.precision import assert_as_accurate, float64_policy
 

@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from sb3_recurrent.fast.minibatch import CompiledLoss, fastest_loss
 from torch import nn
 
 from sb3_recurrent import DenseExtractor, RecurrentPPO, RNNStates
 from sb3_recurrent.batches import SequenceBatch
 from sb3_recurrent.fast import minibatch
-from sb3_recurrent.fast.minibatch import CompiledLoss, fastest_loss
 from sb3_recurrent.memory import MEMORY_KINDS
 from tests.precision import assert_as_accurate, doubled, float64_policy
 from tests.scripted import ACTION_SPACES, CRITIC_MODES, KINDS, collected, scripted_envs, small_model, weights

@@ -61,7 +61,7 @@ def test_the_actor_cannot_learn_an_answer_that_is_secret():
 def test_no_action_depends_on_the_secret(memory, critic_memory):
     model = sharpen(tiny_model(SecretBonus(), memory, SECRET | {"critic_memory": critic_memory}))
     assert replay_error(model) < 1e-5
-    batch = next(model.rollout_buffer.get())
+    batch = next(model.rollout_buffer.minibatches())
     inputs = [batch.observations[key].requires_grad_() for key in ("cue", "secret")]
     values, log_prob, _ = model.policy.evaluate_sequences(batch)
     by_cue, by_secret = torch.autograd.grad(log_prob.sum(), inputs, retain_graph=True, materialize_grads=True)

@@ -60,13 +60,6 @@ def test_an_attribute_that_we_would_overwrite_is_named():
         small_model(plain_envs(), policy=with_attribute(contrib.RecurrentActorCriticPolicy, "action_adapter"))
 
 
-def test_a_patch_of_sb3_contribs_class_runs(monkeypatch):
-    stock, calls = contrib.RecurrentActorCriticPolicy, []
-    monkeypatch.setattr(stock, "forward", lambda *args, forward=stock.forward: calls.append(1) or forward(*args))
-    small_model(plain_envs(), policy=stock).learn(1)
-    assert len(calls) == 12
-
-
 def test_a_patch_of_the_distribution_decides_the_actions():
     model = small_model(plain_envs())
     stock = model.policy.action_dist.proba_distribution

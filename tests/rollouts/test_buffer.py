@@ -15,7 +15,7 @@ def test_images_are_stored_and_served_as_uint8_in_the_shape_that_sb3_uses():
     stored = model.rollout_buffer.observations
     assert (stored.dtype, stored.shape) == (np.uint8, (12, 3, 3, 36, 36))
     np.testing.assert_array_equal(stored[4, 1], model.env.unwrapped.envs[1].log[4][0].transpose(2, 0, 1))
-    (batch,) = model.rollout_buffer.get()
+    (batch,) = model.rollout_buffer.minibatches()
     assert batch.observations.dtype == torch.uint8
     np.testing.assert_array_equal(batch.observations[:12], stored[:, 0])
 
@@ -23,7 +23,7 @@ def test_images_are_stored_and_served_as_uint8_in_the_shape_that_sb3_uses():
 def test_dict_observations_pad_key_by_key():
     (batch,) = collected(
         small_model(scripted_envs([[5, 7]], observation_space=OBSERVATION_SPACES["dict"]))
-    ).rollout_buffer.get()
+    ).rollout_buffer.minibatches()
     shapes = {key: part.shape for key, part in batch.padded().observations.items()}
     assert shapes == {"image": (7, 2, 3, 36, 36), "symbol": (7, 2), "vector": (7, 2, 3)}
 
@@ -38,7 +38,7 @@ def test_a_subclass_can_add_a_field():
             super().add(*args, **extras, number=np.full(self.n_envs, self.first + self.pos))
 
     model = small_model(scripted_envs([[99]]), rollout_buffer_class=Numbered, rollout_buffer_kwargs={"first": 100}).learn(1)
-    assert next(model.rollout_buffer.get()).number.tolist() == list(range(100, 112))
+    assert next(model.rollout_buffer.minibatches()).number.tolist() == list(range(100, 112))
 
 
 def test_an_argument_that_the_buffer_lacks_is_named():
@@ -48,7 +48,7 @@ def test_an_argument_that_the_buffer_lacks_is_named():
 
 def test_an_unfinished_rollout_is_refused():
     with pytest.raises(ValueError, match="holds 0 of 12 steps"):
-        small_model().rollout_buffer.get()
+        small_model().rollout_buffer.minibatches()
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.int64])
@@ -75,7 +75,7 @@ def test_a_pickled_model_is_small_and_trains_from_the_right_states():
 
 def test_fields_replaced_after_a_look_at_the_batches_are_trained_on():
     model = collected(small_model(normalize_advantage=False))
-    next(model.rollout_buffer.get())
+    next(model.rollout_buffer.minibatches())
     model.rollout_buffer.advantages = np.zeros_like(model.rollout_buffer.advantages)
     model.train()
     assert model.logger.name_to_value["train/policy_gradient_loss"] == 0
