@@ -31,14 +31,14 @@ def test_a_missing_table_of_global_hooks_counts_as_a_hook(module, name, monkeypa
 
 def test_an_object_without_the_known_names_may_be_hooked_but_is_not_refused():
     unknown = SimpleNamespace()
-    assert hooks.has_hooks(unknown) and hooks.has_gradient_hooks(unknown) and hooks.has_step_hooks(unknown)
+    assert hooks.has_hooks(unknown) and hooks.has_step_hooks(unknown)
     assert hooks.was_changed_in_place(unknown) and not hooks.has_own_hooks(unknown)
 
 
 @pytest.mark.parametrize("memory", ["lstm", ["gru", "sums"]])
 def test_training_goes_through_torch_where_the_names_are_unknown(memory, monkeypatch):
     expected = small_model(memory=memory)
-    for table in "_FORWARD_HOOKS", "_HOOKS", "_GLOBAL_FORWARD_HOOKS", "_GLOBAL_HOOKS":
+    for table in "_HOOKS", "_GLOBAL_HOOKS":
         monkeypatch.setattr(hooks, table, tuple(f"{name}_of_old" for name in getattr(hooks, table)))
     model, modes = small_model(memory=memory), []
     model.policy.action_net.register_forward_hook(lambda module, *_: modes.append(module.training))

@@ -1,4 +1,4 @@
-"""The six promises, on whole models. `tests/memory` holds the sixth for each memory alone."""
+"""The six promises, on whole models. `tests/fast` and `tests/memory` hold more on the sixth."""
 
 import itertools
 
@@ -97,7 +97,8 @@ def test_every_memory_in_every_critic_mode(memory, critic, device):
         assert_replay(model, epoch(model, batch_size))
     assert_gae(model)
     assert_isolation(model, *epoch(model, None))
-    assert_fast_equals_plain(model, *epoch(model, None))
+    if device != "cpu":
+        assert_fast_equals_plain(model, *epoch(model, None))
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

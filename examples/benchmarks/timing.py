@@ -26,7 +26,6 @@ from torch.utils.flop_counter import FlopCounterMode
 from examples.benchmarks.records import ROOT, Record
 from examples.benchmarks.workloads import AUTO, EPISODE_PATTERNS, RECIPE, WORKLOADS, Timer, Workload, build
 from sb3_recurrent import Agent, RecurrentPPO, RNNStates, distributed, export_onnx
-from sb3_recurrent.fast import minibatch
 from sb3_recurrent.fast.optimizers import CompiledStep
 from sb3_recurrent.memory import MEMORY_KINDS
 from sb3_recurrent.spaces.distributions import Noise
@@ -220,8 +219,8 @@ def time_parts(model: RecurrentPPO, seconds: float) -> Counter[str]:
         "total": [(model, "learn")],
         "environment": [(model.env, "step")],
         "update": [(model, "train")],
-        "network and loss": [(minibatch, "run_jobs")],
-        "optimizer": [(learner, "compiled_step"), (CompiledStep, "gradient_norm"), (CompiledStep, "take")],
+        "network and loss": [(model.learner, "evaluate"), (torch.Tensor, "backward")],
+        "optimizer": [(learner, "compiled_step"), *((CompiledStep, name) for name in ("renew", "gradient_norm", "take"))],
     }
 
     def timed(function: Callable[..., Any], part: str) -> Callable[..., Any]:

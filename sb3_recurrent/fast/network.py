@@ -20,7 +20,7 @@ from sb3_recurrent.policies.value_scale import ValueScale
 from sb3_recurrent.spaces import observations
 from sb3_recurrent.spaces.distributions import Noise
 from sb3_recurrent.spaces.running_moments import LIMIT, exact_type
-from sb3_recurrent.stock import NotStock, is_all_stock, is_stock, require, view, weight_view
+from sb3_recurrent.stock import NotStock, is_all_stock, is_ours, is_stock, require, view, weight_view
 
 Arrays = tuple[ndarray, ...]
 # The policy's methods that are not called. A policy that replaces one is not stock.
@@ -88,7 +88,7 @@ class Actor:
     """The path from an observation to an action. Building it raises `NotStock` unless it does what the policy does."""
 
     def __init__(self, policy: RecurrentActorCriticPolicy, layers: Layers) -> None:
-        require(has_stock_heads(policy) and not own_methods(policy) and not any(overrides(policy, it) for it in _REPLACED))
+        require(has_stock_heads(policy) and not own_methods(policy) and has_stock_methods(policy, *_REPLACED))
         require(all(weight.is_cpu for weight in policy.parameters()))
         self.features = _stock_features(policy, layers)
         """A function from a batch of arrays to the actor's and the critic's features, or `None` if torch must compute them."""
@@ -125,6 +125,12 @@ class Critic:
         return values if self._scale is None else self._scale[0] + values * self._scale[1]
 
 
+def has_stock_methods(policy: RecurrentActorCriticPolicy, *names: str) -> bool:
+    """Return whether these methods and properties are neither overridden nor patched in our own class."""
+    members = [getattr(RecurrentActorCriticPolicy, name) for name in names]
+    return not any(overrides(policy, name) for name in names) and all(is_ours(getattr(it, "fget", it)) for it in members)
+
+
 def as_features(features: Any, n_rows: int) -> ndarray | None:
     """Return an extractor's output as a memory's step takes it, or `None` unless it is `[n_rows, F]` in float32."""
     is_usual = features.is_cpu and features.dtype is torch.float32 and features.ndim == 2 and len(features) == n_rows
@@ -143,7 +149,7 @@ def _stock_features(policy: Any, layers: Layers) -> Callable[[Any], ndarray] | N
     """Return `extractor(adapter.encode(obs))` as a function of a batch, for an extractor that only flattens."""
     adapter, extractor = policy.observation_adapter, policy.features_extractor
     try:
-        require(policy.share_features_extractor and not any(overrides(policy, it) for it in _FEATURE_METHODS))
+        require(policy.share_features_extractor and has_stock_methods(policy, *_FEATURE_METHODS))
         require(type(extractor) is (CombinedExtractor if adapter.is_dict else FlattenExtractor))
         require(is_all_stock(adapter) and is_all_stock(extractor))
         if not adapter.is_dict:

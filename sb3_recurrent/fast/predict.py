@@ -10,7 +10,7 @@ from numpy import ndarray
 from stable_baselines3.common.utils import obs_as_tensor
 
 from sb3_recurrent.checks import all_finite
-from sb3_recurrent.fast.network import Actor, Arrays, as_features
+from sb3_recurrent.fast.network import Actor, Arrays, as_features, has_stock_methods
 from sb3_recurrent.kernels import LOADED, load_cached
 from sb3_recurrent.kernels.layers import Layers, Rollout
 from sb3_recurrent.policies.cleaning import cleans
@@ -38,7 +38,7 @@ def _build(policy: RecurrentActorCriticPolicy, watch: Watch) -> Predict:
     policy._add_to(watch, *(module for module in policy.children() if module not in critics))
     watch.add(policy.mlp_extractor)
     watch.add_trees(getattr(policy.mlp_extractor, "policy_net", None))
-    require(not (overrides(policy, "predict") or overrides(policy, "_choose")))
+    require(has_stock_methods(policy, "predict", "_choose"))
     try:
         actor = Actor(policy, Layers(load_cached))
     finally:

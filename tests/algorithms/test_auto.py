@@ -319,7 +319,7 @@ def test_the_reward_loss_is_on_the_environments_own_rewards():
     (batch,) = epoch(model, None)
     np.testing.assert_allclose(sorted(batch.rewards), sorted(step[3] for env in model.env.envs for step in env.log), atol=1e-6)
     # The prediction is 0 and the standardised rewards have the variance 1, of which Huber's loss is half.
-    assert model.policy.evaluate_sequences(batch).auxiliary_loss.item() == pytest.approx(0.5, abs=1e-4)
+    assert model.policy.evaluate_sequences(batch).auxiliary_losses["reward"].item() == pytest.approx(0.5, abs=1e-4)
 
 
 def test_an_override_that_drops_the_reward_loss_is_refused():

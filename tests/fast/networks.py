@@ -1,4 +1,7 @@
-"""Policies for the tests of acting and predicting, and the changes that a user can make to one."""
+"""Policies for the tests of compiled code, and the changes that a user can make to one."""
+
+from contextlib import contextmanager
+from unittest.mock import patch
 
 import torch
 from torch import nn
@@ -36,6 +39,13 @@ def unsettled_model(policy_kwargs=None, actions="discrete", observation_space=VE
 
 def like_auto(actions="box", **settings):
     return unsettled_model(LIKE_AUTO | {"action_momentum": 0.9}, actions, normalize_value=True, **settings)
+
+
+@contextmanager
+def linear_layers_in_torch():
+    """Yield a list with an entry for each call of a linear layer, in a head or in a memory's `step`, that torch computes."""
+    with patch.object(nn.functional, "linear", wraps=nn.functional.linear) as linear:
+        yield linear.call_args_list
 
 
 class _Tripled(nn.Module):

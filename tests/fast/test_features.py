@@ -3,12 +3,11 @@
 import pytest
 import torch
 from gymnasium import spaces
-from sb3_recurrent.fast.features import fastest_features
 from stable_baselines3.common.torch_layers import NatureCNN
 from torch import nn
 
-from sb3_recurrent.fast import features
-from sb3_recurrent.policies import CnnLstmPolicy
+from sb3_recurrent.policies import CnnLstmPolicy, convolutions
+from sb3_recurrent.policies.convolutions import fastest_features
 from tests.precision import assert_as_accurate, float64_policy
 
 
@@ -78,10 +77,10 @@ def test_an_extractor_each_with_a_frozen_layer_and_weights_in_another_layout():
 
 
 def test_two_threads_give_the_same_convolutions_as_one(set_threads):
-    obs, parameters, results = images(9), features._stock_parameters(build().features_extractor.cnn), []
+    obs, parameters, results = images(9), convolutions._stock_parameters(build().features_extractor.cnn), []
     for n_threads in (1, 2):
         set_threads(n_threads)
-        output = features._ConvolutionsFunction.apply(obs, *parameters)
+        output = convolutions._ConvolutionsFunction.apply(obs, *parameters)
         results.append((output, torch.autograd.grad(output, parameters, output.detach())))
     torch.testing.assert_close(*results, rtol=0, atol=0)
 
@@ -140,7 +139,7 @@ def test_other_inputs_and_more_threads_are_left_to_torch(set_threads):
     policy = build()
     assert not is_compiled(fastest_features(policy)(images(2).float())[0])
     set_threads(3)
-    assert fastest_features(policy) == policy._features
+    assert not is_compiled(fastest_features(policy)(images(2))[0])
 
 
 @pytest.mark.parametrize(("name", "shape"), [("weight", (64, 16, 4, 4)), ("bias", (63,))])

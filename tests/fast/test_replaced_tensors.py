@@ -2,20 +2,9 @@
 
 import pytest
 import torch
-from sb3_recurrent.fast.update.layers import dense
 from torch import nn
 
 from sb3_recurrent.fast.optimizers import compiled_step
-from sb3_recurrent.stock import NotStock
-
-
-@pytest.mark.parametrize("bias", [torch.zeros(1), torch.zeros(1, 4), torch.zeros(4).double(), torch.zeros(8)[::2]])
-def test_an_unusual_bias(bias):
-    layer = nn.Linear(3, 4)
-    assert dense(layer)
-    layer.bias = nn.Parameter(bias)
-    with pytest.raises(NotStock):
-        dense(layer)
 
 
 @pytest.mark.parametrize("name", ["step", "exp_avg", "exp_avg_sq"])

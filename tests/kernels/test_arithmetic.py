@@ -4,7 +4,7 @@ import numba
 import numpy as np
 import pytest
 
-from sb3_recurrent.kernels import activations
+from sb3_recurrent.kernels import NOT_KEPT, activations
 from sb3_recurrent.kernels.affine import affine, affine_gradients
 from sb3_recurrent.kernels.products import add_product, outer_sum, to_panels, transposed
 from sb3_recurrent.kernels.rows import gather, scatter
@@ -44,7 +44,7 @@ def test_outer_sum(n_rows, depth, n_columns):
 @sizes
 def test_affine_and_its_gradients(n_rows, depth, n_columns):
     x, weight, bias, d_out = random(n_rows, depth), random(n_columns, depth), random(n_columns), random(n_rows, n_columns)
-    assert_close(affine(x, weight, bias), x.astype(float) @ weight.T + bias)
+    assert_close(affine(x, weight, bias, NOT_KEPT), x.astype(float) @ weight.T + bias)
     exact = d_out.astype(float)
     for actual, expected in zip(
         affine_gradients(x, weight, d_out, True), (exact @ weight, exact.T @ x, exact.sum(0)), strict=True

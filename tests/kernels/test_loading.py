@@ -1,6 +1,5 @@
 """A kernel that does not load leaves its work to torch."""
 
-import gc
 import importlib
 from types import SimpleNamespace
 
@@ -12,20 +11,20 @@ from tests.scripted import small_model
 
 
 @pytest.fixture
-def forget_loaded_kernels():
+def forget_loaded_kernels(monkeypatch):
     def forget():
         kernels.load_compiled.cache_clear()
-        kernels.load_kernel.cache_clear()
+        monkeypatch.setattr(kernels, "LOADED", {})
 
     yield forget
-    forget()
+    kernels.load_compiled.cache_clear()
 
 
 def trained_weights():
     return torch.from_numpy(small_model(device="cpu", n_epochs=2).learn(1).policy.parameters_to_vector())
 
 
-@pytest.mark.parametrize("name", ["lstm", "lstm_step", "dense", "sampling", "ppo_loss", "ppo_categorical", "adam", "threads"])
+@pytest.mark.parametrize("name", ["lstm", "dense", "distributions", "inputs", "adam"])
 def test_training_goes_on_with_one_warning(name, forget_loaded_kernels, monkeypatch):
     def import_module(path, real=importlib.import_module):
         if path == f"sb3_recurrent.kernels.{name}":
@@ -39,9 +38,3 @@ def test_training_goes_on_with_one_warning(name, forget_loaded_kernels, monkeypa
         actual = trained_weights()
     assert sum("did not load" in str(warning.message) for warning in caught) == 1
     torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)
-
-
-def test_objects_that_the_program_froze_stay_frozen(forget_loaded_kernels):
-    gc.freeze()
-    forget_loaded_kernels()
-    assert kernels.load_compiled("rows") and gc.get_freeze_count() > 100_000

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from sb3_recurrent import kernels
-from sb3_recurrent.kernels import load_compiled, run_jobs
+from sb3_recurrent.kernels import NOT_KEPT, load_compiled, run_jobs
 from tests.memory.oracle import N_INPUTS, build
 
 needs_timers = pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs POSIX signals")
@@ -76,12 +76,14 @@ def test_a_signal_while_threads_start_or_end(set_threads):
 
 def test_no_python_code_runs_inside_a_kernel():
     """Only Python code handles signals."""
-    dense, sampling, adam = map(load_compiled, ("dense", "sampling", "adam"))
+    dense, distributions, adam = map(load_compiled, ("dense", "distributions", "adam"))
     matrix, table, called = np.full((2, 2), 0.5, np.float32), np.zeros((0, 6), np.int64), []
 
     def call_kernels():
-        dense.backward(matrix, matrix, dense.forward(matrix, matrix, matrix[0], dense.TANH), matrix, dense.TANH, True)
-        sampling.categorical(matrix, matrix)
+        dense.backward(
+            matrix, matrix, dense.forward(matrix, matrix, matrix[0], NOT_KEPT, dense.TANH), matrix, dense.TANH, True
+        )
+        distributions.sample_categorical(matrix, matrix)
         adam.step(table, adam.gradient_norm(table), 0.1, 0.9, 0.9, 0.1)
 
     call_kernels()
@@ -91,7 +93,7 @@ def test_no_python_code_runs_inside_a_kernel():
     finally:
         sys.setprofile(None)
     # On some Pythons, numba reports each kernel to the profiler as a call of its source.
-    assert {__file__} <= set(called) <= {__file__, dense.__file__, sampling.__file__, adam.__file__}
+    assert {__file__} <= set(called) <= {__file__, dense.__file__, distributions.__file__, adam.__file__}
 
 
 @needs_timers

@@ -5,7 +5,7 @@ import pytest
 def without_kernels(monkeypatch):
     """As on a machine where numba cannot run."""
     for module in "stacked", "attention":
-        monkeypatch.setattr(f"sb3_recurrent.memory.{module}.load_kernel", lambda name: None)
+        monkeypatch.setattr(f"sb3_recurrent.memory.{module}.load_compiled", lambda name: None)
 
 
 @pytest.fixture(params=["kernel", "torch"])

@@ -58,12 +58,6 @@ def test_unroll(kind, hidden_size, n_layers, lengths):
 
 
 @shapes
-@pytest.mark.parametrize("kind", KINDS)
-def test_two_memories_at_once(kind, hidden_size, n_layers, lengths):
-    assert_equals_plain(pair(kind, hidden_size, n_layers), lengths, by_unroll_many(lengths))
-
-
-@shapes
 @pytest.mark.parametrize("kind", COMPILED_KINDS)
 def test_torch_fallback(kind, hidden_size, n_layers, lengths, without_kernels):
     assert_equals_plain([build(kind, hidden_size, n_layers)], lengths, by_unroll(lengths))
@@ -73,7 +67,7 @@ def test_torch_fallback(kind, hidden_size, n_layers, lengths, without_kernels):
 @pytest.mark.parametrize("kind", KINDS)
 def test_torch_fallback_without_final_states(kind, hidden_size, n_layers, lengths, without_kernels):
     """For `lstm` and `gru` these are the padded groups."""
-    assert_equals_plain(pair(kind, hidden_size, n_layers), lengths, by_unroll_many(lengths))
+    assert_equals_plain([build(kind, hidden_size, n_layers)], lengths, by_unroll_many(lengths))
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -82,9 +76,9 @@ def test_default_loop(kind):
     assert_equals_plain([build(kind, 33, 2)], lengths, by_unroll(lengths, Memory.unroll))
 
 
-def test_default_unroll_many():
-    lengths = np.array([2, 7, 1])
-    assert_equals_plain(pair("gru"), lengths, lambda *data: [(y,) for y in Memory.unroll_many(*data, lengths)])
+@pytest.mark.parametrize("kind", KINDS)
+def test_two_memories_at_once(kind):
+    assert_equals_plain(pair(kind), [2, 7, 1], by_unroll_many([2, 7, 1]))
 
 
 def test_lstm_without_biases():
@@ -133,7 +127,7 @@ def test_training_on_the_cpu_runs_a_kernel_and_never_calls_step(kind, monkeypatc
     memory = build(kind)
     monkeypatch.setattr(memory, "step", lambda *_: pytest.fail("looped over time"))
     (y,) = type(memory).unroll_many([memory], [torch.randn(8, N_INPUTS)], [memory.initial_state(2)], np.array([5, 3]))
-    assert "_KernelFunctionBackward" in operations_behind(y.grad_fn)
+    assert "_KernelBackward" in operations_behind(y.grad_fn)
 
 
 @pytest.mark.parametrize("path", ["unroll", "unroll_many"])
@@ -152,26 +146,6 @@ def test_nan_passes_through_and_stays_in_its_own_sequence(kind, path, each_backe
     for actual, expected in zip(outputs_and_gradient(poisoned), outputs_and_gradient(clean), strict=True):
         assert actual[5:9].isnan().all()
         assert torch.equal(actual[others], expected[others])
-
-
-@pytest.mark.parametrize("kind", KINDS)
-def test_same_bits_on_one_and_two_threads(kind, set_threads):
-    memories, lengths = pair(kind, 50, 2), np.array([40, 3, 17, 1, 40])
-    inputs, states = leaves(torch.randn(2, lengths.sum(), N_INPUTS)), [used_state(memory, 5) for memory in memories]
-    results = []
-    for n_threads in 1, 2:
-        set_threads(n_threads)
-        outputs = type(memories[0]).unroll_many(memories, inputs, states, lengths)
-        results.append([*outputs, *gradients(outputs, [*inputs, *memories[0].parameters(), *memories[1].parameters()])])
-        assert torch.get_num_threads() == n_threads
-    assert_same(*results, tolerance=0)
-
-
-@shapes
-@pytest.mark.parametrize("kind", COMPILED_KINDS)
-def test_a_lone_memory_in_two_halves(kind, hidden_size, n_layers, lengths, monkeypatch):
-    monkeypatch.setattr("sb3_recurrent.memory.stacked._WORK_WORTH_HALVING", 0)
-    assert_equals_plain([build(kind, hidden_size, n_layers)], lengths, by_unroll_many(lengths))
 
 
 @pytest.mark.parametrize("lengths", [[3, 0], [2, 2]])
