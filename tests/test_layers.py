@@ -42,7 +42,7 @@ def test_a_place_imports_only_from_rows_below_it():
     found = {module.as_posix(): violations(module, (ROOT / module).read_text(encoding="utf-8")) for module in MODULES}
     # The one exception: a checkpoint names classes by their public paths.
     assert {name: places for name, places in found.items() if places} == {
-        "sb3_recurrent/pickles/built_ins.py": ["__init__", "policies"]
+        "sb3_recurrent/pickles/classes.py": ["__init__", "policies"]
     }
 
 

@@ -3,17 +3,32 @@ import pickle
 
 import pytest
 
-from sb3_recurrent import moved, policies
+# A class or function that each former module defined, and where it is today.
+MOVES = [
+    ("algorithms.cloning", "CloningLosses", "cloning.cloner"),
+    ("algorithms.collection", "Position", "training.collector"),
+    ("algorithms.demonstrations", "Demonstration", "cloning.demonstrations"),
+    ("algorithms.environments", "wrap_env", "vec_env.wrapping"),
+    ("algorithms.environments", "EnvironmentFault", "vec_env.faults"),
+    ("algorithms.optimizing", "prepare_optimizer", "training.optimizers"),
+    ("checkpoints.withheld", "TableSchedule", "checkpoints.attributes"),
+    ("cli.monitor", "ExactMonitor", "cli.environments"),
+    ("cli.stacking", "OneHotParts", "cli.environments"),
+    ("deploy.normalization", "Normalization", "deploy.models"),
+    ("policies.actions", "ActionAdapter", "spaces.actions"),
+    ("policies.distributions", "Gaussian", "spaces.distributions"),
+    ("policies.masks", "check_masks", "spaces.masks"),
+    ("policies.masks", "read_masks", "vec_env.masks"),
+    ("policies.network", "Evaluation", "policies"),
+    ("policies.observations", "ObservationAdapter", "spaces.observations"),
+    ("policies.reward_predictor", "RewardPredictor", "policies.auxiliary_losses"),
+]
 
 
-@pytest.mark.parametrize("former", moved._MOVED)
-def test_a_former_module_has_the_classes_of_its_successors(former):
-    module = importlib.import_module(f"sb3_recurrent.{former}")
-    assert any(getattr(value, "__module__", "").startswith("sb3_recurrent") for value in vars(module).values())
-
-
-def test_a_plain_pickle_finds_a_moved_class():
-    assert pickle.loads(b"csb3_recurrent.policies.network\nEvaluation\n.") is policies.Evaluation
+@pytest.mark.parametrize(("former", "name", "home"), MOVES)
+def test_a_pickle_finds_what_has_moved(former, name, home):
+    found = pickle.loads(f"csb3_recurrent.{former}\n{name}\n.".encode())
+    assert found is getattr(importlib.import_module(f"sb3_recurrent.{home}"), name)
 
 
 def test_other_modules_stay_missing():

@@ -1,17 +1,24 @@
 """The zip's `data` member: an entry for each attribute, as SB3 writes it, with any plain form beside the pickle."""
 
 import base64
+import io
+import operator
+import pickle
+import pkgutil
 import sys
 from contextlib import suppress
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
 
+import cloudpickle
 import numpy as np
+import torch
 from stable_baselines3.common.utils import FloatSchedule
 
-from sb3_recurrent.checkpoints import pickling, plain
-from sb3_recurrent.checkpoints.withheld import TableSchedule, Withheld, table_points
+from sb3_recurrent.checkpoints import plain
+from sb3_recurrent.memory import MEMORY_KINDS
 from sb3_recurrent.pickles.allow_list import read_pickle
-from sb3_recurrent.pickles.classes import check_kinds
+from sb3_recurrent.pickles.classes import check_kinds, public_classes
 from sb3_recurrent.pickles.limits import Budget, NeedsCode, OverLimit
 from sb3_recurrent.pickles.unpickling import ForeignCode, Unpickler
 
@@ -34,7 +41,7 @@ def _entry(name: str, value: Any) -> Any:
     if isinstance(unwrapped, Withheld | TableSchedule):
         return unwrapped.entry
     try:
-        pickled = pickling.dumps(value)
+        pickled = _dumps(value)
     except Exception as error:
         raise TypeError(
             f"The model's `{name}` cannot be pickled ({error}), so nothing was saved. "
@@ -136,3 +143,70 @@ def _problem(name: str, error: Exception, allow_code: bool) -> str:
 
 def how_to_supply(names: list[str]) -> str:
     return f"supply the value yourself: `load(path, custom_objects={{{', '.join(f'{name!r}: ...' for name in names)}}})`."
+
+
+class Withheld:
+    """Stands in for a value that `predict` may not need. Any use of it raises the error that `load` put off."""
+
+    def __init__(self, entry: Any, refusal: str) -> None:
+        self.entry, self.refusal = entry, refusal
+
+    def refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise ValueError(self.refusal)
+
+    __call__ = __bool__ = __len__ = __iter__ = __getitem__ = __setitem__ = __contains__ = __float__ = __array__ = refuse
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("__"):  # `copy` and `pickle` ask for these.
+            raise AttributeError(name)
+        self.refuse()
+
+    def __repr__(self) -> str:
+        return f"<not read: {self.refusal}>"
+
+
+@dataclass(eq=False)
+class TableSchedule:
+    """Stands in for a schedule that is code: it draws straight lines between values at equal steps of progress."""
+
+    values: np.ndarray = field(repr=False)
+    """From the end of training, where no progress remains, to its start."""
+    entry: Any = field(repr=False)
+
+    def __call__(self, progress_remaining: float) -> float:
+        return float(np.interp(progress_remaining, table_points(len(self.values)), self.values))
+
+
+def table_points(n_points: int = 1001) -> np.ndarray:
+    return np.arange(n_points) / (n_points - 1)
+
+
+class _MemoryKinds:
+    """Unpickles as `MEMORY_KINDS`, where the built-in memories have their only public names."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pkgutil.resolve_name, ("sb3_recurrent.memory.MEMORY_KINDS",)
+
+
+class _Pickler(cloudpickle.Pickler):
+    """Names our classes by their public paths, and binds no tensor to a device."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self._lookups: dict[int, tuple[Any, ...]] = {
+            **{id(kind): (operator.getitem, (_MemoryKinds(), name)) for name, kind in MEMORY_KINDS.items()},
+            **{id(kind): (pkgutil.resolve_name, (path,)) for path, kind in reversed(public_classes().items())},
+        }
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor) and not value.is_cpu:
+            if isinstance(value, torch.nn.Parameter):
+                return torch.nn.Parameter, (value.detach().cpu(), value.requires_grad)
+            return value.detach().cpu().__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+        return self._lookups.get(id(value)) or super().reducer_override(value)
+
+
+def _dumps(value: Any) -> bytes:
+    stream = io.BytesIO()
+    _Pickler(stream).dump(value)
+    return stream.getvalue()

@@ -11,8 +11,7 @@ from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
-from sb3_recurrent.checkpoints.attributes import how_to_supply
-from sb3_recurrent.checkpoints.withheld import Withheld
+from sb3_recurrent.checkpoints.attributes import Withheld, how_to_supply
 from sb3_recurrent.checks import count, known_names, verbosity, warn_user
 from sb3_recurrent.pickles.limits import WAY_OUT
 

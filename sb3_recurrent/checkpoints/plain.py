@@ -13,7 +13,7 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.utils import ConstantSchedule, FloatSchedule, LinearSchedule
 
-from sb3_recurrent.pickles.built_ins import ZOO_SCHEDULE, ZooSchedule, harmless_classes
+from sb3_recurrent.pickles.classes import ZOO_SCHEDULE, ZooSchedule, harmless_classes
 from sb3_recurrent.pickles.limits import MAX_DEPTH
 from sb3_recurrent.schedules import StepSchedule
 

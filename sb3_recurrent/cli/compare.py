@@ -22,10 +22,9 @@ from sb3_recurrent.cli import evaluate, train
 from sb3_recurrent.cli.arguments import Parser, add_allow_code, command_parser, whole_above_0, whole_number
 from sb3_recurrent.cli.entries import Entry
 from sb3_recurrent.cli.intervals import Estimate, cells, decimals_for, difference, mean_of_runs, table
-from sb3_recurrent.cli.memory_choice import with_memory
 from sb3_recurrent.cli.registration import ALGORITHMS, DEFAULT_ALGORITHM
 from sb3_recurrent.cli.side_by_side import Job, train_all
-from sb3_recurrent.cli.values import evaluated
+from sb3_recurrent.cli.values import evaluated, with_memory
 from sb3_recurrent.extras import require
 from sb3_recurrent.policies.options import is_memoryless
 

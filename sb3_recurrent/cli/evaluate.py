@@ -25,9 +25,8 @@ from sb3_recurrent.cli.arguments import (
     whole_above_0,
     whole_number,
 )
-from sb3_recurrent.cli.episodes import Player
 from sb3_recurrent.cli.intervals import Estimate, cells, decimals_for, mean_of, mean_of_runs, table
-from sb3_recurrent.cli.runs import Run
+from sb3_recurrent.cli.runs import Player, Run
 from sb3_recurrent.extras import require
 from sb3_recurrent.vec_env.seeding import pending_seed, seed_for_evaluation
 

@@ -1,28 +1,34 @@
-"""Opening what `train` or rl-zoo left behind: the model, its statistics and its environment."""
+"""Opening and playing what `train` or rl-zoo left behind: the model, its statistics and its environment."""
 
 import argparse
 import glob
+import itertools
 import re
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import rl_zoo3
 import torch
 from huggingface_sb3 import EnvironmentName
 from rl_zoo3.exp_manager import ExperimentManager
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
-from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecFrameStack, VecNormalize
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecFrameStack, VecNormalize, unwrap_vec_normalize
 
 from sb3_recurrent.checkpoints.other_files import load_other_model
-from sb3_recurrent.checks import choice
-from sb3_recurrent.cli.monitor import ExactMonitor
+from sb3_recurrent.checks import choice, warn_user
+from sb3_recurrent.cli.environments import ExactMonitor, OneHotParts
 from sb3_recurrent.cli.registration import ALGORITHMS, DEFAULT_ALGORITHM, register
 from sb3_recurrent.cli.settings import Settings
-from sb3_recurrent.cli.stacking import OneHotParts
 from sb3_recurrent.cli.statistics import Statistics, find_statistics, has_normalizing_wrapper
 from sb3_recurrent.cli.trust import Trust, listed
 from sb3_recurrent.cli.values import merged, tidied
+from sb3_recurrent.deploy.models import had_normalized_observations
 from sb3_recurrent.envs import FlattenNestedObservation
+from sb3_recurrent.vec_env.masks import read_masks
+from sb3_recurrent.vec_env.playing import play
+from sb3_recurrent.vec_env.seeding import seed_for_evaluation
 
 _DEFAULT_ENV = "CartPole-v1"
 
@@ -167,3 +173,67 @@ def _model_in(folder: Path, env_name: str, args: argparse.Namespace) -> Path:
             f"{folder} has no {path.name}. " + (f"It has: {found}." if found else "It has no model at all.")
         )
     return path
+
+
+class Episode(NamedTuple):
+    env_index: int
+    score: float
+    """The return, in the environment's own rewards."""
+    total: float
+    """The sum of the rewards as the wrappers passed them on."""
+    length: int
+    is_success: Any
+
+
+class Player:
+    """A run's model in its environments. It carries the memory's state and the action masks."""
+
+    def __init__(self, run: Run, env: VecEnv) -> None:
+        self.model = run.load_model(env)
+        self.env: VecEnv = self.model.get_env()
+        self._is_deterministic, self._is_atari = run.is_deterministic, run.is_atari
+        has_normalizer = unwrap_vec_normalize(env) or env.has_attr("obs_rms")
+        if had_normalized_observations(self.model) and not has_normalizer:
+            raise ValueError(
+                f"{run.model_path} was trained under `VecNormalize`, and has no copy of the statistics. "
+                "Name their file with --vec-normalize, or give --no-normalize."
+            )
+
+    def steps(self, before_step: Callable[[], None] = lambda: None) -> Iterator[list[Episode]]:
+        """Reset the environments and the memory, then yield at each step the episodes that it ended."""
+        state, has_masks = None, getattr(self.model.policy, "requires_masks", False)
+
+        def act(obs: Any, starts: np.ndarray) -> np.ndarray:
+            nonlocal state
+            before_step()
+            masks = {"action_masks": read_masks(self.env)} if has_masks else {}
+            actions, state = self.model.predict(obs, state, starts, self._is_deterministic, **masks)
+            return actions
+
+        self._totals = totals = np.zeros(self.env.num_envs)
+        lengths = np.zeros(self.env.num_envs, dtype=int)
+        for outcome in play(self.env, act):
+            totals += outcome.rewards
+            lengths += 1
+            ended = []
+            for index in np.flatnonzero(outcome.dones):
+                # `Monitor` knows the true score and a lost Atari life from a lost game, but not where a wrapper cuts in.
+                if "episode" not in (info := outcome.infos[index]) and self._is_atari:
+                    continue
+                logged = info.get("episode", {"r": totals[index], "l": lengths[index]})
+                ended.append(Episode(int(index), logged["r"], totals[index], logged["l"], info.get("is_success")))
+                totals[index] = lengths[index] = 0
+            yield ended
+
+    def returns(self, seed: int, first: int, n_in_a_row: int, max_steps: int) -> np.ndarray:
+        """Return each environment's mean return over `n_in_a_row` episodes. Environment `e` begins with number `first + e`."""
+        seed_for_evaluation(self.env, seed, first)
+        scores: list[list[float]] = [[] for _ in range(self.env.num_envs)]
+        for ended in itertools.islice(self.steps(), max_steps):
+            for episode in ended:
+                scores[episode.env_index].append(episode.score)
+            if min(map(len, scores)) >= n_in_a_row:
+                break
+        else:
+            warn_user(f"Some episodes were cut off after {max_steps:,} steps, with their return so far.")
+        return np.array([np.mean([*own, so_far][:n_in_a_row]) for own, so_far in zip(scores, self._totals, strict=True)])

@@ -1,5 +1,7 @@
-"""Converting an entry's values: first text that is a number, then text that is Python."""
+"""An entry's values: reading text as a number or as Python, merging changes, and choosing another memory."""
 
+import argparse
+import ast
 import inspect
 import re
 from typing import Any
@@ -9,9 +11,10 @@ import torch
 from gymnasium.envs.registration import load_env_creator
 from rl_zoo3 import exp_manager
 
-from sb3_recurrent.checks import NUMBER_TEXT, count, flag, read_number
+from sb3_recurrent.checks import NUMBER_TEXT, choice, count, flag, read_number
 from sb3_recurrent.cli.registration import ENTRY_NAMES
 from sb3_recurrent.cli.trust import COMPONENTS, OWN, Trust
+from sb3_recurrent.memory import MEMORY_KINDS
 
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 _ZOO_COUNTS = ("n_timesteps", "n_envs", "frame_stack")
@@ -20,6 +23,7 @@ _SCHEDULES = ("learning_rate", "critic_learning_rate", "clip_range", "clip_range
 _SYNONYMS = {"lstm_hidden_size": "hidden_size", "n_lstm_layers": "n_layers"}
 """sb3-contrib's names in `policy_kwargs`, and ours in its `memory_kwargs`."""
 _PYTHON_NAMES = vars(exp_manager) | ENTRY_NAMES | {"torch": torch}
+_SMALL_MEMORIES = {"previous_action": False, "clock": False, "action_momentum": None}
 
 
 def tidied(key: str, value: Any, env_id: str, trust: Trust = OWN) -> Any:
@@ -147,3 +151,50 @@ def _class(key: str, value: Any, trust: Trust) -> Any:
         return value
     is_known_name = value.partition(".")[0] in _PYTHON_NAMES
     return trust.evaluate(key, value, _PYTHON_NAMES) if is_known_name else trust.find_class(key, value)
+
+
+def memory_name(text: str) -> str:
+    """Parse a kind of memory for argparse, or several side by side: `gru+sums`."""
+    try:
+        kinds = [choice("memory", kind, MEMORY_KINDS) for kind in text.split("+")]
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    if len(kinds) > 1 and "none" in kinds:  # A search would stop only at the trial that drew it.
+        raise argparse.ArgumentTypeError(f"`none` cannot stand beside another memory, as in {text!r}")
+    return "+".join(kinds)
+
+
+def with_memory(values: dict[str, Any], name: str, size: int | None = None) -> dict[str, Any]:
+    """Return the keys to change in an entry's `values`, for it to have the memory `name`, with `size` units if given."""
+    written, kinds = values.get("policy_kwargs") or {}, name.split("+")
+    given = evaluated("policy_kwargs", written)
+    options: dict[str, Any] = {"memory": kinds if len(kinds) > 1 else name}
+    if name == "none":
+        options |= {key: off for key, off in _SMALL_MEMORIES.items() if given.get(key, off) is not off}
+    else:
+        known = {option for kind in kinds for option in inspect.signature(MEMORY_KINDS[kind]).parameters}
+        kept = {key: value for key, value in (given.get("memory_kwargs") or {}).items() if key in known}
+        if size and "lstm_hidden_size" in given:
+            options["lstm_hidden_size"] = size
+        if size and ("lstm_hidden_size" not in given or "hidden_size" in kept):
+            kept["hidden_size"] = size
+        if kept != (given.get("memory_kwargs") or {}):
+            options["memory_kwargs"] = kept
+        if given.get("lstm_kwargs") and "lstm" not in kinds:
+            options["lstm_kwargs"] = None
+    changes: dict[str, Any] = {
+        "policy_kwargs": _with_keywords(written, options) if isinstance(written, str) else written | options
+    }
+    if values.get("policy") in ("MlpLnLstmPolicy", "CnnLnLstmPolicy"):  # These names fix the memory.
+        changes["policy"] = values["policy"].replace("LnLstm", "Lstm")
+    return changes
+
+
+def _with_keywords(code: str, options: dict[str, Any]) -> str:
+    """Return Python for the dict that `code` makes, with these options. It stays text, since it may name any object."""
+    call: Any = ast.parse(code.strip(), mode="eval").body
+    if not (isinstance(call, ast.Call) and ast.unparse(call.func) == "dict" and all(word.arg for word in call.keywords)):
+        call = ast.Call(ast.Name("dict"), [call], [])
+    call.keywords = [word for word in call.keywords if word.arg not in options]
+    call.keywords += [ast.keyword(name, ast.parse(repr(value), mode="eval").body) for name, value in options.items()]
+    return ast.unparse(call)

@@ -6,8 +6,7 @@ import numpy as np
 import torch
 
 from sb3_recurrent.algorithms.base import RecurrentOnPolicyAlgorithm
-from sb3_recurrent.deploy.models import policy_of
-from sb3_recurrent.deploy.normalization import Normalization, Statistics
+from sb3_recurrent.deploy.models import Normalization, Statistics, policy_of
 from sb3_recurrent.fast.predict import fastest_predict
 from sb3_recurrent.memory.base import reset_where
 

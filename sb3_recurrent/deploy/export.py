@@ -1,10 +1,11 @@
 """One step of the actor as an ONNX file."""
 
+import copy
 import json
 import logging
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,15 +15,15 @@ import torch
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from sb3_recurrent.algorithms.base import RecurrentOnPolicyAlgorithm
-from sb3_recurrent.deploy.copying import cpu_copy
-from sb3_recurrent.deploy.models import policy_of
-from sb3_recurrent.deploy.normalization import Normalization, Statistics
+from sb3_recurrent.deploy.models import Normalization, Statistics, policy_of
 from sb3_recurrent.extras import require
 from sb3_recurrent.files import write_file
 from sb3_recurrent.memory import State
 from sb3_recurrent.memory.base import reset_where
+from sb3_recurrent.policies import RecurrentActorCriticPolicy
 from sb3_recurrent.policies.adapter import refuse_own_methods
 from sb3_recurrent.policies.modes import evaluation_mode
 
@@ -176,3 +177,20 @@ def _quiet_exporter() -> Iterator[None]:
             yield
     finally:
         logger.setLevel(level)
+
+
+def cpu_copy(policy: RecurrentActorCriticPolicy) -> RecurrentActorCriticPolicy:
+    """Return a copy on the CPU, without the optimizer. The original stays where it is."""
+    with _DetachedCopies():
+        copied = copy.deepcopy(policy, {id(policy.optimizer): None})
+    return copied.cpu()
+
+
+class _DetachedCopies(TorchFunctionMode):
+    """A mode in which `deepcopy` detaches each tensor and copies it to the CPU.
+
+    Plain `deepcopy` refuses a tensor that has a graph, such as gSDE's noise, and `cpu()` misses one that is no buffer.
+    """
+
+    def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return args[0].detach().to("cpu", copy=True) if func is Tensor.__deepcopy__ else func(*args, **(kwargs or {}))

@@ -1,9 +1,18 @@
-"""What deployment and analysis need to know about a model."""
+"""What deployment and analysis need to know about a model: its policy, and how its observations are scaled."""
 
-from typing import Any
+import os
+from typing import Any, Literal
 
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize
+
+from sb3_recurrent.checkpoints.statistics import read_statistics
+from sb3_recurrent.checks import flag
 from sb3_recurrent.policies import RecurrentActorCriticPolicy
-from sb3_recurrent.vec_env.kept_statistics import kept_statistics, scales_observations
+from sb3_recurrent.vec_env.kept_statistics import as_vec_normalize, kept_statistics, scales_observations, without_statistics
+from sb3_recurrent.vec_env.normalization import ObservationScaler, read_normalizer
+
+Statistics = VecEnv | str | os.PathLike | Literal[False] | None
+"""A `VecNormalize`, an environment that contains one, or its saved file. `None` means the model's own, and `False` none."""
 
 
 def policy_of(model: Any) -> RecurrentActorCriticPolicy:
@@ -20,3 +29,37 @@ def policy_of(model: Any) -> RecurrentActorCriticPolicy:
 def had_normalized_observations(model: Any) -> bool:
     """Return whether the model was trained on observations that its environment normalised."""
     return scales_observations(kept_statistics(model))
+
+
+class Normalization(ObservationScaler):
+    """The scaling that `statistics` stands for, checked against the model's observation space."""
+
+    def __init__(self, model: Any, statistics: Statistics, allow_code: bool = False) -> None:
+        self.is_left_to_caller = statistics is False and had_normalized_observations(model)
+        super().__init__(_normalizer(model, statistics, flag("allow_code", allow_code)))
+        adapter = policy_of(model).observation_adapter
+        for key, (mean, _) in self.moments.items():
+            if key not in adapter.parts or adapter.parts[key].shape != mean.shape:
+                raise ValueError(
+                    f"The `VecNormalize` statistics are for {f'the key {key!r}' if key else 'observations'} of shape "
+                    f"{mean.shape}, but the model takes {adapter.space}. Give the ones that it was trained with. If a wrapper "
+                    "such as `VecFrameStack` came after `VecNormalize`, apply both yourself, and pass `vec_normalize=False`."
+                )
+
+
+def _normalizer(model: Any, statistics: Statistics, allow_code: bool) -> VecNormalize | None:
+    if statistics is False:
+        return None
+    if isinstance(statistics, str | os.PathLike):
+        return read_statistics(statistics, allow_code)
+    if statistics is not None:
+        return read_normalizer(statistics)
+    kept = kept_statistics(model)
+    if kept is None:
+        return None
+    if isinstance(kept, dict):
+        return as_vec_normalize(kept)
+    raise ValueError(
+        f"{without_statistics(kept)} Pass a `VecNormalize` or its saved file as `vec_normalize`; or `vec_normalize=False` if "
+        "the observations that you give need no more scaling."
+    )

@@ -12,12 +12,10 @@ from typing import Any
 import numpy as np
 import torch
 from gymnasium import spaces
-from stable_baselines3.common.utils import ConstantSchedule
+from stable_baselines3.common.utils import ConstantSchedule, FloatSchedule, LinearSchedule
 
-from sb3_recurrent.pickles.built_ins import ZooSchedule
-from sb3_recurrent.pickles.classes import check_kinds, find_part, find_record
+from sb3_recurrent.pickles.classes import ZooSchedule, check_kinds, find_part, find_record
 from sb3_recurrent.pickles.limits import MAX_DEPTH, Budget, NeedsCode, too_deep
-from sb3_recurrent.pickles.old_schedules import rebuilt_schedule
 from sb3_recurrent.pickles.recipes import STORAGE, Call, Name, read_recipe
 
 # For each space, the constructor's arguments from the pickled attributes, Gym's too. A list keeps the order of a Dict's keys.
@@ -37,6 +35,7 @@ _STORAGE_DTYPES = {
     **{"Char": "int8", "Short": "int16", "Int": "int32", "Long": "int64"},
     **{"ComplexFloat": "complex64", "ComplexDouble": "complex128"},
 }
+_HOMES_OF_OLD_SCHEDULES = ("stable_baselines3.common.utils", "rl_zoo3.utils", "utils.utils")
 
 
 def read_pickle(pickled: bytes, budget: Budget | None = None, read_storage: Callable[[str], bytes] | None = None) -> Any:
@@ -143,7 +142,7 @@ class _Builder:
                 return torch.nn.Parameter(build(tensor), requires_grad)
 
             case Call(Name("cloudpickle", "_make_function") | Call(_, ("LambdaType" | "FunctionType",))):
-                return rebuilt_schedule(recipe, build)
+                return _rebuilt_schedule(recipe, build)
             case Call(Name("builtins", "getattr"), (_, "_dummy_schedule")):  # In the file of a policy.
                 return ConstantSchedule(0.0)
             case Call(Name("functools", "partial"), state=(Name("_operator", "mul"), (float(initial_value),), _, _)):
@@ -241,3 +240,22 @@ def _dtype(code: str, byte_order: str) -> np.dtype:
 def _unusual_dtype(state: dict[str, Any]) -> dict[str, Any]:
     """Return a `Discrete`'s type as an argument, only if it needs one: early Gymnasium has no such argument."""
     return {} if state["dtype"] == np.int64 else {"dtype": state["dtype"]}
+
+
+def _rebuilt_schedule(function: Call, build: Callable[[Any], Any]) -> Any:
+    """Rebuild a schedule that SB3 or rl-zoo once pickled as a function, from its name and closure and not its bytecode."""
+    slots = function.state[1].fields()
+    maker = slots["__qualname__"].partition(".")[0]
+    if slots["__module__"] in _HOMES_OF_OLD_SCHEDULES and slots["__closure__"]:
+        *_, free_variables, _ = function.arguments[0].arguments
+        contents = [build(cell.arguments[0]) for cell in slots["__closure__"]]
+        closure = dict(zip(build(free_variables), contents, strict=True))
+        if maker == "get_schedule_fn":
+            return FloatSchedule(closure["value_schedule"])
+        if maker == "constant_fn":
+            return ConstantSchedule(closure["val"])
+        if maker == "get_linear_fn":
+            return LinearSchedule(**closure)
+        if maker == "linear_schedule" and len(contents) == 1:
+            return LinearSchedule(contents[0], 0.0, 1.0)
+    raise NeedsCode(f"the function `{slots['__qualname__']}`")

@@ -1,8 +1,10 @@
-"""Finding a class that a file names among those that the program has, without importing anything for the file."""
+"""The classes that a file may name: the built-in ones, and those that the program has, without importing anything for it."""
 
 import argparse
 import dataclasses
 import enum
+import importlib
+import operator
 import sys
 import types
 from collections.abc import Callable, Iterator
@@ -10,23 +12,39 @@ from functools import partial
 from typing import Any
 
 import cloudpickle
+import torch
 from gymnasium import spaces
 from stable_baselines3.common.buffers import BaseBuffer
 from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.running_mean_std import RunningMeanStd
-from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+from stable_baselines3.common.sb2_compat.rmsprop_tf_like import RMSpropTFLike
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, CombinedExtractor, FlattenExtractor, NatureCNN
 from stable_baselines3.common.utils import ConstantSchedule, FloatSchedule, LinearSchedule
 from stable_baselines3.common.vec_env import VecNormalize
 from torch import nn
 from torch.optim import Optimizer
 
 from sb3_recurrent.memory import MEMORY_KINDS
-from sb3_recurrent.pickles.built_ins import ZOO_SCHEDULE, ZooSchedule, public_classes
 from sb3_recurrent.pickles.limits import NeedsCode
 from sb3_recurrent.pickles.recipes import Call, Name
 from sb3_recurrent.schedules import StepSchedule
 
+
+@dataclasses.dataclass
+class ZooSchedule:
+    """Stands in for rl-zoo's `SimpleLinearSchedule`, to the last bit, so that its files open without rl-zoo."""
+
+    initial_value: float
+
+    def __call__(self, progress_remaining: float) -> float:
+        return progress_remaining * self.initial_value
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial, (operator.mul, self.initial_value)
+
+
+ZOO_SCHEDULE = ("rl_zoo3.utils", "SimpleLinearSchedule")
 _PARTS = (nn.Module, Optimizer, BaseBuffer)
 """The kinds of class that a model is built from. Policies, extractors, memories and activations are all modules."""
 _RECORDS = (
@@ -48,6 +66,30 @@ _PICKLED_HERE = vars(cloudpickle.cloudpickle).get("_DYNAMIC_CLASS_TRACKER_BY_ID"
 """The classes that this process has pickled by value, by cloudpickle's id. It tells namesakes apart."""
 _OUR_PACKAGE = __name__.partition(".")[0]
 _LIBRARIES = {"torch", "gymnasium", "stable_baselines3", "sb3_contrib", _OUR_PACKAGE, *sys.stdlib_module_names}
+
+
+def public_classes() -> dict[str, type]:
+    """Return our classes by each of their public paths. They are looked up late, since some of them import this module."""
+    modules = map(importlib.import_module, ("sb3_recurrent", "sb3_recurrent.policies"))
+    exported = {f"{module.__name__}.{name}": getattr(module, name) for module in modules for name in module.__all__}
+    return {path: value for path, value in exported.items() if isinstance(value, type)}
+
+
+def harmless_classes() -> dict[str, type]:
+    """Return the classes whose construction does nothing but arithmetic, whatever arguments a file gives them."""
+    parts = (BasePolicy, BaseFeaturesExtractor, BaseBuffer, torch.optim.Optimizer)
+    activations = {*nn.modules.activation.__all__, "Identity"} - {"MultiheadAttention"}
+    optimizers = [
+        kind for kind in vars(torch.optim).values() if isinstance(kind, type) and torch.optim.Optimizer in kind.__mro__
+    ]
+    from_sb3 = (FlattenExtractor, NatureCNN, CombinedExtractor, RMSpropTFLike)
+    return {
+        **{path: kind for path, kind in public_classes().items() if issubclass(kind, parts)},
+        **{f"memory.{name}": kind for name, kind in MEMORY_KINDS.items()},
+        **{f"torch.nn.{name}": getattr(nn, name) for name in activations},
+        **{f"torch.optim.{kind.__name__}": kind for kind in optimizers},
+        **{f"stable_baselines3.{kind.__name__}": kind for kind in from_sb3},
+    }
 
 
 def find_part(recipe: Any) -> type:

@@ -8,7 +8,7 @@ from typing import Any
 from gymnasium import spaces
 
 from sb3_recurrent.pickles.allow_list import SPACE_ARGUMENTS
-from sb3_recurrent.pickles.built_ins import ZOO_SCHEDULE, ZooSchedule
+from sb3_recurrent.pickles.classes import ZOO_SCHEDULE, ZooSchedule
 
 
 class ForeignCode(Exception):

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
-from sb3_recurrent.vec_env.resetting import was_resetting
+from sb3_recurrent.vec_env.gymnasium_vector import was_resetting
 
 _N_BEST = {"terminated": 200, "truncated": 2}  # How many returns of each ending are kept.
 _FEWEST_FINISHES, _LUCK = 3, 0.01

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_recurrent.vec_env.resetting import was_resetting
+from sb3_recurrent.vec_env.gymnasium_vector import was_resetting
 
 
 class Outcome(NamedTuple):

@@ -22,8 +22,7 @@ from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize, unwrap
 
 from sb3_recurrent import Agent, RecurrentPPO
 from sb3_recurrent.cli import evaluate, main
-from sb3_recurrent.cli.episodes import Player
-from sb3_recurrent.cli.runs import Run
+from sb3_recurrent.cli.runs import Player, Run
 from sb3_recurrent.envs import CartPoleHiddenVelocity
 from sb3_recurrent.vec_env.seeding import seed_for_evaluation
 
@@ -241,7 +240,7 @@ def test_plot_averages_seeds_but_never_different_settings(command):
         ("probe absent", 1, "There is no run or model at absent"),
         ("export tiny.yml --load-best", 1, "tiny.yml is one model"),
         ("plot", 1, "Found no run"),
-        ("train --hyperparams n_steps:1/0", 1, "--hyperparams: `n_steps` must be a number"),
+        ("train --hyperparams n_steps:1/0", 1, "`n_steps` must be a number, got '1/0'"),
         ("train --device gpu", 1, "error: RuntimeError: Expected one of cpu, cuda"),
     ],
 )

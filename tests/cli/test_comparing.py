@@ -15,8 +15,8 @@ from sb3_recurrent import Agent, RecurrentPPO
 from sb3_recurrent.analysis.logs import read_episodes
 from sb3_recurrent.cli import main
 from sb3_recurrent.cli.compare import report
+from sb3_recurrent.cli.environments import OneHotParts
 from sb3_recurrent.cli.intervals import difference, mean_of_runs
-from sb3_recurrent.cli.stacking import OneHotParts
 from tests.deploy.helpers import VECTOR, Noise
 
 TRAIN = "train --env CartPole-v1 -conf tiny.yml -n 32 --n-jobs 1"

@@ -9,8 +9,7 @@ from torch import nn
 
 from sb3_recurrent import RecurrentPPO
 from sb3_recurrent.cli import search
-from sb3_recurrent.cli.memory_choice import with_memory
-from sb3_recurrent.cli.values import evaluated
+from sb3_recurrent.cli.values import evaluated, with_memory
 
 HEADING = "# The best trial, as an entry for --conf-file:"
 

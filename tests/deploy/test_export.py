@@ -10,7 +10,7 @@ from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_recurrent import Memory, RecurrentPPO, export_onnx
-from sb3_recurrent.deploy.copying import cpu_copy
+from sb3_recurrent.deploy.export import cpu_copy
 from sb3_recurrent.envs.nested import flatten
 from sb3_recurrent.memory import MEMORY_KINDS
 from tests.deploy.helpers import IMAGE, VECTOR, MaskedNoise, Noise, lively_model, vec_env

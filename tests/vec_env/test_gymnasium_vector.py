@@ -24,7 +24,7 @@ from sb3_recurrent import (
     trace,
 )
 from sb3_recurrent.envs import FlattenNestedObservation
-from sb3_recurrent.vec_env.resetting import check_autoreset
+from sb3_recurrent.vec_env.gymnasium_vector import check_autoreset
 from tests.scripted import IMAGE, VECTOR, Scripted, assert_replay, collected, epoch, small_model, weights
 
 SCRIPTS = ((5, -3, 1, 9), (-2, 30), (1, 1, -4))

@@ -1,0 +1,108 @@
+"""What the command does to environments: exact reports of episodes, parts that can be stacked, and closing for certain."""
+
+import time
+from contextlib import suppress
+from typing import Any
+
+import gymnasium as gym
+from gymnasium import spaces
+from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv
+
+from sb3_recurrent.checks import warn_user
+
+_SECONDS_TO_CLOSE = 10
+
+
+class ExactMonitor(Monitor):
+    """A `Monitor` that does not round returns to six decimals, which makes a small one 0.
+
+    It takes over the environment and the file of one that the zoo has made, since that takes no other class.
+    """
+
+    def __init__(self, replaced: Monitor) -> None:
+        vars(self).update(vars(replaced))
+        self._writer, self.results_writer = replaced.results_writer, None
+
+    def step(self, action: Any) -> Any:
+        obs, reward, terminated, truncated, info = super().step(action)
+        if terminated or truncated:
+            info["episode"]["r"] = self.episode_returns[-1]
+            if self._writer:
+                self._writer.write_row(info["episode"])
+        return obs, reward, terminated, truncated, info
+
+    def close(self) -> None:
+        super().close()
+        if self._writer:
+            self._writer.close()
+
+
+class ReportCutEpisodes(gym.Wrapper):
+    """Reports the episodes that a wrapper above the `Monitor` ends. SB3's evaluation would wait for a report forever."""
+
+    def reset(self, **kwargs: Any) -> Any:
+        self._total, self._length = 0.0, 0
+        return self.env.reset(**kwargs)
+
+    def step(self, action: Any) -> Any:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        self._total += float(reward)
+        self._length += 1
+        if terminated or truncated:
+            info = {"episode": {"r": self._total, "l": self._length}} | info
+        return obs, reward, terminated, truncated, info
+
+
+class OneHotParts(gym.ObservationWrapper):
+    """Turns each part of a flat observation that is not such a Box into a vector: one-hot, if the part is discrete."""
+
+    def __init__(self, env: gym.Env) -> None:
+        super().__init__(env)
+        space = env.observation_space
+        is_dict = isinstance(space, spaces.Dict)
+        self.observation_space = spaces.Dict([(key, _box(part)) for key, part in space.items()]) if is_dict else _box(space)  # type: ignore[attr-defined]
+
+    def observation(self, observation: Any) -> Any:
+        space = self.env.observation_space
+        if isinstance(space, spaces.Dict):
+            return {key: _array(part, observation[key]) for key, part in space.items()}
+        return _array(space, observation)
+
+
+def _can_stack(space: spaces.Space) -> bool:
+    return isinstance(space, spaces.Box) and bool(space.shape)
+
+
+def _box(space: spaces.Space) -> spaces.Space:
+    return space if _can_stack(space) else spaces.flatten_space(space)
+
+
+def _array(space: spaces.Space, value: Any) -> Any:
+    return value if _can_stack(space) else spaces.flatten(space, value)
+
+
+def close_environment(env: VecEnv) -> None:
+    """Close an environment. A failure is only a warning, so that it does not hide what ended the run."""
+    try:
+        if isinstance(workers := env.unwrapped, SubprocVecEnv) and not workers.closed:
+            _end_workers(workers)
+        env.close()
+    except Exception as error:
+        warn_user(f"The environment failed to close ({type(error).__name__}: {error}).")
+
+
+def _end_workers(workers: SubprocVecEnv) -> None:
+    """Ask each worker to close, and kill those that do not in time.
+
+    SB3's `close` stops at the first dead worker. After an interrupted step it waits for replies already read.
+    """
+    for remote in workers.remotes:
+        with suppress(OSError):
+            remote.send(("close", None))
+    deadline = time.monotonic() + _SECONDS_TO_CLOSE
+    for process, remote in zip(workers.processes, workers.remotes, strict=True):
+        process.join(max(deadline - time.monotonic(), 0))
+        process.kill()
+        remote.close()
+    workers.closed = True
