@@ -22,8 +22,8 @@ from .memory import Memory as Memory
 from .optimizers.kfac import Kfac as Kfac
 from .optimizers.soap import Soap as Soap
 from .policies import RecurrentActorCriticPolicy as RecurrentActorCriticPolicy
-from .policies.dense import DenseExtractor as DenseExtractor
-from .policies.window import WindowExtractor as WindowExtractor
+from .policies.extractors import DenseExtractor as DenseExtractor
+from .policies.extractors import WindowExtractor as WindowExtractor
 from .rollouts.buffer import RecurrentRolloutBuffer as RecurrentRolloutBuffer
 from .schedules import StepSchedule as StepSchedule
 from .training.learner import Learner as Learner

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from sb3_contrib.common.recurrent.type_aliases import RecurrentDictRolloutBufferSamples, RecurrentRolloutBufferSamples
 from torch import Tensor
 
 from sb3_recurrent.memory import State
@@ -78,15 +77,3 @@ class SequenceBatch(_Batch):
     def padded(self) -> PaddedBatch:
         fields = {name: map_parts(lambda part: pad(part, self.lengths), field) for name, field in self.fields.items()}
         return PaddedBatch(fields, self.states, torch.as_tensor(padding_mask(self.lengths), device=self.states.pi[0].device))
-
-
-def in_contrib_layout(batch: SequenceBatch) -> Any:
-    """Return a rollout's batch as sb3-contrib's samples: `[B * T, ...]`, each sequence padded with zeros to the longest."""
-    fields = batch.fields | {"mask": torch.ones_like(batch.returns)}
-    kind = RecurrentDictRolloutBufferSamples if isinstance(batch.observations, dict) else RecurrentRolloutBufferSamples
-
-    def padded(part: Tensor) -> Tensor:
-        return pad(part, batch.lengths).transpose(0, 1).flatten(0, 1)
-
-    padded_fields = {name: map_parts(padded, fields[name]) for name in kind._fields if name != "lstm_states"}
-    return kind(**padded_fields, lstm_states=batch.states)  # type: ignore[arg-type]

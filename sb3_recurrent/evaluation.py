@@ -23,8 +23,8 @@ from stable_baselines3.common.vec_env import (
 )
 
 from sb3_recurrent.checks import warn_user
+from sb3_recurrent.contrib.adapter import require_mask_arguments
 from sb3_recurrent.envs.nested import is_nested, leaves
-from sb3_recurrent.policies.adapter import require_mask_arguments
 from sb3_recurrent.vec_env.episodes import own_number, reported_episode, restore_small_return
 from sb3_recurrent.vec_env.gymnasium_vector import check_autoreset
 from sb3_recurrent.vec_env.kept_statistics import normalized_as_in_training

@@ -19,11 +19,18 @@ _MOVED = {
     "cli.stacking": ["cli.environments"],
     "deploy.normalization": ["deploy.models"],
     "policies.actions": ["spaces.actions"],
+    "policies.called_memory": ["contrib.called_memory"],
+    "policies.contrib": ["contrib.methods"],
+    "policies.dense": ["policies.extractors"],
+    "policies.dict_keys": ["policies.extractors"],
     "policies.distributions": ["spaces.distributions"],
+    "policies.foreign": ["contrib.foreign_policies"],
     "policies.masks": ["spaces.masks", "vec_env.masks"],
     "policies.network": ["policies.policy"],
     "policies.observations": ["spaces.observations"],
+    "policies.prediction": ["prediction"],
     "policies.reward_predictor": ["policies.auxiliary_losses"],
+    "policies.window": ["policies.extractors"],
 }
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from stable_baselines3.common.utils import LinearSchedule
 
-from sb3_recurrent.algorithms.buffer_setup import check_buffer_kwargs
+from sb3_recurrent.algorithms.building import check_buffer_kwargs
 from sb3_recurrent.checks import count, flag, fraction, number, positive
 from sb3_recurrent.rollouts.buffer import RecurrentRolloutBuffer
 

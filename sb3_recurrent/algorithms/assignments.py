@@ -2,16 +2,13 @@
 
 from typing import Any
 
-from sb3_contrib.common.recurrent import buffers as contrib
-
 from sb3_recurrent.algorithms.arguments import check_argument
-from sb3_recurrent.algorithms.buffer_setup import new_buffer, stored_memories
-from sb3_recurrent.algorithms.policy_checks import check_policy
+from sb3_recurrent.algorithms.building import check_policy, new_buffer
 from sb3_recurrent.checks import warn_user
-from sb3_recurrent.memory import Memory
-from sb3_recurrent.policies.adapter import HOW_TO_PORT, require_mask_arguments
-from sb3_recurrent.policies.contrib import own_methods
-from sb3_recurrent.policies.foreign import adopt
+from sb3_recurrent.contrib.adapter import require_mask_arguments
+from sb3_recurrent.contrib.buffers import STOCK_BUFFERS
+from sb3_recurrent.contrib.foreign_policies import adopt
+from sb3_recurrent.contrib.models import keeps_states, slowness_notice, stored_memories
 from sb3_recurrent.rollouts.buffer import RecurrentRolloutBuffer
 from sb3_recurrent.training.optimizers import critic_groups, parameters_of, prepare_optimizer
 from sb3_recurrent.vec_env.masks import offers_masks
@@ -38,7 +35,7 @@ class Assignments:
             model.policy = model._uncompiled_policy
         adopt(model.policy)
         check_policy(model)
-        if own_methods(model.policy) and model.policy.action_adapter.choices and offers_masks(model.env):
+        if model.policy.action_adapter.choices and offers_masks(model.env):
             require_mask_arguments(model.policy)
         if model.critic_learning_rate is not None:
             optimizer, critic = model.policy.optimizer, model.policy.critic_parameters()
@@ -58,14 +55,14 @@ class Assignments:
         if model.rollout_buffer.buffer_size != model.n_steps:
             check_argument(model, "n_steps")
             self._renew_buffer()
-        buffer, has_own_methods = model.rollout_buffer, bool(own_methods(model.policy))
+        buffer = model.rollout_buffer
         for name in "gamma", "gae_lambda":
             if self._has_changed(name):  # Otherwise the buffer keeps what a script has given it directly.
                 setattr(buffer, name, getattr(model, name))
-        # A memory that stores only part of each state cannot restore one from before a reset.
-        buffer.keeps_states = has_own_methods and all(type(it).record is Memory.record for it in buffer._states.memories)
-        if has_own_methods:
-            self._say_that_it_is_slower()
+        buffer.keeps_states = keeps_states(model.policy, buffer._states.memories)
+        notice = slowness_notice(model.policy)
+        if notice:
+            self._say(notice)
 
     def before_update(self) -> None:
         model = self._model
@@ -95,9 +92,9 @@ class Assignments:
         return True
 
     def _has_own_buffer(self) -> bool:
-        """sb3-contrib's stock buffers, which scripts assign to change `n_steps` or `n_envs`, are replaced by ours."""
+        """sb3-contrib's stock buffers are replaced by ours."""
         kind = type(self._model.rollout_buffer)
-        if kind in (contrib.RecurrentRolloutBuffer, contrib.RecurrentDictRolloutBuffer):
+        if kind in STOCK_BUFFERS:
             return False
         if RecurrentRolloutBuffer not in kind.__mro__:
             raise TypeError(
@@ -124,13 +121,6 @@ class Assignments:
         for name, (assigned, built) in settings.items():
             if built is not None and assigned is not built and assigned != built:
                 self._say(f"`{name}` was changed after the policy was built, which has no effect. Build a new model with it.")
-
-    def _say_that_it_is_slower(self) -> None:
-        model = self._model
-        self._say(
-            f"{type(model.policy).__name__} has its own or sb3-contrib's `{own_methods(model.policy)[0]}`, so it trains "
-            f"through its methods on padded batches, which is slower. To get the speed back: {HOW_TO_PORT}"
-        )
 
     def _say(self, text: str) -> None:
         if text not in self._said:

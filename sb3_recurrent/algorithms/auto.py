@@ -15,7 +15,7 @@ from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import VecEnv
 from torch import nn
 
-from sb3_recurrent.algorithms.policy_checks import POLICY_NAMES
+from sb3_recurrent.algorithms.building import POLICY_NAMES
 from sb3_recurrent.capacity import require_capacity
 from sb3_recurrent.checks import count, dictionary, flag
 from sb3_recurrent.devices import announce_device, faster_device

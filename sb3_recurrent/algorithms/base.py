@@ -3,7 +3,7 @@
 import inspect
 import math
 from collections.abc import Iterable
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
@@ -17,7 +17,14 @@ from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from sb3_recurrent.algorithms.arguments import check_action_std, check_arguments
 from sb3_recurrent.algorithms.assignments import Assignments
-from sb3_recurrent.algorithms.buffer_setup import new_buffer
+from sb3_recurrent.algorithms.building import (
+    POLICY_NAMES,
+    build_policy,
+    check_policy,
+    new_buffer,
+    resolve_policy_class,
+    takes_any_keyword,
+)
 from sb3_recurrent.algorithms.callback_checks import (
     check_callbacks,
     describe_schedules,
@@ -25,14 +32,6 @@ from sb3_recurrent.algorithms.callback_checks import (
     evaluators_in,
     warn_if_never_due,
 )
-from sb3_recurrent.algorithms.policy_checks import (
-    POLICY_NAMES,
-    build_policy,
-    check_policy,
-    resolve_policy_class,
-    takes_any_keyword,
-)
-from sb3_recurrent.algorithms.subclasses import check_learner, run_update
 from sb3_recurrent.checkpoints.load_arguments import OF_THIS_PROCESS, check_ready_to_train
 from sb3_recurrent.checkpoints.loading import load_model
 from sb3_recurrent.checkpoints.optimizer_state import with_names
@@ -41,6 +40,8 @@ from sb3_recurrent.checkpoints.saving import save_model
 from sb3_recurrent.checks import count, number, positive, verbosity, warn_user
 from sb3_recurrent.cloning.cloner import Cloner, CloningLosses, warm_up_critic
 from sb3_recurrent.cloning.demonstrations import normalize, read_episodes
+from sb3_recurrent.contrib.adapter import refuse_own_methods, takes_masks
+from sb3_recurrent.contrib.models import check_learner, run_update
 from sb3_recurrent.devices import recommend_cpu
 from sb3_recurrent.distributed.connection import connection
 from sb3_recurrent.distributed.parallel import DataParallel, SingleProcess
@@ -49,17 +50,14 @@ from sb3_recurrent.fast.act import is_anyone_watching
 from sb3_recurrent.fast.predict import fastest_predict
 from sb3_recurrent.files import File
 from sb3_recurrent.policies import RecurrentActorCriticPolicy
-from sb3_recurrent.policies.adapter import refuse_own_methods, takes_masks
-from sb3_recurrent.policies.cleaning import cleans
-from sb3_recurrent.policies.modes import without_tf32
 from sb3_recurrent.rollouts.buffer import RecurrentRolloutBuffer
 from sb3_recurrent.spaces.actions import ActionAdapter
 from sb3_recurrent.spaces.observations import ObservationAdapter, flat_space
+from sb3_recurrent.torch_modes import draw_seed, global_torch_seed, without_tf32
 from sb3_recurrent.training.collector import Collector, Position
 from sb3_recurrent.training.diagnosis import Diagnosis
 from sb3_recurrent.training.learner import Learner
 from sb3_recurrent.training.optimizers import critic_groups, prepare_optimizer
-from sb3_recurrent.training.randomness import draw_seed, global_torch_seed
 from sb3_recurrent.training.time_limits import TimeLimits
 from sb3_recurrent.vec_env.episodes import SmallReturns, own_number, reported_episode
 from sb3_recurrent.vec_env.faults import check_step, dead_worker_named, statistics_protected
@@ -531,7 +529,9 @@ class RecurrentOnPolicyAlgorithm(OnPolicyAlgorithm):
             obs, self._last_obs = self._last_obs, None
             check_reset(self.env)
             obs = StepReader(self.env).observations(obs)
-            check_step(self.env, self.policy.observation_adapter, self.num_timesteps, obs, None, partial(cleans, self.policy))
+            check_step(
+                self.env, self.policy.observation_adapter, self.num_timesteps, obs, None, self.policy._has_finite_features
+            )
             self._last_obs = self._reset_watch.last_obs = obs
         self._reset_watch.start(self.env, [])
         if self.num_timesteps < total_timesteps < math.inf:

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from sb3_recurrent.algorithms.auto import auto_setup
 from sb3_recurrent.algorithms.base import DEFAULT_TIMESTEPS, RecurrentOnPolicyAlgorithm, shared_arguments
+from sb3_recurrent.algorithms.building import refuse_policy_options
 from sb3_recurrent.algorithms.losses import approximate_kl, clipped_surrogate
-from sb3_recurrent.algorithms.policy_checks import refuse_policy_options
 from sb3_recurrent.rollouts.buffer import RecurrentRolloutBuffer
 from sb3_recurrent.training.optimizers import require_trainable
 

@@ -17,13 +17,12 @@ from sb3_recurrent.algorithms.losses import surrogate
 from sb3_recurrent.batches import SequenceBatch
 from sb3_recurrent.checks import positive
 from sb3_recurrent.policies import RecurrentActorCriticPolicy
-from sb3_recurrent.policies.modes import without_cudnn
 from sb3_recurrent.policies.policy import overrides
 from sb3_recurrent.rollouts.buffer import RecurrentRolloutBuffer
 from sb3_recurrent.spaces.distributions import ActionDistribution
+from sb3_recurrent.torch_modes import draw_seed, global_torch_seed, without_cudnn
 from sb3_recurrent.training.learner import non_finite_error
 from sb3_recurrent.training.optimizers import frozen, require_trainable, trainable
-from sb3_recurrent.training.randomness import draw_seed, global_torch_seed
 
 SelfTRPO = TypeVar("SelfTRPO", bound="RecurrentTRPO")
 _SMALLEST_GRADIENT = 1e-2

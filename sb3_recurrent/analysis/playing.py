@@ -12,12 +12,12 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, unwrap_vec_nor
 from torch import Tensor
 
 from sb3_recurrent.checks import flag
+from sb3_recurrent.contrib.adapter import refuse_own_methods
 from sb3_recurrent.deploy.models import policy_of
 from sb3_recurrent.envs.nested import FlattenNestedObservation
-from sb3_recurrent.policies.adapter import refuse_own_methods
-from sb3_recurrent.policies.modes import evaluation_mode
-from sb3_recurrent.policies.prediction import check_action_masks
+from sb3_recurrent.prediction import check_action_masks
 from sb3_recurrent.spaces.distributions import ActionDistribution
+from sb3_recurrent.torch_modes import evaluation_mode
 from sb3_recurrent.vec_env.gymnasium_vector import check_autoreset
 from sb3_recurrent.vec_env.kept_statistics import normalized_as_in_training
 from sb3_recurrent.vec_env.masks import offers_masks, read_masks

@@ -11,8 +11,8 @@ from typing import IO, Any, NamedTuple
 import stable_baselines3
 from stable_baselines3.common.utils import get_system_info
 
-from sb3_recurrent.checkpoints import foreign
 from sb3_recurrent.checkpoints.attributes import THIS_PYTHON, from_entries, to_entries
+from sb3_recurrent.contrib import zips
 from sb3_recurrent.files import File, name_of, open_file, write_file
 from sb3_recurrent.pickles import limits, tensors
 
@@ -70,7 +70,7 @@ def read_checkpoint(
         raise ValueError(f"{name} holds a {saved} model, not a {algorithm}. Open it with `{saved}.load`.")
     data = from_entries(entries, replacements, allow_code=allow_code, python=python)
     if not is_ours:
-        foreign.adopt(data, replacements)
+        zips.adopt(data, replacements)
     return Checkpoint(algorithm, data, params, variables)
 
 
@@ -85,7 +85,7 @@ def read_parameters(file: File, allow_code: bool) -> tuple[dict[str, Any], dict[
 def _read_recurrent(file: File, allow_code: bool, print_system_info: bool) -> Archive:
     archive = read_archive(file, allow_code, print_system_info)
     if "_format_version" not in archive.entries:
-        foreign.require_recurrent(archive.name, archive.entries, archive.states["policy"])
+        zips.require_recurrent(archive.name, archive.entries, archive.states["policy"])
     return archive
 
 

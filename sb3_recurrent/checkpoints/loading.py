@@ -12,10 +12,10 @@ from stable_baselines3.common.utils import check_for_correct_spaces, get_system_
 from sb3_recurrent.batches import RNNStates
 from sb3_recurrent.checkpoints.archive import Checkpoint, read_checkpoint
 from sb3_recurrent.checkpoints.attributes import SCHEDULES, Withheld
-from sb3_recurrent.checkpoints.foreign import refuse_other_start
 from sb3_recurrent.checkpoints.load_arguments import merged_attributes, refuse_misspelt_options, refuse_shadowing, set_aside
 from sb3_recurrent.checkpoints.parameters import misfit_named
 from sb3_recurrent.checks import count, flag, known_names, warn_user
+from sb3_recurrent.contrib.zips import refuse_other_start
 from sb3_recurrent.devices import faster_device
 from sb3_recurrent.distributed.connection import connection
 from sb3_recurrent.files import File

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from sb3_recurrent.checks import warn_user
+from sb3_recurrent.contrib.names import as_spelt_in
 
 # How a step is computed belongs to the optimizer at hand, not to the file.
 _NOT_SETTINGS = {"params", "param_names", "fused", "foreach", "capturable", "differentiable", "initial_lr"}
@@ -16,7 +17,7 @@ _NOT_SETTINGS = {"params", "param_names", "fused", "foreach", "capturable", "dif
 
 def with_names(optimizer: Optimizer, module: nn.Module) -> dict[str, Any]:
     """The optimizer's state dict, with torch's own `param_names` entry in each group."""
-    names = {parameter: str(name) for name, parameter in module.named_parameters()}
+    names = {parameter: name for name, parameter in module.named_parameters()}
     state_dict = optimizer.state_dict()
     for saved, group in zip(state_dict["param_groups"], optimizer.param_groups, strict=True):
         saved["param_names"] = [
@@ -29,8 +30,10 @@ def matched_by_name(
     saved: dict[str, Any], optimizer: Optimizer, module: nn.Module, weight_order: Sequence[str]
 ) -> dict[str, Any]:
     """`saved` renumbered for `optimizer`. Without names, its parameters are taken to be in the order of the saved weights."""
+    own_names = dict(module.named_parameters())
     try:
         found = _by_name(saved, _parameter_order(module, weight_order))
+        found = {as_spelt_in(own_names, name): entry for name, entry in found.items()}
     except (KeyError, TypeError, AttributeError) as error:
         raise ValueError(f"The saved optimizer state is damaged ({error!r}).") from error
     own_settings = optimizer.param_groups[0].keys() - _NOT_SETTINGS

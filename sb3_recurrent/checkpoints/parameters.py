@@ -8,9 +8,9 @@ from sb3_recurrent.checkpoints.archive import read_parameters
 from sb3_recurrent.checkpoints.optimizer_state import matched_by_name
 from sb3_recurrent.checkpoints.weights import fitting_weights
 from sb3_recurrent.checks import flag
+from sb3_recurrent.contrib.foreign_policies import adopt
 from sb3_recurrent.distributed.connection import connection
 from sb3_recurrent.files import File, name_of
-from sb3_recurrent.policies.foreign import adopt
 from sb3_recurrent.vec_env.kept_statistics import hand_over_statistics
 
 

@@ -6,9 +6,9 @@ from typing import Any
 from stable_baselines3.common.save_util import recursive_getattr
 
 from sb3_recurrent.checkpoints.archive import Checkpoint, write_checkpoint
+from sb3_recurrent.contrib.foreign_policies import adopt
 from sb3_recurrent.distributed.connection import connection
 from sb3_recurrent.files import File
-from sb3_recurrent.policies.foreign import adopt
 from sb3_recurrent.vec_env.kept_statistics import kept_statistics
 
 

@@ -4,19 +4,14 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from sb3_recurrent.policies.contrib import ContribMethods
-from sb3_recurrent.policies.names import contrib_name, under_our_keys
+from sb3_recurrent.contrib.names import as_spelt_in
 from sb3_recurrent.spaces.running_moments import RunningMoments, complete_old_moments
 
 
 def fitting_weights(given: dict[str, Any], policy: nn.Module, exact_match: bool) -> dict[str, Any]:
     """Return the weights under the policy's names and in their saved order, checked before any of them is copied."""
     own = policy.state_dict()
-    if isinstance(policy, ContribMethods):
-        own = under_our_keys(own)
-        weights = under_our_keys(given)
-    else:  # It derives from sb3-contrib's policy.
-        weights = {str(name) if name in own else contrib_name(str(name)): weight for name, weight in given.items()}
+    weights = {as_spelt_in(own, name): weight for name, weight in given.items()}
     for name, module in policy.named_modules():
         if isinstance(module, RunningMoments):
             complete_old_moments(weights, f"{name}.")

@@ -15,8 +15,7 @@ from sb3_recurrent.cli import search
 from sb3_recurrent.evaluation import EvalCallback
 from sb3_recurrent.extras import require
 from sb3_recurrent.optimizers.soap import Soap
-from sb3_recurrent.policies.dense import DenseExtractor
-from sb3_recurrent.policies.window import WindowExtractor
+from sb3_recurrent.policies.extractors import DenseExtractor, WindowExtractor
 from sb3_recurrent.schedules import StepSchedule
 
 

@@ -12,7 +12,7 @@ from sb3_recurrent.cloning.demonstrations import Demonstration
 from sb3_recurrent.memory import State
 from sb3_recurrent.memory.base import join_states
 from sb3_recurrent.policies import RecurrentActorCriticPolicy
-from sb3_recurrent.policies.modes import evaluation_mode
+from sb3_recurrent.torch_modes import evaluation_mode
 
 
 def demonstration_batches(

@@ -13,10 +13,9 @@ from sb3_recurrent.checks import count, fraction, number, positive
 from sb3_recurrent.cloning.batches import demonstration_batches
 from sb3_recurrent.cloning.demonstrations import Demonstration
 from sb3_recurrent.policies import RecurrentActorCriticPolicy
-from sb3_recurrent.policies.modes import without_tf32
+from sb3_recurrent.torch_modes import draw_seed, global_torch_seed, without_tf32
 from sb3_recurrent.training.learner import Learner
 from sb3_recurrent.training.optimizers import frozen, prepare_optimizer, require_trainable, trainable
-from sb3_recurrent.training.randomness import draw_seed, global_torch_seed
 
 _WARMUP_EPOCHS, _WARMUP_BATCH_SIZE = 10, 128
 _LEAST_COUNT = 100_000

@@ -18,14 +18,14 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from sb3_recurrent.algorithms.base import RecurrentOnPolicyAlgorithm
+from sb3_recurrent.contrib.adapter import refuse_own_methods
 from sb3_recurrent.deploy.models import Normalization, Statistics, policy_of
 from sb3_recurrent.extras import require
 from sb3_recurrent.files import write_file
 from sb3_recurrent.memory import State
 from sb3_recurrent.memory.base import reset_where
 from sb3_recurrent.policies import RecurrentActorCriticPolicy
-from sb3_recurrent.policies.adapter import refuse_own_methods
-from sb3_recurrent.policies.modes import evaluation_mode
+from sb3_recurrent.torch_modes import evaluation_mode
 
 _OPSET = 18
 _EXAMPLE_BATCH = 3  # The exporter would take a size of 1 for a constant.

@@ -10,10 +10,10 @@ from numpy import ndarray
 from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor
 from torch import nn
 
+from sb3_recurrent.contrib.methods import own_methods
 from sb3_recurrent.fast.actions import actions_of
 from sb3_recurrent.kernels.layers import Layers, Pass, Rollout
 from sb3_recurrent.memory import Memory
-from sb3_recurrent.policies.contrib import own_methods
 from sb3_recurrent.policies.policy import RecurrentActorCriticPolicy, overrides
 from sb3_recurrent.policies.stacks import Head, actor_head, critic_head, has_stock_heads, memory_stage
 from sb3_recurrent.policies.value_scale import ValueScale

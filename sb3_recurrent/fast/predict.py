@@ -13,9 +13,8 @@ from sb3_recurrent.checks import all_finite
 from sb3_recurrent.fast.network import Actor, Arrays, as_features, has_stock_methods
 from sb3_recurrent.kernels import LOADED, load_cached
 from sb3_recurrent.kernels.layers import Layers, Rollout
-from sb3_recurrent.policies.cleaning import cleans
 from sb3_recurrent.policies.policy import RecurrentActorCriticPolicy, overrides
-from sb3_recurrent.policies.prediction import OUTPUT_NOT_FINITE, check_action_masks, check_episode_start, check_state
+from sb3_recurrent.prediction import OUTPUT_NOT_FINITE, check_action_masks, check_episode_start, check_state
 from sb3_recurrent.stock import StandIns, Watch, require
 
 Predict = Callable[..., tuple[Any, Arrays]]
@@ -56,7 +55,7 @@ def _predict(
     deterministic: bool,
     action_masks: Any = None,
 ) -> tuple[Any, Arrays]:
-    batch, is_batch = policy.observation_adapter.to_batch(observation, policy.critic_only_keys, partial(cleans, policy))
+    batch, is_batch = policy.observation_adapter.to_batch(observation, policy.critic_only_keys, policy._has_finite_features)
     n_envs = len(next(iter(batch.values())) if isinstance(batch, dict) else batch)
     if n_envs > _MOST_ENVS:
         return policy.predict(observation, state, episode_start, deterministic, action_masks=action_masks)

@@ -7,7 +7,7 @@ steps `[N, ...]` of whole sequences, in training.
 import copy
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from types import MappingProxyType
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
@@ -29,29 +29,36 @@ from torch import Tensor, nn
 
 from sb3_recurrent.batches import RNNStates, SequenceBatch, as_tensors
 from sb3_recurrent.checks import flag, known_names
+from sb3_recurrent.contrib.adapter import ContribAdapter, refuse_own_methods
+from sb3_recurrent.contrib.called_memory import called_if_needed
+from sb3_recurrent.contrib.foreign_policies import count_as_sb3_contribs
+from sb3_recurrent.contrib.methods import ContribMethods, own_methods
 from sb3_recurrent.files import File
 from sb3_recurrent.kernels import load_compiled
 from sb3_recurrent.kernels.layers import Layers
 from sb3_recurrent.memory import Memory, State
 from sb3_recurrent.memory.base import Step, reset_where
-from sb3_recurrent.policies.adapter import ContribAdapter, refuse_own_methods
+from sb3_recurrent.pickles.policy_file import read_policy, write_policy
 from sb3_recurrent.policies.auxiliary_losses import AuxiliaryLoss, RewardPredictor
-from sb3_recurrent.policies.called_memory import called_if_needed
-from sb3_recurrent.policies.cleaning import cleans
-from sb3_recurrent.policies.contrib import ContribMethods, own_methods
 from sb3_recurrent.policies.convolutions import fastest_features
-from sb3_recurrent.policies.dict_keys import extractor_for
-from sb3_recurrent.policies.options import CONTRIB_OPTIONS, MEMORY_OPTIONS, MemoryOptions
-from sb3_recurrent.policies.policy_file import read_policy, write_policy
-from sb3_recurrent.policies.predict_in_torch import predict_in_torch
-from sb3_recurrent.policies.prediction import DroppedStateWatch
-from sb3_recurrent.policies.sb3_options import SB3_OPTIONS, check_spaces, checked_sb3_kwargs, require_room_for_heads
+from sb3_recurrent.policies.extractors import extractor_for
+from sb3_recurrent.policies.options import (
+    CONTRIB_OPTIONS,
+    MEMORY_OPTIONS,
+    SB3_OPTIONS,
+    MemoryOptions,
+    check_spaces,
+    checked_sb3_kwargs,
+    require_room_for_heads,
+)
 from sb3_recurrent.policies.stacks import ACTOR, CRITIC, DISTRIBUTIONS, Replayed, Stacks
 from sb3_recurrent.policies.value_scale import ValueScale
+from sb3_recurrent.prediction import DroppedStateWatch, predict_in_torch
 from sb3_recurrent.spaces.actions import ActionAdapter
 from sb3_recurrent.spaces.distributions import ActionDistribution, FromSb3, Noise, Squashed, StateDependentGaussian
 from sb3_recurrent.spaces.observations import ObservationAdapter
 from sb3_recurrent.stock import StandIns, Watch
+from sb3_recurrent.torch_modes import evaluation_mode
 
 SelfPolicy = TypeVar("SelfPolicy", bound="RecurrentActorCriticPolicy")
 
@@ -433,6 +440,17 @@ class RecurrentActorCriticPolicy(ContribMethods, ActorCriticPolicy):  # type: ig
             return self.pi_features_extractor(self.observation_adapter.encode(self._actor_view(obs)))
         return self._features(obs)[0]
 
+    @torch.no_grad()
+    def _has_finite_features(self, obs: Any) -> bool:
+        """Return whether the extractors cope with a batch of arrays that holds NaN or infinity, as by `nan_to_num`."""
+        if own_methods(self):  # Its own `forward` is judged later, by its output.
+            return True
+        tensors = as_tensors(obs, self.device)
+        with evaluation_mode(self):
+            lacks_keys = any(key not in obs for key in self.critic_only_keys)
+            features = [self._actor_features(tensors)] if lacks_keys else self._features(tensors)
+        return all(part.isfinite().all() for part in features)
+
     def _actor_view(self, obs: Any) -> Any:
         hidden = self.critic_only_keys
         return {key: part for key, part in obs.items() if key not in hidden} if hidden else obs
@@ -515,7 +533,7 @@ class RecurrentActorCriticPolicy(ContribMethods, ActorCriticPolicy):  # type: ig
         return DroppedStateWatch()
 
     def obs_to_tensor(self, observation: Any) -> tuple[Any, bool]:
-        batch, is_batch = self.observation_adapter.to_batch(observation, is_cleaned=partial(cleans, self))
+        batch, is_batch = self.observation_adapter.to_batch(observation, is_cleaned=self._has_finite_features)
         return as_tensors(batch, self.device), is_batch
 
     @torch.no_grad()
@@ -573,6 +591,9 @@ class CnnLnLstmPolicy(RecurrentActorCriticCnnPolicy):
     """`CnnLstmPolicy` with layer normalisation inside the cell."""
 
     _default_memory = "ln_lstm"
+
+
+count_as_sb3_contribs(RecurrentActorCriticPolicy, RecurrentActorCriticCnnPolicy, RecurrentMultiInputActorCriticPolicy)
 
 
 def overrides(policy: RecurrentActorCriticPolicy, method: str) -> bool:

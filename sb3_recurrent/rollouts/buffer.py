@@ -7,20 +7,20 @@ from typing import Any
 import numpy as np
 import torch
 from gymnasium import spaces
-from sb3_contrib.common.recurrent import buffers as contrib
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.utils import get_device
 from torch import Tensor
 
-from sb3_recurrent.batches import RNNStates, SequenceBatch, as_array, as_tensors, in_contrib_layout, map_parts
+from sb3_recurrent.batches import RNNStates, SequenceBatch, as_array, as_tensors, map_parts
 from sb3_recurrent.capacity import require_capacity
+from sb3_recurrent.contrib.buffers import count_as_sb3_contribs, in_contrib_layout
 from sb3_recurrent.memory import Memory
-from sb3_recurrent.rollouts.gae_lambda import choose_gae_lambda
 from sb3_recurrent.rollouts.states import StateStore
 from sb3_recurrent.sequences import Sequences, cut, shuffle, to_device
 from sb3_recurrent.spaces.running_moments import exact_type
 
 _SCALAR_FIELDS = ("rewards", "episode_starts", "values", "log_probs", "advantages", "returns")
+_LOWEST_LAMBDA, _HIGHEST_LAMBDA = 0.3, 0.95
 
 
 class RecurrentRolloutBuffer(RolloutBuffer):
@@ -201,8 +201,7 @@ class RecurrentRolloutBuffer(RolloutBuffer):
         return as_tensors(array, self.device).flatten(0, 1)
 
 
-# Copies of sb3-contrib's `collect_rollouts` assert this.
-contrib.RecurrentRolloutBuffer.register(RecurrentRolloutBuffer)
+count_as_sb3_contribs(RecurrentRolloutBuffer)
 
 
 def _with_step(stored: np.ndarray, step: int, values: np.ndarray) -> np.ndarray:
@@ -234,3 +233,21 @@ def _require_room(
     live_bytes = sum(part.nbytes for memory in memories for part in memory.initial_state(1))
     n_bytes = n_envs * (n_steps * step_bytes + live_bytes)
     require_capacity(n_bytes, device, what, "Lower `n_steps`, the number of environments or the memory's size.")
+
+
+def choose_gae_lambda(td_errors: np.ndarray, rewards: np.ndarray) -> float:
+    """Return the usual 0.95, unless surprising rewards come at nearly every step.
+
+    An advantage adds up about `1 / (1 - lambda)` TD errors. If each step has a surprising reward of its own, as in a quiz,
+    the later ones only bury the action's. If surprises are rare, or come from the critic's changes of mind, a long sum adds
+    little noise and protects against the critic's mistakes.
+
+    The errors' kurtosis is about the number of steps for each surprise. Their squared correlation with the rewards is the
+    share of the surprise that the rewards explain. The sum's length is half of the first, divided by the second.
+    """
+    errors, rewards = (values.astype(float) - values.mean(dtype=float) for values in (td_errors, rewards))
+    if not (errors.any() and rewards.any() and np.isfinite(errors).all()):
+        return _HIGHEST_LAMBDA
+    kurtosis = np.mean(errors**4) / errors.var() ** 2
+    reward_share = np.mean(errors * rewards) ** 2 / (errors.var() * rewards.var())
+    return float(np.clip(1 - 2 * reward_share / kurtosis, _LOWEST_LAMBDA, _HIGHEST_LAMBDA))

@@ -1,6 +1,6 @@
 """Stepping the policy and the environments."""
 
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,11 +10,10 @@ from torch import Tensor
 
 from sb3_recurrent.batches import RNNStates, as_array, as_tensors, map_parts
 from sb3_recurrent.checks import all_finite
+from sb3_recurrent.contrib.adapter import for_collection
 from sb3_recurrent.fast.act import FastActing, Move
 from sb3_recurrent.memory.base import select_states
 from sb3_recurrent.policies import RecurrentActorCriticPolicy
-from sb3_recurrent.policies.adapter import for_collection
-from sb3_recurrent.policies.cleaning import cleans
 from sb3_recurrent.spaces.distributions import Noise
 from sb3_recurrent.spaces.masks import check_masks, refuse_illegal
 from sb3_recurrent.training.time_limits import TimeLimits
@@ -79,7 +78,7 @@ class Collector:
         sde_sample_freq: int,
         is_watched: bool = True,
     ) -> None:
-        self._is_cleaned = partial(cleans, policy)
+        self._is_cleaned = policy._has_finite_features
         policy = for_collection(policy)  # Itself, unless it was written for sb3-contrib.
         self.policy, self.env, self.is_watched = policy, env, is_watched
         self._reader = StepReader(env)

@@ -9,9 +9,9 @@ from gymnasium import spaces
 from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor, NatureCNN
 
 from sb3_recurrent.checks import TrainingWarning, warn_user
+from sb3_recurrent.contrib.methods import own_methods
 from sb3_recurrent.distributed.connection import connection
-from sb3_recurrent.policies.contrib import own_methods
-from sb3_recurrent.policies.dense import DenseExtractor
+from sb3_recurrent.policies.extractors import DenseExtractor
 from sb3_recurrent.training.return_history import ReturnHistory
 from sb3_recurrent.vec_env.normalization import ObservationScaler
 

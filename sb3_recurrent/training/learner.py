@@ -14,15 +14,15 @@ from torch.optim import Optimizer
 
 from sb3_recurrent.batches import RNNStates, SequenceBatch
 from sb3_recurrent.checks import number, warn_user
+from sb3_recurrent.contrib.adapter import ContribAdapter, refuse_own_methods
+from sb3_recurrent.contrib.methods import own_methods
 from sb3_recurrent.distributed.parallel import DataParallel, SingleProcess
 from sb3_recurrent.fast.optimizers import CompiledStep, compiled_step
 from sb3_recurrent.hooks import was_changed_in_place
 from sb3_recurrent.memory import Memory
 from sb3_recurrent.policies import Evaluation, RecurrentActorCriticPolicy
-from sb3_recurrent.policies.adapter import ContribAdapter, refuse_own_methods
-from sb3_recurrent.policies.contrib import own_methods
-from sb3_recurrent.policies.modes import evaluation_mode, without_cudnn
 from sb3_recurrent.stock import is_ours
+from sb3_recurrent.torch_modes import evaluation_mode, without_cudnn
 from sb3_recurrent.training.optimizers import TorchStep, clear_gradients, read_scalars
 
 _TINY = 1e-12

@@ -19,7 +19,7 @@ from torch import nn
 
 from sb3_recurrent import RecurrentActorCriticPolicy, RecurrentPPO, StepSchedule
 from sb3_recurrent.memory import MEMORY_KINDS
-from sb3_recurrent.policies.policy_file import read_policy, write_policy
+from sb3_recurrent.pickles.policy_file import read_policy, write_policy
 from tests.checkpoints.helpers import TORQUE, assert_same_parameters, make_env, make_model, members_of, play, saved
 from tests.scripted import Scripted, small_model, weights
 

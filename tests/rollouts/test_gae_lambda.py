@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from sb3_recurrent.rollouts.gae_lambda import choose_gae_lambda
+from sb3_recurrent.rollouts.buffer import choose_gae_lambda
 from tests.scripted import collected, small_model
 
 COINS = np.tile([1.0, -1.0], 50)

@@ -11,14 +11,15 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from sb3_recurrent.batches import RNNStates, SequenceBatch, in_contrib_layout
+from sb3_recurrent.batches import RNNStates, SequenceBatch
+from sb3_recurrent.contrib.buffers import in_contrib_layout
+from sb3_recurrent.contrib.methods import own_methods
 from sb3_recurrent.hooks import may_have_own_hooks
 from sb3_recurrent.memory import State
-from sb3_recurrent.policies.contrib import own_methods
-from sb3_recurrent.policies.modes import without_tf32
-from sb3_recurrent.policies.prediction import check_action_masks, check_episode_start, check_state
+from sb3_recurrent.prediction import check_action_masks, check_episode_start, check_state
 from sb3_recurrent.spaces.distributions import Noise
 from sb3_recurrent.spaces.masks import refuse_illegal
+from sb3_recurrent.torch_modes import without_tf32
 
 _MASKED_METHODS = ("forward", "evaluate_actions", "get_distribution", "_predict")
 

@@ -5,8 +5,8 @@ import pytest
 import torch
 from torch.backends import cudnn
 
-from sb3_recurrent.policies import modes
-from sb3_recurrent.policies.modes import evaluation_mode, without_tf32
+from sb3_recurrent import torch_modes
+from sb3_recurrent.torch_modes import evaluation_mode, without_tf32
 from tests.scripted import small_model
 
 GPU = torch.device("cuda")
@@ -49,8 +49,8 @@ def test_tf32_is_off_if_the_program_has_set_torchs_newer_switches(monkeypatch):
 
 def test_on_a_gpu_no_pass_forwards_or_backwards_has_tf32(monkeypatch):
     """The CPU stands in for a GPU, by being given the switch too."""
-    monkeypatch.setattr(modes, "nullcontext", lambda: without_tf32(GPU))
-    monkeypatch.setattr(modes, "cudnn", switches := SimpleNamespace(allow_tf32=True))
+    monkeypatch.setattr(torch_modes, "nullcontext", lambda: without_tf32(GPU))
+    monkeypatch.setattr(torch_modes, "cudnn", switches := SimpleNamespace(allow_tf32=True))
     model, forwards, backwards = small_model(), [], []
     model.policy.lstm_actor.register_forward_hook(lambda *_: forwards.append(switches.allow_tf32))
     model.policy.lstm_actor.weight_hh_l0.register_hook(lambda _: backwards.append(switches.allow_tf32))

@@ -1,17 +1,42 @@
-"""A feature extractor for observations that hold a stretch of a time series."""
+"""Feature extractors: one dense layer, encoders of a time series, and SB3's `CombinedExtractor` for any Dict keys."""
 
 from typing import Any
 
 import torch
 from gymnasium import spaces
+from stable_baselines3.common.preprocessing import get_flattened_obs_dim
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, CombinedExtractor
 from torch import Tensor, nn
 
 from sb3_recurrent.capacity import require_capacity
 from sb3_recurrent.checks import choice, count, warn_user
-from sb3_recurrent.policies.dict_keys import extractor_for
 
 _N_HEADS = 4
+
+
+class DenseExtractor(BaseFeaturesExtractor):
+    """Flattens the observation and passes it through one layer with ReLU. Pass it as `features_extractor_class`.
+
+    `net_arch` adds layers after the memory; this adds one before it. It suits wide, sparse observations, such as the
+    one-hot code of a grid world's view.
+
+    Args:
+        features_dim: The width of the layer.
+    """
+
+    def __init__(self, observation_space: spaces.Space, features_dim: int = 64) -> None:
+        if isinstance(observation_space, spaces.Dict):
+            raise ValueError(
+                f"`DenseExtractor` reads one array, but the observation has the parts {list(observation_space)}. Wrap the "
+                "environment in `gymnasium.wrappers.FlattenObservation`."
+            )
+        super().__init__(observation_space, count("features_dim", features_dim))
+        n_inputs = int(get_flattened_obs_dim(observation_space))
+        require_capacity(16 * n_inputs * self.features_dim, torch.device("cpu"), "The layer", "Lower `features_dim`.")
+        self.layer = nn.Linear(n_inputs, self.features_dim)
+
+    def forward(self, observations: Tensor) -> Tensor:
+        return self.layer(observations.flatten(1)).relu()
 
 
 class _LstmEncoder(nn.Module):
@@ -102,3 +127,22 @@ class WindowExtractor(BaseFeaturesExtractor):
             return self.encoders[0](observations)
         encoded = [encoder(observations[key]) for key, encoder in zip(self._window_keys, self.encoders, strict=True)]
         return torch.cat(encoded if self.others is None else [*encoded, self.others(observations)], dim=1)
+
+
+class _NumberedExtractor(CombinedExtractor):
+    """Names each key's module by its position, since torch refuses some keys as names, such as `joint.pos` or `type`."""
+
+    def __init__(self, space: spaces.Dict, **kwargs: Any) -> None:
+        super().__init__(spaces.Dict([(str(index), part) for index, part in enumerate(space.values())]), **kwargs)
+        self._keys = list(space)
+
+    def forward(self, observations: dict[str, Tensor]) -> Tensor:
+        return super().forward({str(index): observations[key] for index, key in enumerate(self._keys)})
+
+
+def extractor_for(extractor_class: Any, space: Any) -> Any:
+    """Return `extractor_class`, or a class that does the same if that cannot take the space's keys."""
+    if extractor_class is not CombinedExtractor:
+        return extractor_class
+    taken = dir(nn.ModuleDict())
+    return _NumberedExtractor if any("." in key or key in taken for key in space) else extractor_class

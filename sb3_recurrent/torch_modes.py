@@ -1,10 +1,11 @@
-"""Using a policy as it acts, in the midst of whatever else it is doing."""
+"""Blocks in which torch runs in another mode, which is then restored: evaluation, no cuDNN, no TF32, or a model's seed."""
 
 import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
+import numpy as np
 import torch
 from stable_baselines3.common.policies import BasePolicy
 from torch.backends import cudnn
@@ -81,3 +82,18 @@ def without_tf32(device: torch.device) -> AbstractContextManager[None]:
     By default cuDNN rounds their operands to TF32, with 10 bits of mantissa. A replay would not match what the agent acted on.
     """
     return nullcontext() if device.type == "cpu" else _tf32_off
+
+
+def draw_seed(rng: np.random.Generator) -> int:
+    """Return a seed for torch. All of a model's randomness flows from one NumPy generator, the same on every device."""
+    return int(rng.integers(2**63))
+
+
+@contextmanager
+def global_torch_seed(seed: int, device: torch.device) -> Iterator[None]:
+    """Seed torch's global generator inside the block, and restore it afterwards. Dropout can draw from no other."""
+    on_cuda = device.type == "cuda"
+    with torch.random.fork_rng([device] if on_cuda else []):
+        generator = torch.cuda.default_generators[device.index] if on_cuda else torch.default_generator
+        generator.manual_seed(seed)
+        yield

@@ -1,5 +1,6 @@
 """Policies that derive from sb3-contrib's class. They compute by their own code, and gain only what a model needs."""
 
+from abc import ABCMeta
 from functools import cache
 from typing import Any
 
@@ -7,15 +8,12 @@ from sb3_contrib.common.recurrent import policies as contrib
 from stable_baselines3.common.utils import get_device
 from torch import nn
 
+from sb3_recurrent.batches import RNNStates
+from sb3_recurrent.contrib.adapter import ContribAdapter, refuse_own_methods
+from sb3_recurrent.contrib.called_memory import CalledMemory
+from sb3_recurrent.files import File
 from sb3_recurrent.memory import Memory
-from sb3_recurrent.policies.adapter import refuse_own_methods
-from sb3_recurrent.policies.called_memory import CalledMemory
-from sb3_recurrent.policies.policy import (
-    RecurrentActorCriticCnnPolicy,
-    RecurrentActorCriticPolicy,
-    RecurrentMultiInputActorCriticPolicy,
-)
-from sb3_recurrent.policies.policy_file import read_policy
+from sb3_recurrent.pickles.policy_file import read_policy, write_policy
 from sb3_recurrent.spaces.actions import ActionAdapter
 from sb3_recurrent.spaces.observations import ObservationAdapter
 
@@ -45,14 +43,28 @@ class _Adopted(contrib.RecurrentActorCriticPolicy):
     _given_kwargs: dict[str, Any] | None
     value_scale, requires_masks, reset_memory, critic_only_keys = None, False, True, ()
     predicts_reward = False
-    initial_states = RecurrentActorCriticPolicy.initial_states
-    predict = RecurrentActorCriticPolicy.predict
-    save = RecurrentActorCriticPolicy.save
 
     @property
     def memories(self) -> list[Memory]:
         """They only give the states' shapes, which sb3-contrib takes from the actor's LSTM for the critic too."""
         return [CalledMemory(self.lstm_actor) for _ in range(2)]
+
+    def initial_states(self, n_envs: int) -> RNNStates:
+        return RNNStates(*(memory.initial_state(n_envs) for memory in self.memories))
+
+    def predict(
+        self,
+        observation: Any,
+        state: Any = None,
+        episode_start: Any = None,
+        deterministic: bool = False,
+        *,
+        action_masks: Any = None,
+    ) -> tuple[Any, Any]:
+        return ContribAdapter(self).predict(observation, state, episode_start, deterministic, action_masks)
+
+    def _has_finite_features(self, obs: Any) -> bool:
+        return True  # It is judged later, by its output.
 
     def critic_parameters(self) -> list[nn.Parameter]:
         extractor = None if self.share_features_extractor else self.vf_features_extractor
@@ -69,6 +81,9 @@ class _Adopted(contrib.RecurrentActorCriticPolicy):
             return super()._get_constructor_parameters()
         spaces = {"observation_space": self.observation_space, "action_space": self.action_space}
         return self._given_kwargs | spaces | {"lr_schedule": self._dummy_schedule}
+
+    def save(self, path: File) -> None:
+        write_policy(path, self._get_constructor_parameters(), self.state_dict())
 
     @classmethod
     def load(cls, path: Any, device: Any = "auto", *, allow_code: bool = False) -> Any:
@@ -92,8 +107,8 @@ def _blank(own_class: type) -> Any:
     return object.__new__(_adopted_class(own_class))
 
 
-# For `isinstance`, in our code and in scripts.
-RecurrentActorCriticPolicy.register(_Adopted)
-contrib.RecurrentActorCriticPolicy.register(RecurrentActorCriticPolicy)
-contrib.RecurrentActorCriticCnnPolicy.register(RecurrentActorCriticCnnPolicy)
-contrib.RecurrentMultiInputActorCriticPolicy.register(RecurrentMultiInputActorCriticPolicy)
+def count_as_sb3_contribs(base: ABCMeta, *subclasses: type) -> None:
+    """For `isinstance`: our policy classes count as sb3-contrib's of the same names, and an adopted policy as our base."""
+    base.register(_Adopted)
+    for kind in base, *subclasses:
+        getattr(contrib, kind.__name__).register(kind)

@@ -7,14 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from sb3_recurrent.checks import warn_user
-from sb3_recurrent.hooks import has_forward_pre_hooks, has_hooks, has_own_hooks
+from sb3_recurrent.hooks import has_hooks
 from sb3_recurrent.memory import MEMORY_KINDS, Memory, State
-from sb3_recurrent.memory.attention import WindowAttention
 from sb3_recurrent.sequences import pad, unpad
 
 _TORCH_KINDS = (MEMORY_KINDS["lstm"], MEMORY_KINDS["gru"])
-_READING_KINDS = (MEMORY_KINDS["ln_lstm"], MEMORY_KINDS["linear"], MEMORY_KINDS["sums"])
 
 
 class CalledMemory(Memory):
@@ -70,28 +67,6 @@ def called_if_needed(memories: list[Any]) -> list[Memory]:
 
 def _must_be_called(rnn: nn.Module) -> bool:
     return has_hooks(rnn) or not isinstance(rnn, nn.RNNBase)  # Quantisation swaps in a class of its own.
-
-
-def check_memory_hooks(memory: nn.Module) -> None:
-    """Raise an error for a hook on a layer whose weights the memory reads without calling it.
-
-    A hook on a `Memory` itself only gets a warning: it has no `forward` to hook, and scripts hook every module to debug.
-    """
-    for module in memory.modules():
-        if type(module) in _READING_KINDS:
-            layers = [layer for layer in module.modules() if isinstance(layer, nn.Linear | nn.LayerNorm)]
-            is_skipped = any(map(has_own_hooks, layers))
-        else:
-            has_weights = bool(list(module.parameters(recurse=False)))
-            is_skipped = isinstance(module, Memory | WindowAttention) and has_weights and has_forward_pre_hooks(module)
-        if is_skipped:
-            raise TypeError(
-                f"A hook in the {type(module).__name__} would never run, since its weights are read without a call of "
-                "`forward`. For `prune` or the old `weight_norm`, use `torch.nn.utils.parametrize` instead. To see or change "
-                "what the memory gives, hook `mlp_extractor.policy_net`."
-            )
-        if isinstance(module, Memory | WindowAttention) and has_own_hooks(module):
-            warn_user("A hook on the memory does not run, since a memory has no `forward`. Hook `mlp_extractor.policy_net`.")
 
 
 def with_module(memory: Any, rnn: Any) -> Memory:

@@ -1,4 +1,4 @@
-"""Which policy class an algorithm's `policy` argument means, and whether training would honour it."""
+"""Building a model's policy and rollout buffer, and checking that training would honour what a script did to the policy."""
 
 import inspect
 import itertools
@@ -8,14 +8,16 @@ from typing import Any
 import torch
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor, NatureCNN
+from torch import nn
 
 from sb3_recurrent.capacity import require_capacity
 from sb3_recurrent.checks import choice, warn_user
-from sb3_recurrent.hooks import has_own_hooks
-from sb3_recurrent.policies.adapter import refuse_own_methods
-from sb3_recurrent.policies.called_memory import check_memory_hooks
-from sb3_recurrent.policies.contrib import own_methods
-from sb3_recurrent.policies.foreign import adopt, is_foreign
+from sb3_recurrent.contrib.adapter import for_collection
+from sb3_recurrent.contrib.foreign_policies import adopt, is_foreign
+from sb3_recurrent.contrib.models import refuse_bypassing_settings, stored_memories
+from sb3_recurrent.hooks import has_forward_pre_hooks, has_own_hooks
+from sb3_recurrent.memory import MEMORY_KINDS, Memory
+from sb3_recurrent.memory.attention import WindowAttention
 from sb3_recurrent.policies.options import MemoryOptions
 from sb3_recurrent.policies.policy import (
     POLICY_OPTIONS,
@@ -26,9 +28,11 @@ from sb3_recurrent.policies.policy import (
     RecurrentMultiInputActorCriticPolicy,
     overrides,
 )
+from sb3_recurrent.rollouts.buffer import RecurrentRolloutBuffer
 from sb3_recurrent.spaces.actions import ActionAdapter
 
 _CONTRIB_MODULE = "sb3_contrib.common.recurrent.policies"
+_READING_KINDS = (MEMORY_KINDS["ln_lstm"], MEMORY_KINDS["linear"], MEMORY_KINDS["sums"])
 POLICY_NAMES: dict[str, type[BasePolicy]] = {
     "MlpLstmPolicy": RecurrentActorCriticPolicy,
     "CnnLstmPolicy": RecurrentActorCriticCnnPolicy,
@@ -81,15 +85,7 @@ def _require_room_for_actions(model: Any, options: dict[str, Any]) -> None:
 def check_policy(model: Any) -> None:
     """Raise an error, or warn, if the model would not honour a change that was made to its policy."""
     policy = model.policy
-    if own_methods(policy):
-        for name in "normalize_value", "refresh_states":
-            if getattr(model, name):
-                refuse_own_methods(policy, f"`{name}`")
-        for name in "previous_action", "predict_reward":
-            if model.policy_kwargs.get(name):
-                refuse_own_methods(policy, f"`{name}`")
-        if model._algorithm_name() == "RecurrentTRPO":
-            refuse_own_methods(policy, "TRPO")
+    refuse_bypassing_settings(model)
     if is_foreign(type(policy)):
         return
     _check_hooks(policy)
@@ -107,9 +103,31 @@ def check_policy(model: Any) -> None:
 def _check_hooks(policy: RecurrentActorCriticPolicy) -> None:
     for memory in policy.actor_memory, policy.critic_memory:
         if memory is not None:
-            check_memory_hooks(memory)
-    if has_own_hooks(policy) and overrides(policy, "act") and not own_methods(policy):
+            _check_memory_hooks(memory)
+    if has_own_hooks(policy) and for_collection(policy) is policy:
         warn_user("A hook on the policy does not run, since its own `act` takes the place of `forward`.")
+
+
+def _check_memory_hooks(memory: nn.Module) -> None:
+    """Raise an error for a hook on a layer whose weights the memory reads without calling it.
+
+    A hook on a `Memory` itself only gets a warning: it has no `forward` to hook, and scripts hook every module to debug.
+    """
+    for module in memory.modules():
+        if type(module) in _READING_KINDS:
+            layers = [layer for layer in module.modules() if isinstance(layer, nn.Linear | nn.LayerNorm)]
+            is_skipped = any(map(has_own_hooks, layers))
+        else:
+            has_weights = bool(list(module.parameters(recurse=False)))
+            is_skipped = isinstance(module, Memory | WindowAttention) and has_weights and has_forward_pre_hooks(module)
+        if is_skipped:
+            raise TypeError(
+                f"A hook in the {type(module).__name__} would never run, since its weights are read without a call of "
+                "`forward`. For `prune` or the old `weight_norm`, use `torch.nn.utils.parametrize` instead. To see or change "
+                "what the memory gives, hook `mlp_extractor.policy_net`."
+            )
+        if isinstance(module, Memory | WindowAttention) and has_own_hooks(module):
+            warn_user("A hook on the memory does not run, since a memory has no `forward`. Hook `mlp_extractor.policy_net`.")
 
 
 def takes_any_keyword(policy_class: type) -> bool:
@@ -125,3 +143,33 @@ def refuse_policy_options(names: Iterable[str], arguments: Collection[str]) -> N
     for name in names:
         if name in POLICY_OPTIONS and name not in arguments:
             raise TypeError(f"`{name}` is an option of the policy. Put it inside `policy_kwargs`.")
+
+
+# The rollout buffer.
+
+
+def new_buffer(model: Any, n_envs: int) -> RecurrentRolloutBuffer:
+    return _buffer_class(model)(
+        model.n_steps,
+        model.policy.observation_adapter.space,
+        model.policy.action_adapter.stored_space,
+        device=model.device,
+        gamma=model.gamma,
+        gae_lambda=model.gae_lambda,
+        n_envs=n_envs,
+        memories=stored_memories(model.policy),
+        reset_memory=model.policy.reset_memory,
+        **model.rollout_buffer_kwargs,
+    )
+
+
+def check_buffer_kwargs(model: Any) -> None:
+    buffer_class = _buffer_class(model)
+    try:
+        inspect.signature(buffer_class).bind_partial(**model.rollout_buffer_kwargs)
+    except TypeError as error:
+        raise TypeError(f"`rollout_buffer_kwargs` must hold arguments of {buffer_class.__name__}, which {error}.") from error
+
+
+def _buffer_class(model: Any) -> type[RecurrentRolloutBuffer]:
+    return model.rollout_buffer_class or RecurrentRolloutBuffer

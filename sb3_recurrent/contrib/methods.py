@@ -7,23 +7,20 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from sb3_recurrent.batches import RNNStates, SequenceBatch
+from sb3_recurrent.contrib.called_memory import call_rnn, runner_of, with_module
+from sb3_recurrent.contrib.names import lstm_paths, module_paths, rename_keys, renamed
 from sb3_recurrent.memory import Memory, State
 from sb3_recurrent.memory.base import reset_where, select_states
-from sb3_recurrent.policies.called_memory import call_rnn, runner_of, with_module
-from sb3_recurrent.policies.names import StateDict, under_our_keys, with_two_names
-from sb3_recurrent.policies.prediction import check_action_masks
+from sb3_recurrent.prediction import check_action_masks
 from sb3_recurrent.sequences import cut
 from sb3_recurrent.spaces.distributions import ActionDistribution
-
-if TYPE_CHECKING:
-    from sb3_recurrent.policies.policy import RecurrentActorCriticPolicy as Policy
 
 _METHODS = ("forward", "evaluate_actions", "get_distribution", "predict_values", "_predict", "_process_sequence")
 
@@ -40,7 +37,7 @@ class ContribMethods:
     critic: nn.Module | None
 
     def forward(
-        self: "Policy",
+        self: Any,
         obs: Any,
         lstm_states: Any = None,
         episode_starts: Any = None,
@@ -64,7 +61,7 @@ class ContribMethods:
         )
 
     def get_distribution(
-        self: "Policy", obs: Any, lstm_states: State, episode_starts: Tensor, *, action_masks: Any = None
+        self: Any, obs: Any, lstm_states: State, episode_starts: Tensor, *, action_masks: Any = None
     ) -> tuple[Any, State]:
         """Return SB3's distribution object for the actions, or ours if SB3 has none for them, and the actor's next state."""
         memory_output, state = self._run_memory(self.actor_memory, self._actor_features(obs), lstm_states, episode_starts)
@@ -73,7 +70,7 @@ class ContribMethods:
             return self.action_distribution(memory_output, masks), state
         return self._get_action_dist_from_latent(self.mlp_extractor.forward_actor(memory_output)), state
 
-    def predict_values(self: "Policy", obs: Any, lstm_states: State, episode_starts: Tensor) -> Tensor:
+    def predict_values(self: Any, obs: Any, lstm_states: State, episode_starts: Tensor) -> Tensor:
         """Return the values `[N, 1]`, from the critic's state."""
         memory, features = self.memories[-1], self._features(obs)[1]
         return self._values(
@@ -81,7 +78,7 @@ class ContribMethods:
         )
 
     def evaluate_actions(
-        self: "Policy", obs: Any, actions: Tensor, lstm_states: RNNStates, episode_starts: Tensor, *, action_masks: Any = None
+        self: Any, obs: Any, actions: Tensor, lstm_states: RNNStates, episode_starts: Tensor, *, action_masks: Any = None
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Return values `[N, 1]`, log-probabilities and entropies."""
         actions = actions.reshape(len(actions), -1)
@@ -100,7 +97,7 @@ class ContribMethods:
         return values.unsqueeze(1), log_prob, entropy
 
     def _predict(
-        self: "Policy",
+        self: Any,
         observation: Any,
         lstm_states: State,
         episode_starts: Tensor,
@@ -128,45 +125,43 @@ class ContribMethods:
         return run(lstm, features, tuple(lstm_states), episode_starts)
 
     def _run_both(
-        self: "Policy", obs: Any, states: RNNStates, episode_starts: Tensor, action_masks: Any
+        self: Any, obs: Any, states: RNNStates, episode_starts: Tensor, action_masks: Any
     ) -> tuple[ActionDistribution, Tensor, RNNStates]:
         steps = [partial(self._run_memory, memory, episode_starts=episode_starts) for memory in self.memories]
         memory_output, critic_input, states = self._step_memories(steps, obs, states)
         distribution = self.action_distribution(memory_output, _checked_masks(self, action_masks, len(memory_output)))
         return distribution, self._values(critic_input), states
 
-    def _run_memory(
-        self: "Policy", memory: Memory, features: Tensor, state: State, episode_starts: Tensor
-    ) -> tuple[Tensor, State]:
+    def _run_memory(self: Any, memory: Memory, features: Tensor, state: State, episode_starts: Tensor) -> tuple[Tensor, State]:
         if self._options.previous_action and len(features) != state[0].shape[1]:
             raise ValueError("With `previous_action`, each step needs the last one's action. Call the policy step by step.")
         return self._process_sequence(features, state, self._resets(episode_starts), runner_of(memory))
 
-    def _resets(self: "Policy", episode_starts: Tensor) -> Tensor:
+    def _resets(self: Any, episode_starts: Tensor) -> Tensor:
         return episode_starts if self.reset_memory else torch.zeros_like(episode_starts)
 
     # Attributes.
 
     @property
-    def lstm_actor(self: "Policy") -> nn.LSTM:
+    def lstm_actor(self: Any) -> nn.LSTM:
         """The actor's `torch.nn.LSTM`, in an LSTM policy. Another module may be assigned."""
         return cast(nn.LSTM, self.actor_memory.rnn)
 
     @property
-    def lstm_critic(self: "Policy") -> nn.LSTM | None:
+    def lstm_critic(self: Any) -> nn.LSTM | None:
         """The critic's `torch.nn.LSTM`, if it has its own."""
         return None if self.critic_memory is None else cast(nn.LSTM, self.critic_memory.rnn)
 
     @property
-    def lstm_hidden_state_shape(self: "Policy") -> tuple[int, ...]:
+    def lstm_hidden_state_shape(self: Any) -> tuple[int, ...]:
         return tuple(self.actor_memory.initial_state(1)[0].shape)
 
     @property
-    def shared_lstm(self: "Policy") -> bool:
+    def shared_lstm(self: Any) -> bool:
         return self._options.critic_shares_memory
 
     @property
-    def enable_critic_lstm(self: "Policy") -> bool:
+    def enable_critic_lstm(self: Any) -> bool:
         return self.critic_memory is not None
 
     def __setattr__(self: Any, name: str, value: Any) -> None:
@@ -198,24 +193,22 @@ class ContribMethods:
 
     # The weights' names.
 
-    def named_parameters(self: Any, prefix: str = "", *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
-        return with_two_names(super().named_parameters(prefix, *args, **kwargs), prefix)
-
     def named_modules(self: Any, memo: Any = None, prefix: str = "", *args: Any, **kwargs: Any) -> Iterator[tuple[str, Any]]:
-        return with_two_names(super().named_modules(memo, prefix, *args, **kwargs), prefix)
+        """torch derives the names of `named_parameters` and `named_buffers` from these."""
+        paths = lstm_paths(self, f"{prefix}." if prefix else "")
+        return ((renamed(name, paths), module) for name, module in super().named_modules(memo, prefix, *args, **kwargs))
 
-    def state_dict(self: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        state_dict = super().state_dict(*args, **kwargs)
-        is_part_of_another = args or kwargs.get("destination") is not None or kwargs.get("prefix")
-        return state_dict if is_part_of_another else StateDict.of(state_dict)
+    def state_dict(self: Any, *, prefix: str = "", **kwargs: Any) -> dict[str, Any]:
+        state_dict = super().state_dict(prefix=prefix, **kwargs)
+        rename_keys(state_dict, prefix, lstm_paths(self, prefix))
+        return state_dict
 
     def _load_from_state_dict(self: Any, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        given = {key.removeprefix(prefix): state_dict.pop(key) for key in list(state_dict) if key.startswith(prefix)}
-        state_dict |= {prefix + name: weight for name, weight in under_our_keys(given).items()}
+        rename_keys(state_dict, prefix, module_paths(prefix))
         super()._load_from_state_dict(state_dict, prefix, *args)
 
 
-def _checked_masks(policy: "Policy", masks: Any, n_rows: int) -> Tensor | None:
+def _checked_masks(policy: Any, masks: Any, n_rows: int) -> Tensor | None:
     """Return the masks as `[N, options]`. Training passes them in that form, which a user may not use for a Dict's."""
     is_joined = isinstance(masks, Tensor) and masks.dtype is torch.bool and policy.action_adapter.is_mixed
     if is_joined and masks.shape == (n_rows, sum(policy.action_adapter.choices)):

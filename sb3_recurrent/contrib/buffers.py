@@ -1,0 +1,31 @@
+"""sb3-contrib's padded batches, and its buffer classes."""
+
+from typing import Any
+
+import torch
+from sb3_contrib.common.recurrent.buffers import RecurrentDictRolloutBuffer, RecurrentRolloutBuffer
+from sb3_contrib.common.recurrent.type_aliases import RecurrentDictRolloutBufferSamples, RecurrentRolloutBufferSamples
+from torch import Tensor
+
+from sb3_recurrent.batches import SequenceBatch, map_parts
+from sb3_recurrent.sequences import pad
+
+STOCK_BUFFERS = (RecurrentRolloutBuffer, RecurrentDictRolloutBuffer)
+"""Scripts assign these to a model, to change `n_steps` or `n_envs`."""
+
+
+def count_as_sb3_contribs(buffer_class: type) -> None:
+    """For `isinstance`, which copies of sb3-contrib's `collect_rollouts` assert."""
+    RecurrentRolloutBuffer.register(buffer_class)
+
+
+def in_contrib_layout(batch: SequenceBatch) -> Any:
+    """Return a rollout's batch as sb3-contrib's samples: `[B * T, ...]`, each sequence padded with zeros to the longest."""
+    fields = {"episode_starts": torch.zeros_like(batch.returns)} | batch.fields | {"mask": torch.ones_like(batch.returns)}
+    kind = RecurrentDictRolloutBufferSamples if isinstance(batch.observations, dict) else RecurrentRolloutBufferSamples
+
+    def padded(part: Tensor) -> Tensor:
+        return pad(part, batch.lengths).transpose(0, 1).flatten(0, 1)
+
+    padded_fields = {name: map_parts(padded, fields[name]) for name in kind._fields if name != "lstm_states"}
+    return kind(**padded_fields, lstm_states=batch.states)  # type: ignore[arg-type]
