@@ -25,7 +25,7 @@ FastPredict = StandIns  # Pickles of models and agents from release 0.2 name it.
 
 def fastest_predict(policy: Any) -> Predict:
     """Return a function that does what `policy.predict` does, for one call."""
-    if not isinstance(policy, RecurrentActorCriticPolicy):
+    if RecurrentActorCriticPolicy not in type(policy).__mro__:  # `isinstance` would let sb3-contrib's pass.
         return policy.predict
     if policy.training and not overrides(policy, "predict"):
         policy.set_training_mode(False)  # As `predict` would.

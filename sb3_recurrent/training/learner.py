@@ -20,7 +20,7 @@ from sb3_recurrent.distributed.parallel import DataParallel, SingleProcess
 from sb3_recurrent.fast.optimizers import CompiledStep, compiled_step
 from sb3_recurrent.hooks import was_changed_in_place
 from sb3_recurrent.memory import Memory
-from sb3_recurrent.policies import Evaluation, RecurrentActorCriticPolicy
+from sb3_recurrent.policies import Evaluation
 from sb3_recurrent.stock import is_ours
 from sb3_recurrent.torch_modes import evaluation_mode, without_cudnn
 from sb3_recurrent.training.optimizers import TorchStep, clear_gradients, read_scalars
@@ -199,7 +199,7 @@ class Learner:
     @contextmanager
     def _checking_once(self) -> Iterator[None]:
         """Look the policy and the optimizer over only once in an update of our own, which replaces no part of them."""
-        if not (is_ours(self._model.update) and isinstance(self._model.policy, RecurrentActorCriticPolicy)):
+        if not (is_ours(self._model.update) and hasattr(self._model.policy, "_stand_ins")):
             yield
             return
         self._last_steps = {}

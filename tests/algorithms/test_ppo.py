@@ -62,11 +62,8 @@ def test_one_loss_and_gradient_equal_sb3_contribs(actions, options, settings):
     with torch.no_grad():  # Away from the collecting weights, so that some steps are clipped and some are not.
         for weight in ours.policy.parameters():
             weight.add_((0.03 if settings.get("use_sde") else 0.1) * torch.randn_like(weight))
-    renamed = {
-        name.replace("actor_memory.rnn", "lstm_actor").replace("critic_memory.rnn", "lstm_critic"): weight
-        for name, weight in ours.policy.named_parameters()
-    }
-    peer.policy.load_state_dict(renamed)
+    own = dict(ours.policy.named_parameters())
+    peer.policy.load_state_dict(own)
 
     ours.train()
     with pytest.MonkeyPatch.context() as patch:  # The peer would cut the rollout at a random step, and the gradient with it.
@@ -79,7 +76,7 @@ def test_one_loss_and_gradient_equal_sb3_contribs(actions, options, settings):
         ), key
     assert peer.logger.name_to_value.keys() <= ours.logger.name_to_value.keys()
     for name, weight in peer.policy.named_parameters():
-        torch.testing.assert_close(renamed[name].grad, weight.grad, atol=1e-6, rtol=1e-4)
+        torch.testing.assert_close(own[name].grad, weight.grad, atol=1e-6, rtol=1e-4)
 
 
 @pytest.mark.parametrize("memory", KINDS)
