@@ -43,12 +43,15 @@ def is_unmodified(part: Any) -> bool:
 
 def is_unpatched(kind: type) -> bool:
     """Return whether all of a class's own methods are the libraries'."""
-    return all(is_ours(it) for it in filter(callable, vars(kind).values()) if not isinstance(it, type | staticmethod))
+    members = (member.__func__ if isinstance(member, classmethod) else member for member in vars(kind).values())
+    return all(is_ours(it) for it in filter(callable, members) if not isinstance(it, type | staticmethod))
 
 
 def is_ours(function: Any) -> bool:
     """Return whether a function or method was written in our package or in one that it builds on."""
-    return getattr(function, "__globals__", {}).get("__name__", "").partition(".")[0] in _OUR_PACKAGES
+    # A decorated function has the decorator's globals and its own module. Either may be the user's.
+    modules = getattr(function, "__globals__", {}).get("__name__"), getattr(function, "__module__", None)
+    return all(str(module).partition(".")[0] in _OUR_PACKAGES for module in modules)
 
 
 def view(tensor: Any, *shape: int, dtype: torch.dtype = torch.float32) -> np.ndarray:

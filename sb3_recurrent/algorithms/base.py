@@ -50,6 +50,7 @@ from sb3_recurrent.fast.act import is_anyone_watching
 from sb3_recurrent.fast.predict import fastest_predict
 from sb3_recurrent.files import File
 from sb3_recurrent.policies import RecurrentActorCriticPolicy
+from sb3_recurrent.policies.auxiliary_losses import auxiliary_losses_of
 from sb3_recurrent.rollouts.buffer import RecurrentRolloutBuffer
 from sb3_recurrent.spaces.actions import ActionAdapter
 from sb3_recurrent.spaces.observations import ObservationAdapter, flat_space
@@ -250,7 +251,7 @@ class RecurrentOnPolicyAlgorithm(OnPolicyAlgorithm):
         env = collector.env
         variables = {"self": self, "env": env, "callback": callback, "rollout_buffer": buffer, "n_rollout_steps": length}
         variables |= {"policy": self.policy, "device": self.device}
-        needs_rewards = self.policy.predicts_reward or self.gae_lambda == "auto"
+        needs_rewards = self.gae_lambda == "auto" or any("rewards" in loss.fields for loss in auxiliary_losses_of(self.policy))
         time_limits = TimeLimits(env, self.bootstrap_time_limits, vars(self).setdefault("_returns_by_ending", {}))
         for n_steps in range(length):
             timestep = self.num_timesteps + env.num_envs * self.learner._ranks.size

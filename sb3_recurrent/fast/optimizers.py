@@ -49,6 +49,7 @@ class CompiledStep:
         rows = [(entry.checked.views[0].size, entry.gradient.data_ptr(), *entry.checked.addresses[:4]) for entry in entries]
         self._table = np.array(rows, np.int64).reshape(-1, 6)
         self._weights = [weight for group in self._groups for weight in group["params"]]
+        self._used = [weight for weight in self._weights if weight.grad is not None]
         self._is_used = [weight.grad is not None for weight in self._weights]
         self._gradients, self._is_outdated = [entry.gradient for entry in entries], False
 
@@ -56,6 +57,8 @@ class CompiledStep:
         """Take the present gradients, and return whether they fit. Nobody else may have touched the optimizer since."""
         gradients = [weight.grad for weight in self._weights]
         if self._is_outdated or [gradient is not None for gradient in gradients] != self._is_used:
+            return False
+        if list(map(Tensor.data_ptr, self._used)) != self._table[:, 2].tolist():  # A `forward` has assigned to `.data`.
             return False
         self._gradients = [gradient for gradient in gradients if gradient is not None]
         self._table[:, 1] = list(map(Tensor.data_ptr, self._gradients))

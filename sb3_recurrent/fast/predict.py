@@ -34,7 +34,7 @@ def fastest_predict(policy: Any) -> Predict:
 
 def _build(policy: RecurrentActorCriticPolicy, watch: Watch) -> Predict:
     critics = policy.critic_memory, policy.critic, policy.value_net, policy.mlp_extractor, policy.value_scale
-    policy._add_to(watch, *(module for module in policy.children() if module not in critics))
+    policy._add_to(watch, policy.actor_memory, *(module for module in policy.children() if module not in critics))
     watch.add(policy.mlp_extractor)
     watch.add_trees(getattr(policy.mlp_extractor, "policy_net", None))
     require(has_stock_methods(policy, "predict", "_choose"))

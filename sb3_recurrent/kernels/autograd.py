@@ -94,7 +94,7 @@ class _Stacks(torch.autograd.Function):
         # The jobs hold the activations. As part of a saved tensor they are freed when autograd frees its own.
         holder: Any = torch.empty(0)
         holder.jobs = jobs
-        ctx.save_for_backward(holder, *weights)
+        ctx.save_for_backward(holder, *tensors)
         ctx.set_materialize_grads(False)
         ctx.n_outputs, ctx.weight_ids = list(map(len, by_stack)), list(map(id, weights))
         return tuple(torch.from_numpy(_joined(shares)) for outputs in by_stack for shares in outputs)

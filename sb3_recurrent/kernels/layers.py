@@ -84,13 +84,13 @@ class Stage(NamedTuple):
     weights: Sequence[Tensor] = ()
 
     def in_torch(self, x: Tensor) -> Tensor:
+        x = x.clone()  # A module may work in place, and autograd would not know that a layer needs `x` for the way back.
         for module in self.modules:
-            # A layer before it may need its own output for the way back, and autograd would not know.
-            x = module(x.clone() if getattr(module, "inplace", False) else x)
+            x = module(x)
         return x
 
     def step(self, x: ndarray, run: Pass) -> ndarray:
-        if self.layer is not None:
+        if self.layer is not None and x.ndim == 2:
             return self.layer(x, run)[0]
         with torch.no_grad():
             return np.ascontiguousarray(self.in_torch(torch.from_numpy(x)).numpy(force=True))
@@ -112,16 +112,18 @@ class Layers:
         return module
 
     def stages(self, module: Any) -> list[Stage]:
-        """Return the stages that do what a module does. Whatever has no layer is a stage of its own, and runs in torch."""
-        stages, waiting = [], list(_in_order(module))
+        """Return the stages that do what a module does. Neighbours that have no layer are one stage, which runs in torch."""
+        stages: list[Stage] = []
+        waiting = list(_in_order(module))
         while waiting:
             try:
                 n_modules, layer = self.of_module(*waiting[:2])
                 weights = [weight for member in waiting[:n_modules] for weight in member.parameters()]
                 stages.append(Stage(waiting[:n_modules], layer, weights))
             except NotStock:
-                stages.append(Stage(waiting[:1], None))
-            del waiting[: len(stages[-1].modules)]
+                n_modules, before = 1, stages.pop().modules if stages and not stages[-1].layer else []
+                stages.append(Stage([*before, waiting[0]], None))
+            del waiting[:n_modules]
         return stages
 
     def of_module(self, module: Any, following: Any = None) -> tuple[int, Layer]:

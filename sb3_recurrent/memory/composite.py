@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from sb3_recurrent.kernels.layers import Layer, Layers, chain, side_by_side
+from sb3_recurrent.kernels.layers import Backward, Layer, Layers, Pass, chain, side_by_side
 from sb3_recurrent.memory.base import Lengths, Memory, State, Step
 
 
@@ -109,8 +109,15 @@ class CompositeMemory(Memory):
 
 
 def _last_columns(n_columns: int) -> Layer:
-    """They hold the previous action, which has no gradient."""
-    return lambda x, run: (x[:, -n_columns:], lambda dy: np.zeros_like(x))
+    def forward(x: np.ndarray, run: Pass) -> tuple[np.ndarray, Backward]:
+        def backward(dy: np.ndarray) -> np.ndarray:
+            dx = np.zeros_like(x)
+            dx[:, -n_columns:] = dy
+            return dx
+
+        return x[:, -n_columns:], backward
+
+    return forward
 
 
 def _slices(sizes: list[int]) -> list[slice]:

@@ -91,7 +91,7 @@ class Delay(Memory):
         return torch.cat([now, delayed], dim=1), (take(later, lengths.cumsum() - 1).unsqueeze(0),)
 
     def _compiled(self, layers: Layers, first_part: int) -> Layer:
-        """The delayed columns are an agent's actions: unknown at a single step, and without a gradient in a sequence."""
+        """The delayed columns are an agent's actions, and so are unknown at a single step."""
         width = self.widths[0]
 
         def forward(x: np.ndarray, run: Pass) -> tuple[np.ndarray, Backward]:
@@ -103,7 +103,14 @@ class Delay(Memory):
                 y = x.copy()
                 y[1:, width:], y[offsets(run.lengths), width:] = x[:-1, width:], before
             run.constant = y if x is run.constant else None
-            return y, lambda dy: dy
+            needs_dx = run.constant is None
+
+            def backward(dy: np.ndarray) -> np.ndarray:
+                dx = dy.copy()
+                dx[:-1, width:], dx[run.lengths.cumsum() - 1, width:] = dy[1:, width:], 0
+                return dx
+
+            return y, backward if needs_dx else np.asarray
 
         return forward
 

@@ -37,6 +37,6 @@ class NoMemory(Memory):
     def _compiled(self, layers: Layers, first_part: int) -> Layer:
         def forward(x: np.ndarray, run: Pass) -> tuple[np.ndarray, Backward]:
             run.next_state[first_part] = run.state[first_part].copy()
-            return x, lambda dy: dy
+            return x, np.copy  # torch takes a gradient for its own, and may add to it in place.
 
         return forward

@@ -1,5 +1,6 @@
 """The policy classes, under sb3-contrib's names, and the types that their methods take and return."""
 
+from sb3_recurrent.policies.auxiliary_losses import AuxiliaryLoss
 from sb3_recurrent.policies.policy import (
     CnnLnLstmPolicy,
     Decision,
@@ -17,6 +18,7 @@ MultiInputLstmPolicy = RecurrentMultiInputActorCriticPolicy
 
 __all__ = [
     "ActionDistribution",
+    "AuxiliaryLoss",
     "Bernoulli",
     "Categorical",
     "CnnLnLstmPolicy",

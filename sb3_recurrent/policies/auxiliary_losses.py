@@ -1,7 +1,5 @@
 """Auxiliary losses: further terms that teach the actor's hidden layers something besides acting."""
 
-from typing import ClassVar
-
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -14,13 +12,20 @@ _HUBER_DELTA = 10.0  # In deviations. A rare reward is many of them, and must co
 class AuxiliaryLoss(nn.Module):
     """One that a policy holds as an attribute adds its term to each `Evaluation`. It is logged as `train/{name}_loss`."""
 
-    name: ClassVar[str]
-    fields: ClassVar[tuple[str, ...]] = ()
+    name: str
+    fields: tuple[str, ...] = ()
     """Those that it reads. A batch without them, such as one of demonstrations, gets no term."""
 
     def forward(self, latent: Tensor, action_codes: Tensor, batch: SequenceBatch) -> Tensor:
         """Return the loss, given the actor's last hidden layer `[N, F]` and the codes `[N, C]` of the batch's actions."""
         raise NotImplementedError
+
+
+def auxiliary_losses_of(policy: nn.Module) -> list[AuxiliaryLoss]:
+    losses = [module for module in policy.children() if isinstance(module, AuxiliaryLoss)]
+    if len({loss.name for loss in losses}) < len(losses):
+        raise ValueError(f"Give each auxiliary loss a `name` of its own. They are {[loss.name for loss in losses]}.")
+    return losses
 
 
 class RewardPredictor(AuxiliaryLoss):

@@ -39,7 +39,7 @@ from sb3_recurrent.kernels.layers import Layers
 from sb3_recurrent.memory import Memory, State
 from sb3_recurrent.memory.base import Step, reset_where
 from sb3_recurrent.pickles.policy_file import read_policy, write_policy
-from sb3_recurrent.policies.auxiliary_losses import AuxiliaryLoss, RewardPredictor
+from sb3_recurrent.policies.auxiliary_losses import RewardPredictor, auxiliary_losses_of
 from sb3_recurrent.policies.convolutions import fastest_features
 from sb3_recurrent.policies.extractors import extractor_for
 from sb3_recurrent.policies.options import (
@@ -383,7 +383,8 @@ class RecurrentActorCriticPolicy(ContribMethods, ActorCriticPolicy):  # type: ig
             self._add_to(watch, *self.children())
             return Stacks(self, Layers(load_compiled)), fastest_features(self)
 
-        compiled, _ = self._stand_ins.get(("replay", self.training), build)
+        # `torch.compile` cannot trace kernels.
+        compiled = None if torch.compiler.is_compiling() else self._stand_ins.get(("replay", self.training), build)[0]
         return compiled or (Stacks(self, Layers(lambda name: None)), self._features)
 
     def _add_to(self, watch: Watch, *modules: Any) -> None:
@@ -414,12 +415,12 @@ class RecurrentActorCriticPolicy(ContribMethods, ActorCriticPolicy):  # type: ig
         return self._in_reward_units(critic.head)
 
     def _auxiliary_losses(self, actor: Replayed, batch: SequenceBatch) -> dict[str, Tensor]:
-        losses = [it for it in self.children() if isinstance(it, AuxiliaryLoss) and batch.fields.keys() >= set(it.fields)]
+        losses = [loss for loss in auxiliary_losses_of(self) if batch.fields.keys() >= set(loss.fields)]
         if not losses:
             return {}
         latent = self.mlp_extractor.forward_actor(actor.memory) if actor.latent is None else actor.latent
         action_codes = self.action_adapter.code(batch.actions)
-        return {loss.name: loss(latent, action_codes, batch) for loss in losses}
+        return {loss.name: loss(latent.clone(), action_codes, batch) for loss in losses}  # Each may change it in place.
 
     # Before the memory: features. After it: heads.
 

@@ -78,10 +78,11 @@ class Stacks:
         self._distributions = None
         with suppress(NotStock):
             require(self._heads and is_all_stock(policy.action_adapter) and all(map(is_unpatched, DISTRIBUTIONS)))
+            require(policy.device.type == "cpu")  # Or a GPU would wait for the compiler in vain.
             self._distributions = layers.kernel("distributions")
 
     def log_prob_and_entropy(self, distribution: ActionDistribution, actions: Tensor) -> tuple[Tensor, Tensor | None]:
-        if self._distributions is None:
+        if self._distributions is None or actions.requires_grad:
             return distribution.log_prob(actions), distribution.entropy()
         return distribution._terms(actions, self._distributions)
 

@@ -21,6 +21,7 @@ from sb3_recurrent.fast.optimizers import CompiledStep, compiled_step
 from sb3_recurrent.hooks import was_changed_in_place
 from sb3_recurrent.memory import Memory
 from sb3_recurrent.policies import Evaluation
+from sb3_recurrent.policies.auxiliary_losses import RewardPredictor, auxiliary_losses_of
 from sb3_recurrent.stock import is_ours
 from sb3_recurrent.torch_modes import evaluation_mode, without_cudnn
 from sb3_recurrent.training.optimizers import TorchStep, clear_gradients, read_scalars
@@ -199,12 +200,13 @@ class Learner:
     @contextmanager
     def _checking_once(self) -> Iterator[None]:
         """Look the policy and the optimizer over only once in an update of our own, which replaces no part of them."""
-        if not (is_ours(self._model.update) and hasattr(self._model.policy, "_stand_ins")):
+        policy = self._model.policy
+        if not (is_ours(self._model.update) and hasattr(policy, "_stand_ins") and is_ours(policy.evaluate_sequences)):
             yield
             return
         self._last_steps = {}
         try:
-            with self._model.policy._stand_ins.checked_once():
+            with policy._stand_ins.checked_once():
                 yield
         finally:
             self._last_steps = None
@@ -243,8 +245,13 @@ class Learner:
         self._ranks.broadcast_buffers(model.policy)
         for name, losses in self._auxiliary_losses.items():
             model.logger.record(f"train/{name}_loss", torch.stack(losses).mean().item())
-        if model.policy.predicts_reward and not (self._auxiliary_losses or was_warm_up):
-            warn_user("`predict_reward` has no effect, since `update` does not add `self.learner.auxiliary_loss` to its loss.")
+        for loss in [] if was_warm_up else auxiliary_losses_of(model.policy):
+            if loss.name not in self._auxiliary_losses:
+                culprit = "`predict_reward`" if isinstance(loss, RewardPredictor) else f"The auxiliary loss `{loss.name}`"
+                warn_user(
+                    f"{culprit} has no effect. `update` must add `self.learner.auxiliary_loss` to its loss, and the batches "
+                    f"must have the fields {list(loss.fields)}."
+                )
         self._auxiliary_losses.clear()
 
     def _of_all_ranks(self, field: np.ndarray) -> np.ndarray:

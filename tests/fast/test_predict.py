@@ -138,6 +138,15 @@ def test_a_method_that_is_replaced_later_is_called(method, owner, monkeypatch):
             model.predict(OBS)
 
 
+def test_new_data_counts_in_a_memory_that_the_critic_has_too():
+    model = unsettled_model(actions="box")
+    model.policy.critic_memory = model.policy.actor_memory
+    assert is_fast(model)
+    for weight in model.policy.actor_memory.parameters():
+        weight.data = 3 * weight.data
+    assert_predicts_alike(model, [OBS])
+
+
 def test_a_layer_that_is_added_to_an_empty_head_counts():
     model = unsettled_model(actions="box", net_arch=[])
     assert is_fast(model)

@@ -11,7 +11,7 @@ import torch
 from gymnasium import spaces
 from torch import nn
 
-from sb3_recurrent import DenseExtractor, Memory, RecurrentA2C, RecurrentPPO, RNNStates
+from sb3_recurrent import DenseExtractor, Memory, RecurrentA2C, RecurrentActorCriticPolicy, RecurrentPPO, RNNStates
 from sb3_recurrent.batches import SequenceBatch
 from sb3_recurrent.memory import MEMORY_KINDS
 from tests.fast.networks import LIKE_AUTO, linear_layers_in_torch
@@ -163,6 +163,16 @@ class OwnLstm(MEMORY_KINDS["lstm"]):
         return super().cell(2 * x, state, weights)
 
 
+class WithSpare(nn.Module):
+    def forward(self, x):
+        return 2 * x, None
+
+
+class First(nn.Module):
+    def forward(self, pair):
+        return pair[0]
+
+
 def tripled(_, __, output):
     return 3 * output
 
@@ -172,7 +182,7 @@ def appended(*modules):
 
 
 CHANGES = {
-    "hook on a head": lambda policy: policy.value_net.register_forward_hook(tripled),
+    "hook on a head": lambda policy: policy.action_net.register_forward_hook(tripled),
     "hook on an activation": lambda policy: policy.mlp_extractor.value_net[1].register_forward_hook(tripled),
     "hook on a sequence of layers": lambda policy: policy.mlp_extractor.policy_net.register_forward_hook(tripled),
     "hook on the values' scale": lambda policy: policy.value_scale.register_forward_hook(tripled),
@@ -187,17 +197,79 @@ CHANGES = {
     "activation in place": appended(nn.Linear(8, 8), nn.ELU(inplace=True), nn.Linear(8, 8)),
     "normalisation": appended(nn.LayerNorm(8), nn.Tanh(), nn.LayerNorm(8, bias=False), nn.BatchNorm1d(8)),
     "groups": appended(nn.Unflatten(1, (2, 4)), nn.Linear(4, 4), nn.SiLU(), nn.Flatten()),
+    "a pair between two modules": appended(WithSpare(), First()),
     "one layer twice": appended(*[nn.Linear(8, 8), nn.Tanh()] * 2),
 }
 
 
 @pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.filterwarnings("ignore:The policy's optimizer does not hold")
 def test_a_change_after_a_first_replay_counts(change):
     model = small_model(policy_kwargs={"n_lstm_layers": 2}, normalize_value=True)
     batch = unsettled_batch(model)
     together(model.policy, batch)
     CHANGES[change](model.policy)
     assert_same_as_torch(model, batch)
+    batch = next(collected(model).learner.minibatches(30))
+    values, log_prob, _ = together(model.policy.eval(), batch)
+    torch.testing.assert_close((values, log_prob), (batch.old_values, batch.old_log_prob))
+
+
+def test_a_module_that_works_in_place_does_not_spoil_the_gradient_of_the_layer_before_it():
+    class Doubled(nn.Module):
+        def forward(self, x):
+            return x.mul_(2) if self.is_in_place else 2 * x
+
+    model, results = small_model(), []
+    batch = unsettled_batch(model)
+    model.policy.mlp_extractor.policy_net.append(Doubled())
+    for is_in_place in False, True:
+        model.policy.mlp_extractor.policy_net[-1].is_in_place = is_in_place
+        results.append(with_gradients(model.policy, together(model.policy, batch)))
+    torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("kwargs", [{}, LIKE_AUTO | {"action_momentum": 0.9}])
+def test_gradients_reach_observations_actions_and_states(kwargs):
+    model = small_model(scripted_envs(action_space=ACTION_SPACES["box"]), policy_kwargs=kwargs)
+    batch = unsettled_batch(model)
+    for field in batch.observations, batch.actions, batch.states.pi[0]:
+        field.requires_grad_()
+        torch.testing.assert_close(
+            *(torch.autograd.grad(loss_of(way(model.policy, batch)), field) for way in (together, in_torch))
+        )
+        field.requires_grad_(False)
+
+
+def test_an_override_counts_though_one_of_torchs_decorators_wraps_it():
+    class Own(RecurrentActorCriticPolicy):
+        @torch.autocast("cpu", enabled=False)
+        def action_distribution(self, memory_output, masks):
+            return super().action_distribution(3 * memory_output, masks)
+
+    assert_same_as_torch(small_model(policy=Own))
+
+
+def test_a_memorys_own_unroll_many_is_called():
+    class Own(MEMORY_KINDS["gru"]):
+        unroll_many = classmethod(lambda *_: 1 / 0)
+
+    with pytest.raises(ZeroDivisionError):
+        small_model(memory=Own).learn(1)
+
+
+def test_a_weight_to_which_its_module_assigns_new_data_learns_as_one_that_is_changed_in_place():
+    def assign(module, _):
+        module.weight.data = module.weight.data.clamp(-1, 1)
+
+    def change(module, _):
+        module.weight.data.clamp_(-1, 1)
+
+    models = collected(small_model()), collected(small_model())
+    for model, constrain in zip(models, (assign, change), strict=True):
+        model.policy.action_net.register_forward_pre_hook(constrain)
+        model.train()
+    assert torch.equal(*map(weights, models))
 
 
 def test_dropout_between_a_memorys_layers_acts_in_training_alone():
@@ -253,10 +325,12 @@ def test_a_second_derivative_is_refused_with_the_way_to_get_one():
             torch.autograd.grad(output.sum(), list(policy.parameters()), create_graph=True, allow_unused=True)
 
 
-def test_a_weight_that_is_changed_before_the_backward_pass_is_refused():
+@pytest.mark.parametrize("is_weight", [True, False])
+def test_a_weight_or_an_input_that_is_changed_before_the_backward_pass_is_refused(is_weight):
     model = small_model()
-    loss = loss_of(together(model.policy, unsettled_batch(model)))
-    nn.init.zeros_(model.policy.action_net.weight)
+    batch = unsettled_batch(model)
+    loss = loss_of(together(model.policy, batch))
+    nn.init.zeros_(model.policy.action_net.weight if is_weight else batch.observations)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
 

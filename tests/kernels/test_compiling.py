@@ -36,6 +36,20 @@ gather, matrix = load_compiled("rows").gather, np.float32([[1], [2]])
 jobs = [lambda row=row: gather(matrix, np.int64([row])).item() for row in (1, 0)]
 assert load_compiled("threads").run_side_by_side(jobs) == [2, 1]
 """
+PREDICT = """
+import sys
+import numpy as np
+import torch
+from tests.fast.networks import linear_layers_in_torch, unsettled_model
+
+def predicts_in_torch():
+    with linear_layers_in_torch() as calls:
+        result = model.predict(np.ones(3), deterministic=True)
+    torch.testing.assert_close(result, model.policy.predict(np.ones(3), deterministic=True))
+    return bool(calls)
+
+model = unsettled_model(memory="linear", critic="shared", actions="multi_binary")
+"""
 FORK = """
 import multiprocessing
 import torch
@@ -62,10 +76,19 @@ def stderr_of(script, **variables):
     return result.stderr
 
 
-def test_a_processor_without_vector_extensions_compiles_once_and_aloud(tmp_path):
+def test_a_processor_without_vector_extensions_compiles_once_and_aloud_and_never_to_predict(tmp_path):
     variables = {"NUMBA_CACHE_DIR": tmp_path, "NUMBA_CPU_NAME": "generic"}
-    assert stderr_of(CHECK, **variables).count(ANNOUNCEMENT) == 1
-    assert ANNOUNCEMENT not in stderr_of(CHECK, **variables)
+    first = f"""{PREDICT}
+assert predicts_in_torch()
+print("predicted", file=sys.stderr)
+{CHECK}
+from sb3_recurrent.kernels import load_compiled
+load_compiled("dense")  # As training does.
+assert not predicts_in_torch()
+"""
+    before, after = stderr_of(first, **variables).split("predicted")
+    assert (before.count(ANNOUNCEMENT), after.count(ANNOUNCEMENT)) == (0, 1)
+    assert ANNOUNCEMENT not in stderr_of(f"{PREDICT}\nassert not predicts_in_torch()\n{CHECK}", **variables)
 
 
 @pytest.mark.skipif(not hasattr(numba.config, "CACHE_LOCATOR_CLASSES"), reason="This numba always tries its other folders")
