@@ -5,6 +5,8 @@ READY := .venv/.installed
 OLDEST ?= .venv-oldest/$(call version_of,$(PYTHON))
 # The versions in requirements-dev.txt have wheels for these Pythons. The package itself also runs on 3.10.
 PYTHONS := 3.11 3.12 3.13 3.14
+# For a sample of the manual. It needs no tinyscaler, which SuperSuit requires and which lacks wheels for some Pythons.
+SUPERSUIT := --quiet --no-deps --constraint requirements-dev.txt supersuit
 
 version_of = $(shell $(1) -c 'import sys; print("%d.%d" % sys.version_info[:2])' 2>/dev/null)
 HAVE := $(call version_of,$(BIN)/python)
@@ -23,6 +25,7 @@ $(READY): pyproject.toml requirements-dev.txt $(if $(filter $(WANTED),$(HAVE)),,
 	$(if $(filter $(WANTED),$(HAVE)),,$(PYTHON) -m venv --clear .venv)
 	test -x $(BIN)/pip || $(BIN)/python -m ensurepip --default-pip
 	$(BIN)/python -m pip install --quiet --constraint requirements-dev.txt --editable ".[dev]"
+	$(BIN)/python -m pip install $(SUPERSUIT)
 	touch $@
 
 format: $(READY)
@@ -43,6 +46,7 @@ test: $(READY)
 test-oldest:
 	test -x $(OLDEST)/bin/python || $(PYTHON) -m venv $(OLDEST)
 	$(OLDEST)/bin/python -m pip install --quiet --constraint .ci/oldest.txt --editable ".[dev]"
+	$(OLDEST)/bin/python -m pip install $(SUPERSUIT)
 	OMP_NUM_THREADS=1 $(OLDEST)/bin/python -m pytest --quiet $(ARGS)
 
 # Installs the last commit in temporary environments, from a wheel and from a git URL, and uses it there.

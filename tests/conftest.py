@@ -15,6 +15,8 @@ settings.load_profile("seeded")
 
 # The suite runs in one process for each core. Tests of threading ask for more themselves.
 torch.set_num_threads(1)
+# Imports and ONNX exports make millions of objects, and the default would spend a tenth of their time on collecting.
+gc.set_threshold(50_000)
 
 
 def pytest_collection(session):

@@ -39,6 +39,10 @@ ACTION_SPACES = {
     "box_grid": spaces.Box(0.1, 0.3, (2, 2), np.float64),
     "box_scalar": spaces.Box(-1, 1, ()),
 }
+RAW = spaces.Box(np.float32([0, 5000, -1e-3]), np.float32([1, 9000, 1e-3]))
+ORDERS = spaces.Box(0, 200, (2,))
+SMALL_AUTO = {"memory_kwargs": {"hidden_size": 8, "window": 4}, "net_arch": [8]}
+SMALL_AUTO["optimizer_kwargs"] = {"warmup_steps": 1, "refresh_every": 3}
 
 
 class Scripted(gym.Env):
@@ -115,6 +119,13 @@ def small_model(
     if model.seed is not None and not isinstance(model, RecurrentOnPolicyAlgorithm):
         seed_for_training(model.env, model.seed)  # A peer gets the episodes that ours would.
     return sharpened(model, head_gain)
+
+
+def small_auto(observation_space=RAW, action_space=ORDERS, policy_kwargs=None, env=None, **kwargs):
+    """`RecurrentPPO.auto` in small, by default on observations and actions that are far from unit size."""
+    env = env or scripted_envs(observation_space=observation_space, action_space=action_space)
+    settings = {"n_steps": 12, "batch_size": 18, "n_epochs": 1, "seed": 0, "device": "cpu", "learning_rate": 1e-2} | kwargs
+    return RecurrentPPO.auto(env, policy_kwargs=SMALL_AUTO | (policy_kwargs or {}), **settings)
 
 
 def sharpened(model, gain=100):
@@ -204,3 +215,16 @@ def assert_gae(model):
 
 def assert_replays(model):
     assert_replay(collected(model), epoch(model, 5))
+
+
+def assert_replays_while_training(model):
+    """Check inside each update, which is before the observations' statistics move."""
+    checked = []
+
+    def update():
+        assert_replay(model, epoch(model, 7), tolerance=3e-5)
+        checked.append(type(model).update(model))
+
+    model.update = update
+    sharpened(model, 10).learn(2 * model.n_steps * model.n_envs)
+    assert len(checked) == 2

@@ -10,6 +10,7 @@ import shlex
 import shutil
 import sys
 from pathlib import Path
+from types import ModuleType
 
 import gymnasium as gym
 import pytest
@@ -66,7 +67,8 @@ def test_a_pages_python_runs_from_the_top_without_a_warning(page, monkeypatch):
 
 
 def test_the_sample_for_parallel_games_trains_every_player(monkeypatch):
-    pytest.importorskip("supersuit", reason="SuperSuit needs tinyscaler, which has no wheel for Python 3.13")
+    # SuperSuit imports it to resize images, which this sample does not. It has no wheel for every Python, so it is left out.
+    monkeypatch.setitem(sys.modules, "tinyscaler", ModuleType("tinyscaler"))
     cut_short(monkeypatch)
     (sample,) = samples("docs/games.md", "py")
     exec(sample, names := {})

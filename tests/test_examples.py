@@ -12,13 +12,11 @@ from PIL import Image
 from stable_baselines3.common import evaluation
 from stable_baselines3.common.base_class import BaseAlgorithm
 
-from sb3_recurrent import RecurrentPPO, export_onnx
 from sb3_recurrent.cli import main
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 ARGUMENTS = {
     "cloning.py": ["--episodes", "2", "--steps", "10"],
-    "onnx_inference.py": ["agent.onnx"],
     "self_play.py": ["--rounds", "2", "--games", "10"],
 }
 
@@ -45,12 +43,10 @@ def briefly_and_elsewhere(tmp_path, monkeypatch):
     cut_short(monkeypatch)
 
 
-@pytest.mark.parametrize("name", sorted(path.name for path in EXAMPLES.glob("*.py")))
+# tests/cli/test_commands.py runs onnx_inference.py, on a file that it has exported.
+@pytest.mark.parametrize("name", sorted({path.name for path in EXAMPLES.glob("*.py")} - {"onnx_inference.py"}))
 def test_a_script_runs_and_reports_a_figure(name, monkeypatch, capsys):
-    arguments = ARGUMENTS.get(name, [])
-    if "agent.onnx" in arguments:
-        export_onnx(RecurrentPPO("MlpLstmPolicy", "CartPoleHiddenVelocity-v0", seed=0), "agent.onnx")
-    monkeypatch.setattr(sys, "argv", [name, *arguments])
+    monkeypatch.setattr(sys, "argv", [name, *ARGUMENTS.get(name, [])])
     runpy.run_path(str(EXAMPLES / name), run_name="__main__")
     assert re.search(r"\d%?$", capsys.readouterr().out)
 

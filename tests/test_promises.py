@@ -18,15 +18,18 @@ from tests.scripted import (
     CRITIC_MODES,
     KINDS,
     OBSERVATION_SPACES,
+    ORDERS,
     REMEMBERING_KINDS,
     assert_gae,
     assert_replay,
+    assert_replays_while_training,
     collected,
     epoch,
     evaluated_as_in_training,
     plain_values,
     scripted_envs,
     sharpened,
+    small_auto,
     small_model,
 )
 
@@ -110,19 +113,46 @@ def test_an_update_replays_exactly_though_the_program_allows_tf32(memory):
         model.learn(72)
 
 
-@pytest.mark.parametrize("name", OBSERVATION_SPACES)
-def test_replay_and_gae_for_every_observation_space(name, device):
-    model = collected(sharpened(small_model(scripted_envs(observation_space=OBSERVATION_SPACES[name]), device=device)))
-    assert_replay(model, epoch(model, 7))
-    assert_gae(model)
+@pytest.fixture(params=["plain", "auto"])
+def replayed(request, device):
+    """Returns a function that collects rollouts in an environment, checks their replay, and returns the model."""
+
+    def plain(env):
+        model = collected(sharpened(small_model(env, device=device)))
+        assert_replay(model, epoch(model, 7))
+        assert_gae(model)
+        return model
+
+    def auto(env):
+        model = small_auto(env=env, device=device, learning_rate=1e-3)
+        assert_replays_while_training(model)
+        return model
+
+    return plain if request.param == "plain" else auto
 
 
-@pytest.mark.parametrize("name", ACTION_SPACES)
-def test_replay_for_every_action_space_and_the_environment_gets_legal_actions(name, device):
-    space = ACTION_SPACES[name]
-    model = collected(sharpened(small_model(scripted_envs(action_space=space), device=device)))
-    assert_replay(model, epoch(model, 7))
-    assert all(space.contains(np.asarray(step[2])) for env in model.env.envs for step in env.log)
+MORE_OBSERVATIONS = {"scalar": spaces.Box(0, 9, ()), "small_image": spaces.Box(0, 255, (7, 7, 3), np.uint8)}
+MIXED = spaces.Dict(kind=spaces.Discrete(3, start=1), amount=ORDERS, flags=spaces.MultiBinary(2))
+
+
+@pytest.mark.parametrize("name", OBSERVATION_SPACES | MORE_OBSERVATIONS)
+def test_every_observation_space_replays_and_predicts(name, replayed):
+    space = (OBSERVATION_SPACES | MORE_OBSERVATIONS)[name]
+    model = replayed(scripted_envs(observation_space=space))
+    assert model.predict(space.sample())[0] in model.action_space
+
+
+@pytest.mark.parametrize("name", [*ACTION_SPACES, "mixed"])
+def test_every_action_space_replays_and_the_environment_gets_legal_actions(name, replayed):
+    space = ACTION_SPACES.get(name, MIXED)
+    model = replayed(scripted_envs(action_space=space))
+    actions = [step[2] for env in model.env.envs for step in env.log]
+    assert all(space.contains(action if name == "mixed" else np.asarray(action)) for action in actions)
+
+
+def test_no_gradient_crosses_a_reset_in_auto():
+    model = collected(small_auto())
+    assert_isolation(model, *epoch(model, None))
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,6 @@ from functools import partial
 
 import gymnasium as gym
 import numpy as np
-import onnxruntime
 import pytest
 import torch
 from gymnasium import spaces
@@ -21,7 +20,6 @@ from sb3_recurrent import (
     RecurrentActorCriticPolicy,
     RecurrentPPO,
     RecurrentTRPO,
-    export_onnx,
     probe_memory,
     trace,
 )
@@ -30,45 +28,20 @@ from sb3_recurrent.envs import CueRecall
 from sb3_recurrent.memory import MEMORY_KINDS
 from sb3_recurrent.vec_env.seeding import pending_seed, seed_for_evaluation
 from tests.scripted import (
-    ACTION_SPACES,
     CRITIC_MODES,
-    OBSERVATION_SPACES,
+    ORDERS,
+    RAW,
+    SMALL_AUTO,
     EachStep,
     Scripted,
-    assert_replay,
+    assert_replays_while_training,
     collected,
     epoch,
-    evaluated_as_in_training,
     scripted_envs,
-    sharpened,
+    small_auto,
     small_model,
     weights,
 )
-
-RAW = spaces.Box(np.float32([0, 5000, -1e-3]), np.float32([1, 9000, 1e-3]))
-ORDERS = spaces.Box(0, 200, (2,))
-MIXED = spaces.Dict(kind=spaces.Discrete(3, start=1), amount=ORDERS, flags=spaces.MultiBinary(2))
-SMALL = {"memory_kwargs": {"hidden_size": 8, "window": 4}, "net_arch": [8]}
-SMALL["optimizer_kwargs"] = {"warmup_steps": 1, "refresh_every": 3}
-
-
-def small_auto(observation_space=RAW, action_space=ORDERS, policy_kwargs=None, env=None, **kwargs):
-    env = env or scripted_envs(observation_space=observation_space, action_space=action_space)
-    settings = {"n_steps": 12, "batch_size": 18, "n_epochs": 1, "seed": 0, "device": "cpu", "learning_rate": 1e-2} | kwargs
-    return RecurrentPPO.auto(env, policy_kwargs=SMALL | (policy_kwargs or {}), **settings)
-
-
-def assert_replays_while_training(model):
-    """Check inside each update, which is before the observations' statistics move."""
-    checked = []
-
-    def update():
-        assert_replay(model, epoch(model, 7), tolerance=3e-5)
-        checked.append(type(model).update(model))
-
-    model.update = update
-    sharpened(model, 10).learn(2 * model.n_steps * model.n_envs)
-    assert len(checked) == 2
 
 
 def play(act, n_steps=7):
@@ -222,27 +195,14 @@ def test_learn_takes_100000_steps_by_default(algorithm):
     assert small_model(algorithm=algorithm).learn(callback=EachStep(lambda _: False))._total_timesteps == 100_000
 
 
-# The promises.
-
-SMALL_IMAGE = spaces.Box(0, 255, (7, 7, 3), np.uint8)
-MORE_OBSERVATIONS = {
-    "scalar": spaces.Box(0, 9, ()),
-    "small_image": SMALL_IMAGE,
-    "dict_with_small_image": spaces.Dict(view=SMALL_IMAGE, direction=spaces.Discrete(4)),
-}
+# The promises. tests/test_promises.py has those for every space.
 
 
-@pytest.mark.parametrize("name", OBSERVATION_SPACES | MORE_OBSERVATIONS)
-def test_every_observation_space_replays_and_predicts(name, device):
-    space = (OBSERVATION_SPACES | MORE_OBSERVATIONS)[name]
-    model = small_auto(space, spaces.Discrete(3), device=device, learning_rate=1e-3)
+def test_a_dict_with_an_image_too_small_for_convolutions_replays_and_predicts():
+    space = spaces.Dict(view=spaces.Box(0, 255, (7, 7, 3), np.uint8), direction=spaces.Discrete(4))
+    model = small_auto(space, spaces.Discrete(3), learning_rate=1e-3)
     assert_replays_while_training(model)
     assert model.predict(space.sample())[0] in model.action_space
-
-
-@pytest.mark.parametrize("name", [*ACTION_SPACES, "mixed"])
-def test_every_action_space_replays(name, device):
-    assert_replays_while_training(small_auto(action_space=ACTION_SPACES.get(name, MIXED), device=device))
 
 
 @pytest.mark.parametrize("critic", CRITIC_MODES)
@@ -256,16 +216,6 @@ def test_tuples_and_masks_need_no_wrapper():
     model = RecurrentPPO.auto(lambda: ActionMasker(gym.make("Blackjack-v1"), lambda _: np.array([True, False])), 2, n_steps=8)
     assert not model.learn(1).rollout_buffer.actions.any()
     assert model.predict((14, 3, 0), action_masks=[False, True])[0] == 1
-
-
-def test_no_gradient_crosses_a_reset():
-    model = collected(small_auto())
-    (batch,) = epoch(model, None)
-    batch.observations.requires_grad_()
-    values, log_prob, _ = evaluated_as_in_training(model, batch)
-    own = torch.from_numpy(np.repeat(np.arange(len(batch.lengths)), batch.lengths) == batch.lengths.argmax())
-    reached = torch.autograd.grad((values + log_prob)[own].sum(), batch.observations)[0].abs().sum(1) > 0
-    assert torch.equal(reached, own)
 
 
 # The options.
@@ -358,7 +308,7 @@ def test_the_unit_of_the_rewards_does_not_change_what_is_learnt(unit):
 
 @pytest.mark.parametrize("algorithm", [RecurrentA2C, RecurrentTRPO])
 def test_the_other_algorithms_take_the_options(algorithm):
-    options = SMALL | {"memory": ["transformer", MEMORY_KINDS["sums"]], "previous_action": True, "clock": True}
+    options = SMALL_AUTO | {"memory": ["transformer", MEMORY_KINDS["sums"]], "previous_action": True, "clock": True}
     options |= {"normalize_observations": True, "predict_reward": algorithm is RecurrentA2C, "optimizer_kwargs": {}}
     options["encoder_size"] = 8
     model = small_model(algorithm=algorithm, policy_kwargs=options, n_steps=12, gae_lambda="auto", normalize_value="balanced")
@@ -383,19 +333,6 @@ def test_the_zip_alone_the_policys_file_and_an_agent_act_alike(trained):
     np.testing.assert_array_equal(by_predict(policy), by_predict(trained.policy))
     np.testing.assert_allclose(by_predict(policy), expected, rtol=1e-5)
     assert policy.value_scale.is_balanced
-
-
-def test_the_onnx_file_takes_raw_observations_and_carries_the_action_and_the_time(trained, tmp_path):
-    export_onnx(trained, tmp_path / "agent.onnx")
-    session = onnxruntime.InferenceSession(tmp_path / "agent.onnx")
-    state = [part.numpy() for part in trained.policy.initial_states(1).pi]
-
-    def act(obs, start):
-        inputs = {f"state_{index}": part for index, part in enumerate(state)}
-        action, *state[:] = session.run(None, {"obs": obs[None], "episode_start": np.array([start]), **inputs})
-        return action[0]
-
-    np.testing.assert_allclose(play(act), by_predict(trained), atol=1e-2)  # The actions run to 200.
 
 
 def test_sb3_contribs_methods_carry_the_action_too(trained):
@@ -428,14 +365,6 @@ def test_evaluation_the_trace_and_the_probe_agree_and_move_nothing(trained):
     np.testing.assert_allclose(totals, expected, rtol=1e-5)
     assert probe.returns[0][0] != pytest.approx(expected, rel=1e-3)
     torch.testing.assert_close(trained.policy.state_dict(), before, atol=0, rtol=0)
-
-
-def test_resuming_is_exact():
-    first, file = small_auto(action_space=MIXED, ent_coef=0), io.BytesIO()
-    whole = small_auto(action_space=MIXED, ent_coef=0).learn(144)
-    first.learn(72).save(file)
-    resumed = RecurrentPPO.load(file, first.env, force_reset=False).learn(72, reset_num_timesteps=False)
-    torch.testing.assert_close(resumed.policy.state_dict(), whole.policy.state_dict(), atol=0, rtol=0)
 
 
 def test_cloning_learns_from_raw_units():

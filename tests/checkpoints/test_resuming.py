@@ -4,6 +4,7 @@ import math
 import numpy as np
 import pytest
 import torch
+from gymnasium import spaces
 from stable_baselines3.common.callbacks import BaseCallback, CheckpointCallback
 from stable_baselines3.common.torch_layers import FlattenExtractor
 from stable_baselines3.common.utils import LinearSchedule
@@ -12,6 +13,7 @@ from torch import nn
 
 from sb3_recurrent import RecurrentPPO, StepSchedule
 from tests.checkpoints.helpers import CHOICE, IMAGE, TORQUE, assert_same_parameters, make_env, make_model, play, saved
+from tests.scripted import small_auto
 
 
 class DropoutExtractor(FlattenExtractor):
@@ -80,6 +82,7 @@ SETTINGS = {
         },
     ),
     "VecNormalize": (TORQUE, {}),
+    "auto": (spaces.Tuple([CHOICE, spaces.Box(0, 200, ())]), {"n_steps": 8, "batch_size": 8}),
 }
 
 
@@ -95,7 +98,8 @@ def test_resuming_equals_never_stopping(name):
         env.seed(1)
         np.random.seed(1)
         torch.manual_seed(1)
-        return make_model(VecNormalize(env) if name == "VecNormalize" else env, **SETTINGS[name][1])
+        make = small_auto if name == "auto" else make_model
+        return make(env=VecNormalize(env) if name == "VecNormalize" else env, **SETTINGS[name][1])
 
     whole, stopped, stop = fresh().learn(64), fresh(), StopAfterUpdate(32)
     with pytest.raises(KeyboardInterrupt):

@@ -43,7 +43,9 @@ CueRecall-v0:
 # `python -m sb3_recurrent` for each line. Every child starts without our package, but the libraries are imported only once.
 IN_TURN = """
 import multiprocessing, runpy, sys
-import rl_zoo3, torch._dynamo
+import gc, matplotlib.pyplot, numba, onnxscript, rl_zoo3, scipy.special, torch._dynamo
+
+gc.freeze()
 
 for line in sys.argv[1:]:
     sys.argv[1:] = line.split()
@@ -64,19 +66,13 @@ def test_from_yaml_to_deployment_as_subprocesses(tmp_path):
         "probe --env CueRecall-v0 -o probe.png --trace trace.png --names bit cue query",
         "export --env CueRecall-v0 -o agent.onnx",
         "evaluate --env CueRecall-v0 --json --episodes 20",
-        "train --env CueRecall-v0 --conf-file recall.yml -n 1 --seed 3 4 --n-jobs 1 -f seeds",
-        "train --resume seeds/ppo_lstm/CueRecall-v0_2 -n 500",
-        "train --env CueRecall-v0 --conf-file recall.yml -n 16 --optimize-memory lstm --n-trials 1 --seed 1 -params n_envs:1",
-        "compare --env CueRecall-v0 --conf-file recall.yml -n 1 --seed 0 --episodes 2 --n-jobs 1 -o compared.png",
     ]
     result = subprocess.run([sys.executable, "-c", IN_TURN, *lines], cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert "Mean reward: 1.00 +/- 0.00" in result.stdout
     assert "last 3 step(s) are enough" in result.stdout
     assert '"mean": 1.0, "interval": [1.0, 1.0]' in result.stdout
-    assert "Resuming at step 384 of 500" in result.stdout  # One rollout: 16 environments of 24 steps.
-    assert "as an entry for --conf-file" in result.stdout and "No verdict" in result.stdout
-    for picture in "compared.png", "agent.gif", "curves.png", "probe.png", "trace.png":
+    for picture in "agent.gif", "curves.png", "probe.png", "trace.png":
         with Image.open(tmp_path / picture) as image:
             assert np.ptp(np.asarray(image.convert("L"))) > 100
 

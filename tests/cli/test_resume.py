@@ -297,7 +297,11 @@ def test_ctrl_c_on_windows_reaches_each_seed_as_a_ctrl_break(command, monkeypatc
     monkeypatch.setattr(side_by_side, "sys", mock.Mock(platform="win32", path=[]))
     monkeypatch.setattr(side_by_side, "subprocess", mock.Mock(Popen=popen, CREATE_NEW_PROCESS_GROUP=512))
     monkeypatch.setattr(signal, "CTRL_BREAK_EVENT", 1, raising=False)
-    assert main(f"{START} --seed 0 1 --n-jobs 2".split()) == 130
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job would ignore it.
+    try:
+        assert main(f"{START} --seed 0 1 --n-jobs 2".split()) == 130
+    finally:
+        signal.signal(signal.SIGINT, before)
     assert popen.call_args.kwargs["creationflags"] == 512
     assert [process.method_calls for process in processes] == [[mock.call.send_signal(1), mock.call.wait()]] * 2
 

@@ -14,6 +14,7 @@ from sb3_recurrent.deploy.export import cpu_copy
 from sb3_recurrent.envs.nested import flatten
 from sb3_recurrent.memory import MEMORY_KINDS
 from tests.deploy.helpers import IMAGE, VECTOR, MaskedNoise, Noise, lively_model, vec_env
+from tests.scripted import RAW, small_auto
 
 
 def open_session(path):
@@ -102,6 +103,13 @@ def test_every_memory_at_any_batch_size_and_images_in_either_layout(memory, path
             path, model, vec_env(n_envs, **kwargs), lambda obs: {"obs": obs if channels_last else obs.transpose(0, 3, 1, 2)}
         )
     assert np.isin(actions[:, 0], np.float32([0.05, 0.1])).any(), "no action was clipped"
+
+
+def test_auto_takes_raw_observations_and_carries_the_action_and_the_time(path):
+    env = vec_env(observation_space=RAW, action_space=spaces.Box(0, 4, (2,)))
+    model = small_auto(env=env, policy_kwargs={"predict_reward": True, "encoder_size": 8}).learn(108)
+    export_onnx(model, path)
+    assert np.ptp(assert_plays_like_predict(path, model, env)) > 0.02
 
 
 def test_nested_observations_mixed_actions_masks_and_offsets(path):
