@@ -27,8 +27,8 @@ from sb3_recurrent.contrib.adapter import require_mask_arguments
 from sb3_recurrent.envs.nested import is_nested, leaves
 from sb3_recurrent.vec_env.episodes import own_number, reported_episode, restore_small_return
 from sb3_recurrent.vec_env.gymnasium_vector import check_autoreset
-from sb3_recurrent.vec_env.kept_statistics import normalized_as_in_training
 from sb3_recurrent.vec_env.masks import offers_masks, read_masks
+from sb3_recurrent.vec_env.normalization import normalized_as_in_training
 from sb3_recurrent.vec_env.seeding import pending_seed, seed_for_evaluation
 from sb3_recurrent.vec_env.sharing import share_simulators
 from sb3_recurrent.vec_env.slips import slips_named

@@ -63,14 +63,14 @@ from sb3_recurrent.training.time_limits import TimeLimits
 from sb3_recurrent.vec_env.episodes import SmallReturns, own_number, reported_episode
 from sb3_recurrent.vec_env.faults import check_step, dead_worker_named, statistics_protected
 from sb3_recurrent.vec_env.gymnasium_vector import check_autoreset, resetting_steps_marked
-from sb3_recurrent.vec_env.kept_statistics import (
+from sb3_recurrent.vec_env.masks import offers_masks
+from sb3_recurrent.vec_env.normalization import (
     frozen_normalizer,
     hand_over_statistics,
     kept_statistics,
     normalized_as_in_training,
     statistics_to_keep,
 )
-from sb3_recurrent.vec_env.masks import offers_masks
 from sb3_recurrent.vec_env.seeding import seed_for_training, spread_pending_seed
 from sb3_recurrent.vec_env.sharing import ResetWatch
 from sb3_recurrent.vec_env.slips import StepReader, check_reset, check_stacking, slips_named

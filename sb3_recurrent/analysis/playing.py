@@ -18,10 +18,10 @@ from sb3_recurrent.envs.nested import FlattenNestedObservation
 from sb3_recurrent.prediction import check_action_masks
 from sb3_recurrent.spaces.distributions import ActionDistribution
 from sb3_recurrent.torch_modes import evaluation_mode
+from sb3_recurrent.vec_env.episodes import Outcome, play
 from sb3_recurrent.vec_env.gymnasium_vector import check_autoreset
-from sb3_recurrent.vec_env.kept_statistics import normalized_as_in_training
 from sb3_recurrent.vec_env.masks import offers_masks, read_masks
-from sb3_recurrent.vec_env.playing import Outcome, play
+from sb3_recurrent.vec_env.normalization import normalized_as_in_training
 from sb3_recurrent.vec_env.wrapping import wrap_env
 
 

@@ -20,7 +20,7 @@ from sb3_recurrent.devices import faster_device
 from sb3_recurrent.distributed.connection import connection
 from sb3_recurrent.files import File
 from sb3_recurrent.spaces.observations import flat_space
-from sb3_recurrent.vec_env.kept_statistics import hand_over_statistics
+from sb3_recurrent.vec_env.normalization import hand_over_statistics
 from sb3_recurrent.vec_env.wrapping import refuse_other_count, wrap_env
 
 _BUFFER_SETTINGS = ("rollout_buffer_class", "rollout_buffer_kwargs")

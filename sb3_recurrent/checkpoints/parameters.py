@@ -11,7 +11,7 @@ from sb3_recurrent.checks import flag
 from sb3_recurrent.contrib.foreign_policies import adopt
 from sb3_recurrent.distributed.connection import connection
 from sb3_recurrent.files import File, name_of
-from sb3_recurrent.vec_env.kept_statistics import hand_over_statistics
+from sb3_recurrent.vec_env.normalization import hand_over_statistics
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from sb3_recurrent.checkpoints.archive import Checkpoint, write_checkpoint
 from sb3_recurrent.contrib.foreign_policies import adopt
 from sb3_recurrent.distributed.connection import connection
 from sb3_recurrent.files import File
-from sb3_recurrent.vec_env.kept_statistics import kept_statistics
+from sb3_recurrent.vec_env.normalization import kept_statistics
 
 
 def save_model(model: Any, path: File, exclude: Iterable[str] | None, include: Iterable[str] | None) -> None:

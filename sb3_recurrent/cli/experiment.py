@@ -30,15 +30,23 @@ from sb3_recurrent.algorithms.auto import auto_arguments
 from sb3_recurrent.analysis.logs import RANKS_FILE
 from sb3_recurrent.checkpoints.other_files import read_pickle_file
 from sb3_recurrent.checks import warn_user
-from sb3_recurrent.cli.continuing import continue_evaluations, continue_monitors, continue_tensorboard, rewind_monitors
 from sb3_recurrent.cli.environments import ExactMonitor, OneHotParts, ReportCutEpisodes, close_environment
 from sb3_recurrent.cli.plan import Plan
 from sb3_recurrent.cli.registration import ALGORITHMS
+from sb3_recurrent.cli.run_statistics import apply_options, find_statistics, has_normalizing_wrapper, statistics_file
 from sb3_recurrent.cli.runs import latest_run_number, load_model
-from sb3_recurrent.cli.saves import Checkpoints, SaveBest, Saves, locked
+from sb3_recurrent.cli.saves import (
+    Checkpoints,
+    SaveBest,
+    Saves,
+    continue_evaluations,
+    continue_monitors,
+    continue_tensorboard,
+    locked,
+    rewind_monitors,
+)
 from sb3_recurrent.cli.settings import Settings
 from sb3_recurrent.cli.signals import StopSignals
-from sb3_recurrent.cli.statistics import apply_options, find_statistics, has_normalizing_wrapper, statistics_file
 from sb3_recurrent.cli.values import merged
 from sb3_recurrent.devices import faster_device
 from sb3_recurrent.distributed import is_main, share, world_size

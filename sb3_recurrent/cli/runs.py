@@ -20,14 +20,14 @@ from sb3_recurrent.checkpoints.other_files import load_other_model
 from sb3_recurrent.checks import choice, warn_user
 from sb3_recurrent.cli.environments import ExactMonitor, OneHotParts
 from sb3_recurrent.cli.registration import ALGORITHMS, DEFAULT_ALGORITHM, register
+from sb3_recurrent.cli.run_statistics import Statistics, find_statistics, has_normalizing_wrapper
 from sb3_recurrent.cli.settings import Settings
-from sb3_recurrent.cli.statistics import Statistics, find_statistics, has_normalizing_wrapper
 from sb3_recurrent.cli.trust import Trust, listed
 from sb3_recurrent.cli.values import merged, tidied
 from sb3_recurrent.deploy.models import had_normalized_observations
 from sb3_recurrent.envs import FlattenNestedObservation
+from sb3_recurrent.vec_env.episodes import play
 from sb3_recurrent.vec_env.masks import read_masks
-from sb3_recurrent.vec_env.playing import play
 from sb3_recurrent.vec_env.seeding import seed_for_evaluation
 
 _DEFAULT_ENV = "CartPole-v1"

@@ -5,11 +5,17 @@ from typing import Any, Literal
 
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
-from sb3_recurrent.checkpoints.statistics import read_statistics
+from sb3_recurrent.checkpoints.other_files import read_statistics
 from sb3_recurrent.checks import flag
 from sb3_recurrent.policies import RecurrentActorCriticPolicy
-from sb3_recurrent.vec_env.kept_statistics import as_vec_normalize, kept_statistics, scales_observations, without_statistics
-from sb3_recurrent.vec_env.normalization import ObservationScaler, read_normalizer
+from sb3_recurrent.vec_env.normalization import (
+    ObservationScaler,
+    as_vec_normalize,
+    kept_statistics,
+    read_normalizer,
+    scales_observations,
+    without_statistics,
+)
 
 Statistics = VecEnv | str | os.PathLike | Literal[False] | None
 """A `VecNormalize`, an environment that contains one, or its saved file. `None` means the model's own, and `False` none."""

@@ -22,7 +22,6 @@ from stable_baselines3.common.vec_env import (
 from torch import Tensor
 
 from sb3_recurrent.envs.nested import leaves
-from sb3_recurrent.vec_env.normalization import observation_statistics
 
 STEP_RULE = "`step` must return `(observation, reward, terminated, truncated, info)`"
 RESET_RULE = "`reset` must return `(observation, info)`"
@@ -158,8 +157,9 @@ def check_stacking(env: VecEnv) -> None:
     normalizer = None if stack is None else unwrap_vec_normalize(stack)
     if stack is None or normalizer is None or not normalizer.norm_obs:
         return
+    scaled_keys = normalizer.norm_obs_keys or [""]  # A simple space's one key is empty.
     for key, part in leaves(stack.observation_space).items():
-        if key in observation_statistics(normalizer) and not np.issubdtype(part.dtype, np.floating):
+        if key in scaled_keys and not np.issubdtype(part.dtype, np.floating):
             raise Slip(
                 f"{_name(key)} is scaled by `VecNormalize`, and `VecFrameStack` would then cut it to {part.dtype}. Stack "
                 "first, as in `VecNormalize(VecFrameStack(env, n))`, or declare a Box with `dtype=np.float32`."

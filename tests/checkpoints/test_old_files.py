@@ -15,7 +15,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from torch import nn
 
 from sb3_recurrent import Agent, RecurrentPPO
-from sb3_recurrent.checkpoints.statistics import read_statistics
+from sb3_recurrent.checkpoints.other_files import read_statistics
 from tests.checkpoints.helpers import (
     assert_same_parameters,
     make_env,

@@ -6,8 +6,8 @@ import torch
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecNormalize
 
+from sb3_recurrent.vec_env.episodes import play
 from sb3_recurrent.vec_env.normalization import ObservationScaler
-from sb3_recurrent.vec_env.playing import play
 from tests.scripted import VECTOR, scripted_envs
 
 

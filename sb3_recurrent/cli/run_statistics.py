@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from gymnasium.wrappers import NormalizeObservation
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
-from sb3_recurrent.checkpoints.statistics import read_statistics, saved_statistics
+from sb3_recurrent.checkpoints.other_files import read_statistics, saved_statistics
 from sb3_recurrent.checks import known_names, warn_user
 from sb3_recurrent.cli.trust import Trust, listed
 

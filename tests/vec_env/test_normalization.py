@@ -9,7 +9,7 @@ from stable_baselines3.common.callbacks import CheckpointCallback
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
 
 from sb3_recurrent import Agent, EvalCallback, RecurrentPPO, evaluate_policy
-from sb3_recurrent.checkpoints.statistics import saved_statistics
+from sb3_recurrent.checkpoints.other_files import saved_statistics
 from tests.checkpoints.helpers import TORQUE, Noise, make_env, make_model, saved, with_entries
 
 FAR = spaces.Box(40, 60, (3,), np.float32)
