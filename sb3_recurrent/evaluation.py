@@ -1,6 +1,7 @@
 """SB3's evaluation, which carries the memory's state, made to carry action masks as well."""
 
 import inspect
+import io
 import itertools
 from collections.abc import Callable
 from pathlib import Path
@@ -25,6 +26,7 @@ from stable_baselines3.common.vec_env import (
 from sb3_recurrent.checks import warn_user
 from sb3_recurrent.contrib.adapter import require_mask_arguments
 from sb3_recurrent.envs.nested import is_nested, leaves
+from sb3_recurrent.files import write_file
 from sb3_recurrent.vec_env.episodes import own_number, reported_episode, restore_small_return
 from sb3_recurrent.vec_env.gymnasium_vector import check_autoreset
 from sb3_recurrent.vec_env.masks import offers_masks, read_masks
@@ -170,7 +172,9 @@ class EvalCallback(callbacks.EvalCallback):
             self.evaluations_successes.append(self._is_success_buffer)
             # Some episodes may not report one, and then the evaluations' rows differ in length.
             log["successes"] = np.transpose(list(itertools.zip_longest(*self.evaluations_successes, fillvalue=np.nan)))
-        np.savez(self.log_path, **log)
+        content = io.BytesIO()  # `savez` would write in place, where an interrupt leaves half a file.
+        np.savez(content, **log)
+        write_file(f"{str(self.log_path).removesuffix('.npz')}.npz", content.getvalue())
 
     def _report(self, returns: list[float], lengths: list[int]) -> None:
         mean, form = self.last_mean_reward, ".3g" if 0 < abs(self.last_mean_reward) < 0.1 else ".2f"

@@ -21,7 +21,6 @@ from rl_zoo3.exp_manager import ExperimentManager
 from sb3_contrib.common.vec_env import AsyncEval
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback, CheckpointCallback, ProgressBarCallback
-from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
@@ -107,12 +106,13 @@ class Experiment(ExperimentManager):
 
         The zoo's `learn` would first close the workers, which can fail or hang.
         """
-        # These write several files that belong together, so a signal waits for them.
-        writers: list[Any] = [Saves.save_checkpoint, CheckpointCallback._on_step, EvalCallback._evaluate]
-        self._signals.hold(except_in=[Experiment._train, evaluate_policy], even_in=writers)
         try:
-            with torch.enable_grad():  # An interrupt inside `no_grad`'s own code would leave gradients off for the caller.
-                self._train(model)
+            try:
+                self._signals.is_holding = False
+                with torch.enable_grad():  # An interrupt inside `no_grad`'s own code would leave gradients off for the caller.
+                    self._train(model)
+            finally:
+                self._signals.is_holding = True
         except BaseException as error:
             for callback in self.callbacks:
                 if isinstance(callback, ProgressBarCallback):
@@ -125,7 +125,7 @@ class Experiment(ExperimentManager):
             try:
                 self._save(model)
             finally:
-                self._signals.release()
+                self._signals.is_holding = False
                 self._close_envs()
 
     def _train(self, model: BaseAlgorithm) -> None:
@@ -151,7 +151,7 @@ class Experiment(ExperimentManager):
         """Do nothing, since `learn` has saved it."""
 
     def _save_config(self, saved_hyperparams: dict[str, Any]) -> None:
-        self._signals.hold()  # There is a model now, and `learn` will save it.
+        self._signals.is_holding = True  # There is a model now, and `learn` will save it.
         if not self._plan.is_resumed:
             return super()._save_config(saved_hyperparams)
         if self._plan.is_extended:
@@ -268,9 +268,12 @@ class Experiment(ExperimentManager):
         # Like `n_timesteps`, the two frequencies count the steps of all ranks.
         n_envs, save_freq, n_given = self.n_envs * world_size(), self.save_freq, len(self.callbacks)
         self.save_freq, self.eval_freq = -1, math.ceil(self.eval_freq / world_size())
+        for given in self.callbacks:
+            if isinstance(given, CheckpointCallback):  # It writes several files that belong together.
+                given._on_step = self._signals.held()(given._on_step)  # type: ignore[method-assign]
         super().create_callbacks()
         if save_freq is None or save_freq > 0:
-            self.callbacks.append(Checkpoints(self._saves, max(save_freq // n_envs, 1) if save_freq else 0))
+            self.callbacks.append(Checkpoints(self._saves, self._signals, max(save_freq // n_envs, 1) if save_freq else 0))
         for callback in self.callbacks[n_given:]:
             callback.n_calls = self._steps_before // n_envs
             if isinstance(callback, EvalCallback):
@@ -288,7 +291,7 @@ class Experiment(ExperimentManager):
 
     def _take_over_best(self, callback: EvalCallback) -> None:
         """Have the best model saved with its statistics and its return, and in a resumed run only by a better one."""
-        callback.best_model_save_path, callback.callback_on_new_best = None, SaveBest(self._saves)
+        callback.best_model_save_path, callback.callback_on_new_best = None, SaveBest(self._saves, self._signals)
         callback.callback_on_new_best.parent = callback
         if self._plan.start:
             evaluations = continue_evaluations(callback, Path(self.save_path), self._steps_before)

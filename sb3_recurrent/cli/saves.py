@@ -22,6 +22,7 @@ from sb3_recurrent.analysis.logs import damage_named, monitor_files, read_episod
 from sb3_recurrent.checkpoints.other_files import write_statistics
 from sb3_recurrent.checks import warn_user
 from sb3_recurrent.cli.run_statistics import statistics_file
+from sb3_recurrent.cli.signals import StopSignals
 from sb3_recurrent.files import write_file
 from sb3_recurrent.pickles import limits
 
@@ -180,16 +181,16 @@ class Checkpoints(BaseCallback):
         save_freq: If above 0, also save one to keep after every so many calls, as SB3's `CheckpointCallback` does.
     """
 
-    def __init__(self, saves: Saves, save_freq: int) -> None:
+    def __init__(self, saves: Saves, signals: StopSignals, save_freq: int) -> None:
         super().__init__()
-        self._saves, self._save_freq, self._due = saves, save_freq, 0.0
+        self._saves, self._signals, self._save_freq, self._due = saves, signals, save_freq, 0.0
         self._durations: list[float] = []
 
     def _on_rollout_start(self) -> None:
         if not self.model.num_timesteps or (start := time.monotonic()) < self._due:
             return
         try:
-            self._saves.save_checkpoint(self.model, is_kept=False)
+            self._save(is_kept=False)
         except OSError as error:  # The disk may have room again by the end.
             warn_user(f"Training goes on without a new checkpoint: {error}")
         self._durations.append(time.monotonic() - start)
@@ -199,19 +200,24 @@ class Checkpoints(BaseCallback):
 
     def _on_step(self) -> bool:
         if self._save_freq > 0 and self.n_calls % self._save_freq == 0:
-            self._saves.save_checkpoint(self.model, is_kept=True)
+            self._save(is_kept=True)
         return True
+
+    def _save(self, is_kept: bool) -> None:
+        with self._signals.held():  # The model, its statistics and the notes belong together.
+            self._saves.save_checkpoint(self.model, is_kept)
 
 
 class SaveBest(BaseCallback):
     """What an `EvalCallback` calls at a new best."""
 
-    def __init__(self, saves: Saves) -> None:
+    def __init__(self, saves: Saves, signals: StopSignals) -> None:
         super().__init__()
-        self._saves = saves
+        self._saves, self._signals = saves, signals
 
     def _on_step(self) -> bool:
-        self._saves.save_best(self.model, cast(EvalCallback, self.parent).best_mean_reward)
+        with self._signals.held():
+            self._saves.save_best(self.model, cast(EvalCallback, self.parent).best_mean_reward)
         return True
 
 

@@ -52,7 +52,7 @@ def _train_in_processes(waiting: list[Job], n_jobs: int) -> None:
     running: dict[subprocess.Popen, Path] = {}
     failures: list[str] = []
     with StopSignals() as signals:
-        signals.hold()  # Only noted, so that no process is started and then lost from sight.
+        signals.is_holding = True  # Only noted, so that no process is started and then lost from sight.
         try:
             while (running or (waiting and not failures)) and not signals.received:
                 if waiting and not failures and len(running) < n_jobs:

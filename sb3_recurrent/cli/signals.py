@@ -1,11 +1,10 @@
 """Signals that end a run: Ctrl-C, a scheduler's SIGTERM, a closed terminal."""
 
-import inspect
 import signal
+import sys
 import threading
-import traceback
-from collections.abc import Callable, Iterable
-from types import CodeType
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 _NUMBERS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK") if hasattr(signal, name)]
@@ -25,8 +24,9 @@ class StopSignals:
     def __init__(self) -> None:
         self.received = 0
         """The number of the first signal that came."""
+        self.is_holding = False
+        """Whether a signal is only recorded, and interrupts nothing."""
         self._earlier_handlers: dict[int, Any] = {}
-        self._rules: dict[CodeType, bool] | None = None
 
     def __enter__(self) -> "StopSignals":
         if threading.current_thread() is threading.main_thread():  # No other thread may set a handler.
@@ -42,23 +42,17 @@ class StopSignals:
         if self.received not in (0, signal.SIGINT) and not isinstance(error, Exception):
             raise Terminated(self.received) from None
 
-    def hold(self, except_in: Iterable[Callable] = (), even_in: Iterable[Callable] = ()) -> None:
-        """Record signals from now on without interrupting, except inside `except_in`.
-
-        Inside `even_in` they are only recorded again: of the named functions that are running, the innermost decides.
-
-        A flag that is set when training ends would not do: a second signal could come just before it is set.
-        """
-        rules = dict.fromkeys(except_in, True) | dict.fromkeys(even_in, False)
-        self._rules = {function.__code__: interrupts for function, interrupts in rules.items()}
-
-    def release(self) -> None:
-        """Let signals interrupt anything again."""
-        self._rules = None
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Only record the signals that come inside."""
+        was_holding, self.is_holding = self.is_holding, True
+        try:
+            yield
+        finally:
+            self.is_holding = was_holding
 
     def _handle(self, number: int, _: Any) -> None:
         self.received = self.received or number
-        running = (frame.f_code for frame, _ in traceback.walk_stack(inspect.currentframe()))
-        rules = self._rules
-        if rules is None or next((rules[code] for code in running if code in rules), False):
+        is_stopping = isinstance(sys.exc_info()[1], KeyboardInterrupt)  # A second signal must not cut the tidying up short.
+        if not (self.is_holding or is_stopping):
             raise KeyboardInterrupt

@@ -138,14 +138,50 @@ def test_signals_during_the_save(train, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("flag", "statistics"),
-    [("--save-freq", "rl_model_vecnormalize_16_steps.pkl"), ("--eval-freq", "best_model_vecnormalize.pkl")],
+    ("flags", "statistics"),
+    [
+        ("--save-freq 16", "rl_model_vecnormalize_16_steps.pkl"),
+        ("--eval-freq 16", "best_model_vecnormalize.pkl"),
+        ("-conf callback.yml", "own_vecnormalize_16_steps.pkl"),
+    ],
 )
-def test_a_signal_waits_for_a_checkpoint_and_its_statistics(train, monkeypatch, flag, statistics):
-    monkeypatch.setattr(os, "fsync", lambda _: signal.raise_signal(signal.SIGINT))
-    assert train(lambda: None, f"{flag} 16") == 0
+def test_a_signal_waits_for_a_checkpoint_and_its_statistics(train, monkeypatch, flags, statistics):
+    def signalled_save(*arguments, save=RecurrentPPO.save):
+        signal.raise_signal(signal.SIGINT)
+        save(*arguments)
+
+    options = f"{{save_freq: 8, save_path: {RUN.as_posix()}, name_prefix: own, save_vecnormalize: true}}"
+    callback = f"  callback: [{{stable_baselines3.common.callbacks.CheckpointCallback: {options}}}]\n"
+    Path("callback.yml").write_text(Path("tiny.yml").read_text() + callback)
+    monkeypatch.setattr(RecurrentPPO, "save", signalled_save)
+    assert train(lambda: None, flags) == 0
     assert round(VecNormalize.load(RUN / statistics, vec_env(2)).obs_rms.count) == 2 + 16
+    assert RecurrentPPO.load(RUN / statistics.replace("_vecnormalize", "").replace(".pkl", ".zip")).num_timesteps == 16
     assert saved_timesteps() == 16
+
+
+def test_a_signal_while_the_evaluations_are_written_leaves_the_earlier_ones(train, monkeypatch):
+    def savez(file, real=np.savez, **log):
+        if len(log["timesteps"]) == 2:
+            real(file)
+            signal.raise_signal(signal.SIGINT)
+        real(file, **log)
+
+    monkeypatch.setattr(np, "savez", savez)
+    assert train(lambda: None, "--eval-freq 16") == 0
+    assert np.load(RUN / "evaluations.npz")["timesteps"].tolist() == [16]
+
+
+def test_a_second_signal_lets_the_tidying_up_finish(train):
+    def interrupted():
+        try:
+            signal.raise_signal(signal.SIGINT)
+        finally:
+            signal.raise_signal(signal.SIGINT)
+            Path("tidied").touch()
+
+    assert train(interrupted) == 0
+    assert Path("tidied").exists() and saved_timesteps() == 78
 
 
 def test_a_signal_waits_for_the_newest_checkpoint(train, monkeypatch):
