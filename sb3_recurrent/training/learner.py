@@ -49,6 +49,9 @@ class Learner:
         """With `normalize_value`, the returns' deviation, with this rollout's counted in full however large they are."""
         self._auxiliary_losses: defaultdict[str, list[Tensor]] = defaultdict(list)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _auxiliary_losses=defaultdict(list))  # A model that release 0.2 pickled whole has a list.
+
     def minibatches(self, batch_size: int | None, epoch: int = 0) -> Iterator[SequenceBatch]:
         """Serve every step of the rollout once, `batch_size` steps at a time. `None` serves it all at once.
 
