@@ -2,6 +2,7 @@
 
 import ast
 import re
+from graphlib import TopologicalSorter
 from importlib.util import resolve_name
 from pathlib import Path
 
@@ -44,6 +45,16 @@ def test_a_place_imports_only_from_rows_below_it():
     assert {name: places for name, places in found.items() if places} == {
         "sb3_recurrent/pickles/classes.py": ["__init__", "policies"]
     }
+
+
+def test_no_files_import_each_other_in_a_circle():
+    names = {".".join(module.with_suffix("").parts): module for module in MODULES if module.stem != "__init__"}
+    imports = {}
+    for name, module in names.items():
+        named = list(named_modules(module, (ROOT / module).read_text(encoding="utf-8")))
+        imports[name] = names.keys() & {*named, *(path.rpartition(".")[0] for path in named)}
+    assert "sb3_recurrent.algorithms.base" in imports["sb3_recurrent.algorithms.ppo"]
+    TopologicalSorter(imports).prepare()  # It raises a `CycleError` that names the files.
 
 
 @pytest.mark.parametrize(

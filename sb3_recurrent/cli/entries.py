@@ -21,9 +21,9 @@ from sb3_recurrent.algorithms.building import refuse_policy_options
 from sb3_recurrent.checks import flag, known_names, suggestion, warn_user
 from sb3_recurrent.cli.registration import ALGORITHMS, DEFAULT_ALGORITHM
 from sb3_recurrent.cli.search import chosen_memory
-from sb3_recurrent.cli.settings import Section, read_yaml
 from sb3_recurrent.cli.trust import OWN, Trust
 from sb3_recurrent.cli.values import evaluated, merged, tidied, with_memory
+from sb3_recurrent.cli.yaml_file import Section, read_yaml
 
 _ZOO_KEYS = {"n_timesteps", "n_envs", "normalize", "frame_stack", "env_wrapper", "vec_env_wrapper", "callback"}
 _ZOO_KEYS |= {"env_kwargs", "monitor_kwargs"}

@@ -19,7 +19,7 @@ from stable_baselines3.common.utils import ConstantSchedule, LinearSchedule
 from stable_baselines3.common.vec_env import VecEnvWrapper, VecMonitor, VecVideoRecorder
 
 from sb3_recurrent.checks import suggestion
-from sb3_recurrent.cli.settings import Tagged
+from sb3_recurrent.cli.yaml_file import Tagged
 from sb3_recurrent.pickles.classes import find_part
 from sb3_recurrent.pickles.limits import NeedsCode
 from sb3_recurrent.pickles.recipes import Name

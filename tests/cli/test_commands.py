@@ -20,7 +20,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize, unwrap_vec_normalize
 
-from sb3_recurrent import Agent, RecurrentPPO
+from sb3_recurrent import Agent, RecurrentPPO, cli
 from sb3_recurrent.cli import evaluate, main
 from sb3_recurrent.cli.runs import Player, Run
 from sb3_recurrent.envs import CartPoleHiddenVelocity
@@ -254,6 +254,16 @@ def test_traceback_lets_the_error_through(tmp_path):
 def test_a_missing_extra_is_named(command, name, monkeypatch):
     monkeypatch.setitem(sys.modules, "rl_zoo3", None)
     assert 'pip install ".[zoo]"' in command(name, exit_code=1)
+
+
+def test_plot_draws_plain_logs_without_the_zoos_extra(command, monkeypatch):
+    RecurrentPPO("MlpLstmPolicy", make_vec_env("CueRecall-v0", monitor_dir="logs/run"), n_steps=64, n_epochs=1).learn(1)
+    for name in "rl_zoo3", "yaml", "huggingface_sb3":
+        monkeypatch.setitem(sys.modules, name, None)
+    for name in [name for name in sys.modules if name.startswith("sb3_recurrent.cli.")]:
+        monkeypatch.setattr(cli, name.rpartition(".")[2], sys.modules[name])  # Importing it anew replaces this too.
+        monkeypatch.delitem(sys.modules, name)
+    assert "Wrote curves.png" in command("plot")
 
 
 @pytest.mark.parametrize("name", ["train", "enjoy", "plot", "export", "probe"])
