@@ -2,9 +2,11 @@
 
 import math
 
+import numba
 import numpy as np
+from numpy import ndarray
 
-from sb3_recurrent.kernels.compiler import inlined
+from sb3_recurrent.kernels.compiler import MATRIX, compiled, inlined
 
 ONE, TWO = np.float32(1), np.float32(2)
 _SATURATED, _INFINITY = np.float32(30), np.float32(np.inf)
@@ -12,6 +14,7 @@ _LOG_2, _PER_LOG_2 = np.float32(math.log(2)), np.float32(1 / math.log(2))
 # Adding this rounds a float32 to a whole number n, and leaves the exponent field of 2 ** n in its lowest bits.
 _ROUNDER = np.float32(1.5 * 2**23 + 127)
 _C2, _C3, _C4, _C5, _C6 = (np.float32(1 / math.factorial(power)) for power in range(2, 7))
+SIGMOID, TANH = np.float32(1), np.float32(2)
 
 
 @inlined
@@ -34,3 +37,14 @@ def sigmoid(x: np.float32) -> np.float32:
 @inlined
 def tanh(x: np.float32) -> np.float32:
     return TWO * sigmoid(TWO * x) - ONE
+
+
+@compiled(MATRIX, numba.uintp, numba.uintp, numba.uintp, numba.float32)
+def squash(matrix: ndarray, row: int, start: int, stop: int, gain: np.float32) -> None:
+    """Squash `matrix[row, start:stop]` in place. `gain` is `SIGMOID` or `TANH`, as `tanh(x) = 2 sigmoid(2 x) - 1`.
+
+    Kernels share this loop, since each copy of it is slow to compile.
+    """
+    shift = gain - ONE
+    for j in range(start, stop):
+        matrix[row, j] = gain * sigmoid(gain * matrix[row, j]) - shift

@@ -17,9 +17,9 @@ from numba.extending import intrinsic
 from numpy import ndarray
 from numpy.lib.stride_tricks import as_strided
 
+from sb3_recurrent.kernels.arrays import check_fit
 from sb3_recurrent.kernels.compiler import BLOCKS, INDICES, MATRIX, VECTOR, compiled
 from sb3_recurrent.kernels.products import to_panels
-from sb3_recurrent.kernels.shapes import check_fit
 from sb3_recurrent.kernels.simd import PANEL, register_width
 
 Arrays = tuple[ndarray, ...]

@@ -1,18 +1,46 @@
-"""A linear layer with its activation."""
+"""`x @ weight.T + bias` for all steps at once, alone or with an activation, and its gradients."""
 
 import numba
 import numpy as np
 from numpy import ndarray
 
-from sb3_recurrent.kernels import squash
+from sb3_recurrent.kernels import activations
 from sb3_recurrent.kernels.activations import ONE
-from sb3_recurrent.kernels.affine import affine
+from sb3_recurrent.kernels.arrays import check_fit
 from sb3_recurrent.kernels.compiler import BLOCKS, MATRIX, VECTOR, compiled
-from sb3_recurrent.kernels.products import add_outer_sum, add_product, to_panels
-from sb3_recurrent.kernels.shapes import check_fit
+from sb3_recurrent.kernels.products import add_linear, add_outer_sum, add_product, outer_sum, panels_of, to_panels, transposed
 
 LINEAR, RELU, TANH = range(3)
 _ZERO = np.float32(0)
+
+
+@compiled(VECTOR, numba.intp)
+def repeated(row: ndarray, n_rows: int) -> ndarray:
+    out = np.empty((n_rows, len(row)), np.float32)
+    for n in range(n_rows):
+        for j in range(len(row)):
+            out[n, j] = row[j]
+    return out
+
+
+@compiled(MATRIX, MATRIX, VECTOR, BLOCKS)
+def affine(x: ndarray, weight: ndarray, bias: ndarray, kept: ndarray) -> ndarray:
+    out = repeated(bias, len(x))
+    add_linear(out, x, weight, panels_of(weight, kept, len(x)), 0)
+    return out
+
+
+@compiled(MATRIX, MATRIX, MATRIX, numba.boolean)
+def affine_gradients(x: ndarray, weight: ndarray, d_out: ndarray, needs_dx: bool) -> tuple[ndarray, ndarray, ndarray]:
+    """Return the gradients of `x` (with no rows unless it is needed), the weight and the bias."""
+    dx = np.zeros((len(x) if needs_dx else 0, x.shape[1]), np.float32)
+    if needs_dx:
+        add_product(dx, d_out, to_panels(weight))
+    d_bias = np.zeros(len(weight), np.float32)
+    for n in range(len(x)):
+        for j in range(len(weight)):
+            d_bias[j] += d_out[n, j]
+    return dx, transposed(outer_sum(x, d_out)), d_bias
 
 
 @compiled(MATRIX, MATRIX, VECTOR, BLOCKS, numba.int64)
@@ -26,7 +54,7 @@ def forward(x: ndarray, weight: ndarray, bias: ndarray, kept: ndarray, activatio
     y = affine(x, weight, bias, kept)
     for row in range(len(y)):
         if activation == TANH:
-            squash.squash(y, row, 0, y.shape[1], squash.TANH)
+            activations.squash(y, row, 0, y.shape[1], activations.TANH)
         elif activation == RELU:
             for j in range(y.shape[1]):
                 y[row, j] = _ZERO if y[row, j] < 0 else y[row, j]

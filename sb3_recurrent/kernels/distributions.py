@@ -13,8 +13,8 @@ import numpy as np
 from numpy import ndarray
 
 from sb3_recurrent.kernels.activations import ONE
+from sb3_recurrent.kernels.arrays import check_fit
 from sb3_recurrent.kernels.compiler import BLOCKS, MATRIX, VECTOR, compiled
-from sb3_recurrent.kernels.shapes import check_fit
 
 _CHOICES = numba.int64[:, ::1]
 _HALF, _HALF_LOG_TWO_PI = np.float32(0.5), np.float32(0.5 * math.log(2 * math.pi))

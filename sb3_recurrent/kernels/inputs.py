@@ -6,8 +6,8 @@ import numba
 import numpy as np
 from numpy import ndarray
 
+from sb3_recurrent.kernels.arrays import check_fit
 from sb3_recurrent.kernels.compiler import INDICES, MATRIX, VECTOR, compiled
-from sb3_recurrent.kernels.shapes import check_fit
 
 
 @compiled(MATRIX, MATRIX, INDICES)

@@ -166,7 +166,7 @@ class Layers:
             np.ones(width, np.float32),
             np.zeros(width, np.float32),
         )
-        kernel = self.kernel("pointwise")
+        kernel = self.kernel("normalization")
 
         def forward(x: ndarray, run: Pass) -> tuple[ndarray, Backward]:
             y, standardized, scales = kernel.normalize(x, gain, bias)
@@ -181,7 +181,7 @@ class Layers:
         return forward
 
     def silu(self) -> Layer:
-        kernel = self.kernel("pointwise")
+        kernel = self.kernel("normalization")
 
         def forward(x: ndarray, run: Pass) -> tuple[ndarray, Backward]:
             y, slope = kernel.silu(x)

@@ -9,7 +9,8 @@ import numba
 import numpy as np
 from numpy import ndarray
 
-from sb3_recurrent.kernels.activations import ONE
+from sb3_recurrent.kernels.activations import ONE, SIGMOID, TANH, squash
+from sb3_recurrent.kernels.arrays import check_fit, gather, scatter
 from sb3_recurrent.kernels.compiler import BLOCKS, MATRIX, PACKING, VECTOR, compiled
 from sb3_recurrent.kernels.products import (
     add_linear,
@@ -20,9 +21,6 @@ from sb3_recurrent.kernels.products import (
     to_panels,
     transposed,
 )
-from sb3_recurrent.kernels.rows import gather, scatter
-from sb3_recurrent.kernels.shapes import check_fit
-from sb3_recurrent.kernels.squash import SIGMOID, TANH, squash
 
 # Work that does not depend on the recurrence is done for about this many steps at once, while they are in the cache.
 _CHUNK = 128

@@ -4,9 +4,9 @@ import numba
 import numpy as np
 from numpy import ndarray
 
+from sb3_recurrent.kernels.arrays import check_fit
 from sb3_recurrent.kernels.compiler import MATRIX, STRIDED, compiled
 from sb3_recurrent.kernels.products import add_product, to_panels
-from sb3_recurrent.kernels.shapes import check_fit
 
 
 @compiled(STRIDED, STRIDED)

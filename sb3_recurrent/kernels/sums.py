@@ -13,10 +13,9 @@ import numpy as np
 from numpy import ndarray
 
 from sb3_recurrent.kernels.activations import ONE
-from sb3_recurrent.kernels.affine import affine, affine_gradients
+from sb3_recurrent.kernels.arrays import check_fit, gather, scatter
 from sb3_recurrent.kernels.compiler import BLOCKS, MATRIX, PACKING, VECTOR, compiled
-from sb3_recurrent.kernels.rows import gather, scatter
-from sb3_recurrent.kernels.shapes import check_fit
+from sb3_recurrent.kernels.dense import affine, affine_gradients
 
 _SUM_SCALE, _ZERO = np.float32(0.25), np.float32(0)
 _INPUTS = (MATRIX, MATRIX, MATRIX, VECTOR)

@@ -86,12 +86,12 @@ class WindowAttention(nn.Module):
         require(self.fits_kernel(hidden_size))
         weights, window = self.tables(), self.window
         tables = [weight_view(weight, -1, -1, window) for weight in weights]
-        kernel, step_kernel = layers.kernel("attention"), layers.kernel("attention_step")
+        kernel = layers.kernel("attention")
 
         def forward(projected: np.ndarray, run: Pass) -> tuple[np.ndarray, Backward]:
             if run.rollout:
                 strips, (n_filled,) = run.rollout.kept[strips_key], run.next_state[first_part + 1]
-                return step_kernel.attend(projected, strips.strip[depth], strips.end, n_filled, *tables), np.asarray
+                return kernel.attend(projected, strips.strip[depth], strips.end, n_filled, *tables), np.asarray
             cache, (before,) = np.ascontiguousarray(run.state[first_part][depth]), run.state[first_part + 1]
             inputs = cache, projected, np.minimum(run.counted_on(before.clip(0, window)) + 1, window), *tables
             y, *saved = kernel.forward(*run.packing, *inputs)

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 from sb3_recurrent.kernels import NOT_KEPT, activations
-from sb3_recurrent.kernels.affine import affine, affine_gradients
+from sb3_recurrent.kernels.arrays import gather, scatter
+from sb3_recurrent.kernels.dense import affine, affine_gradients
 from sb3_recurrent.kernels.products import add_product, outer_sum, to_panels, transposed
-from sb3_recurrent.kernels.rows import gather, scatter
 
 # Below, at and above the sizes of a tile, a panel and a block.
 sizes = pytest.mark.parametrize(

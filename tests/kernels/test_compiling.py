@@ -32,7 +32,7 @@ import torch
 from sb3_recurrent.kernels import load_compiled
 
 torch.set_num_threads(2)
-gather, matrix = load_compiled("rows").gather, np.float32([[1], [2]])
+gather, matrix = load_compiled("arrays").gather, np.float32([[1], [2]])
 jobs = [lambda row=row: gather(matrix, np.int64([row])).item() for row in (1, 0)]
 assert load_compiled("threads").run_side_by_side(jobs) == [2, 1]
 """
@@ -88,7 +88,7 @@ assert not predicts_in_torch()
 """
     before, after = stderr_of(first, **variables).split("predicted")
     assert (before.count(ANNOUNCEMENT), after.count(ANNOUNCEMENT)) == (0, 1)
-    assert ANNOUNCEMENT not in stderr_of(f"{PREDICT}\nassert not predicts_in_torch()\n{CHECK}", **variables)
+    assert ANNOUNCEMENT not in stderr_of(f"{PREDICT}\nassert not predicts_in_torch()", **variables)
 
 
 @pytest.mark.skipif(not hasattr(numba.config, "CACHE_LOCATOR_CLASSES"), reason="This numba always tries its other folders")

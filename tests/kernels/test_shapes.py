@@ -3,16 +3,16 @@
 import numpy as np
 import pytest
 
-from sb3_recurrent.kernels import NOT_KEPT, attention_step, dense, distributions, inputs, pointwise
+from sb3_recurrent.kernels import NOT_KEPT, attention, dense, distributions, inputs, normalization
 
 KERNELS = {
     "dense.forward": (lambda *arrays: dense.forward(*arrays, NOT_KEPT, dense.TANH), [(2, 3), (4, 3), (4,)]),
     "dense.backward": (lambda *arrays: dense.backward(*arrays, dense.TANH, True), [(2, 3), (4, 3), (2, 4), (2, 4)]),
-    "normalize": (pointwise.normalize, [(2, 3), (3,), (3,)]),
-    "normalize_backward": (pointwise.normalize_backward, [(2, 3), (2, 3), (2,), (3,)]),
+    "normalize": (normalization.normalize, [(2, 3), (3,), (3,)]),
+    "normalize_backward": (normalization.normalize_backward, [(2, 3), (2, 3), (2,), (3,)]),
     "standardized": (lambda *arrays: inputs.standardized(*arrays, 3, 10), [(2, 3), (3,), (3,)]),
     "attend": (
-        lambda projected, strip, *tables: attention_step.attend(projected, strip, 5, np.int64([1, 4]), *tables),
+        lambda projected, strip, *tables: attention.attend(projected, strip, 5, np.int64([1, 4]), *tables),
         [(2, 18), (2, 5, 12), (2, 3, 4), (2, 3, 4), (2, 1, 4)],
     ),
     "sample_categorical": (distributions.sample_categorical, [(2, 3), (2, 3)]),

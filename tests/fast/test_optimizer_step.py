@@ -1,4 +1,4 @@
-"""The compiled step of `Soap` against its own."""
+"""The compiled optimizer step: `Soap`'s against its own, and what is left to torch."""
 
 import copy
 
@@ -60,3 +60,14 @@ def test_a_state_of_the_wrong_shape_is_refused(name):
     state[name] = state[name][1:].clone()
     with pytest.raises(ValueError, match="shape"):
         stepped(optimizer, torch.randn(1, 6, 6), compiled_step)
+
+
+@pytest.mark.parametrize("name", ["step", "exp_avg", "exp_avg_sq"])
+@pytest.mark.parametrize("change", [lambda x: x.flatten()[:0], torch.Tensor.half, torch.Tensor.long, lambda x: x.to("meta")])
+def test_unusual_optimizer_state(name, change):
+    weight = nn.Parameter(torch.ones(4))
+    weight.grad, optimizer = torch.ones(4), torch.optim.Adam([weight], fused=True)
+    optimizer.step()
+    assert compiled_step(optimizer)
+    optimizer.state[weight][name] = change(optimizer.state[weight][name])
+    assert compiled_step(optimizer) is None
