@@ -19,7 +19,8 @@ needs_timers = pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="need
 
 @pytest.fixture(autouse=True)
 def without_gc_callbacks():
-    """Python swallows an exception that is raised inside one, and Hypothesis installs one."""
+    """Python swallows an exception that is raised inside one, and Hypothesis installs one. Garbage may have its own."""
+    gc.collect()
     installed, gc.callbacks[:] = gc.callbacks[:], []
     yield
     gc.callbacks[:] = installed
