@@ -1,7 +1,6 @@
 import functools
 import importlib
 import pickle
-import subprocess
 import sys
 from pathlib import Path
 
@@ -14,7 +13,6 @@ import torch
 
 import sb3_recurrent
 from sb3_recurrent import RecurrentPPO
-from sb3_recurrent.analysis import plot_learning_curves
 from sb3_recurrent.cli import main, search
 from sb3_recurrent.cli.registration import ALGORITHMS
 
@@ -192,20 +190,6 @@ def test_a_run_with_a_lambda_on_the_command_line_can_be_opened(command):
     command(f"{TRAIN} --env CueRecall-v0 --hyperparams", "ent_coef:lambda remaining: remaining / 4")
     assert RecurrentPPO.load("logs/ppo_lstm/CueRecall-v0_1/CueRecall-v0.zip").ent_coef(1) == 0.25
     assert "Mean reward" in command("enjoy --env CueRecall-v0 --no-render -n 20")
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="torchrun is tried on Linux only")
-def test_two_ranks_leave_one_run_that_counts_the_steps_of_both(command):
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2", "-m", "sb3_recurrent"]
-    flags = "train --env CueRecall-v0 --conf-file tiny.yml -n 128 --save-freq 64 --eval-freq 128 --env-kwargs delay:2"
-    result = subprocess.run([*launcher, *flags.split(), "--hyperparams", "normalize:True"], capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    assert result.stdout.count("Saving to") == 1
-    (run,) = Path("logs/ppo_lstm").iterdir()
-    assert {path.name for path in run.glob("rl_model_*.zip")} == {"rl_model_64_steps.zip", "rl_model_128_steps.zip"}
-    assert RecurrentPPO.load(run / "CueRecall-v0.zip").num_timesteps == 128
-    assert plot_learning_curves({"": {"": [run]}}).axes[0].lines[0].get_xdata()[-1] == 128
-    assert "Mean episode length: 4.00" in command("enjoy --env CueRecall-v0 --no-render -n 8")
 
 
 @pytest.mark.parametrize("flags", ["--optimize", "--algo ppo"])

@@ -14,7 +14,9 @@ import torch
 from stable_baselines3.common.env_util import make_vec_env
 
 from sb3_recurrent import RecurrentPPO, RNNStates, distributed
+from sb3_recurrent.analysis import plot_learning_curves
 from sb3_recurrent.batches import SequenceBatch
+from sb3_recurrent.cli import main
 from sb3_recurrent.distributed.connection import connection
 from sb3_recurrent.distributed.parallel import DataParallel
 from sb3_recurrent.memory.base import join_states
@@ -270,6 +272,18 @@ def test_an_error_that_one_rank_survives_reaches_all_and_they_can_start_again(th
 
 def test_the_others_fail_when_a_rank_dies(three):
     assert ["lost contact with another rank" in error for error in three("death")] == [True, True]
+
+
+def test_the_command_leaves_one_run_that_counts_the_steps_of_both_ranks(two, folder, capsys, monkeypatch):
+    ranks = two("command")
+    assert [(seen["exit_code"], seen["printed"].count("Saving to")) for seen in ranks] == [(0, 1), (0, 0)]
+    (saved,) = (folder / "logs/ppo_lstm").iterdir()
+    assert {path.name for path in saved.glob("rl_model_*.zip")} == {"rl_model_64_steps.zip", "rl_model_128_steps.zip"}
+    assert RecurrentPPO.load(saved / "CueRecall-v0.zip").num_timesteps == 128
+    assert plot_learning_curves({"": {"": [saved]}}).axes[0].lines[0].get_xdata()[-1] == 128
+    monkeypatch.setattr(sys, "path", sys.path.copy())  # The command may add to it.
+    assert main(["enjoy", str(saved), "--no-render", "-n", "8"]) == 0
+    assert "Mean episode length: 4.00" in capsys.readouterr().out
 
 
 def test_without_torchrun_a_process_is_alone(monkeypatch):

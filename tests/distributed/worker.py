@@ -1,10 +1,9 @@
-"""What each rank of test_distributed.py runs. Starting a process is slow, so one launch plays many scenes.
+"""What each rank of test_ranks.py runs. Starting a process is slow, so one launch plays many scenes.
 
 A scene returns what it saw, which goes to `FOLDER/SCENE_RANK.pt` for the tests to judge.
 """
 
 import copy
-import importlib
 import io
 import multiprocessing
 import os
@@ -30,6 +29,7 @@ from torch import nn
 
 from sb3_recurrent import EvalCallback, RecurrentA2C, RecurrentACKTR, RecurrentPPO, RecurrentTRPO
 from sb3_recurrent.checkpoints import saving
+from sb3_recurrent.cli import main
 from sb3_recurrent.distributed import barrier, is_main, rank, share
 from sb3_recurrent.distributed.connection import connection
 from tests.scripted import small_model
@@ -279,6 +279,14 @@ def helpers(folder):
     return share({"from": rank()})
 
 
+def command(folder):
+    flags = "--env CueRecall-v0 -n 128 --save-freq 64 --eval-freq 128 --env-kwargs delay:2"
+    values = "normalize:True n_envs:2 n_steps:16 n_epochs:1"
+    with redirect_stdout(io.StringIO()) as printed:
+        exit_code = main(["train", "-f", str(folder / "logs"), *flags.split(), "--hyperparams", *values.split()])
+    return {"exit_code": exit_code, "printed": printed.getvalue()}
+
+
 def resumed(folder):
     seen = {}
     for force_reset in True, False:
@@ -313,7 +321,7 @@ def play(folder, scenes, environment=()):
 
 def three_without_an_agent(folder):
     """torchrun would itself end the survivors of a death. Here they have to notice."""
-    importlib.import_module("torch._dynamo")  # Or each rank's first optimizer would, which takes seconds.
+    build().learn(1)  # It imports torch's compiler and loads the kernels, which would take each rank seconds.
     launch = {"TORCHELASTIC_RUN_ID": "test", "WORLD_SIZE": "3"}
     ranks = [
         multiprocessing.get_context("fork").Process(
@@ -332,7 +340,7 @@ if __name__ == "__main__":
         learning = [one_step, unseeded, auto, new_env, collectives, normalized, uneven, kl_stop, callback_stop, cloned, drift]
         play(
             Path(sys.argv[1]),
-            [save_before_connecting, *learning, kfac, files, save_then_load, save_to_own_path, mismatch, helpers],
+            [save_before_connecting, *learning, kfac, files, save_then_load, save_to_own_path, mismatch, helpers, command],
         )
     else:
         three_without_an_agent(Path(sys.argv[1]))
