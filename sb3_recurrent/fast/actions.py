@@ -12,6 +12,7 @@ from torch import Tensor, from_numpy
 
 from sb3_recurrent.kernels.layers import Layers, Rollout
 from sb3_recurrent.policies.policy import RecurrentActorCriticPolicy
+from sb3_recurrent.policies.stacks import DISTRIBUTIONS
 from sb3_recurrent.spaces.actions import _Categories, _Continuous
 from sb3_recurrent.spaces.distributions import ILLEGAL_LOGIT, Noise, positive_uniform
 from sb3_recurrent.stock import NotStock, is_all_stock, is_unpatched, require, view, weight_view
@@ -50,7 +51,7 @@ def actions_of(policy: RecurrentActorCriticPolicy, layers: Layers) -> Actions:
     """Return the fastest `Actions` for the policy."""
     adapter, sde = policy.action_adapter, policy.action_dist
     try:
-        require(is_all_stock(adapter) and not adapter.is_mixed)
+        require(is_all_stock(adapter) and not adapter.is_mixed and all(map(is_unpatched, DISTRIBUTIONS)))
         if type(adapter.parts[""]) is _Categories:
             return _Discrete(policy, layers)
         require(type(adapter.parts[""]) is _Continuous)

@@ -53,7 +53,7 @@ def categorical_backward(
 ) -> tuple[ndarray, ...]:  # fmt: skip
     d_logits = np.empty(log_probs.shape, np.float32)
     for row in range(len(d_logits)):
-        for j in range(d_logits.shape[1]):
+        for j in range(log_probs.shape[1]):
             of_action = d_log_prob[row] * (np.float32(j == actions[row, 0]) - probabilities[row, j])
             d_logits[row, j] = of_action - d_entropy[row] * probabilities[row, j] * (log_probs[row, j] + entropy[row])
     return (d_logits,)
@@ -99,7 +99,7 @@ def gaussian_backward(
     d_mean, d_log_std = np.empty(deviations.shape, np.float32), np.zeros(precision.shape, np.float32)
     for row in range(len(d_mean)):
         own = min(row, len(precision) - 1)
-        for j in range(d_mean.shape[1]):
+        for j in range(deviations.shape[1]):
             d_mean[row, j] = d_log_prob[row] * deviations[row, j] * precision[own, j]
             d_log_std[own, j] += d_log_prob[row] * (deviations[row, j] * deviations[row, j] - ONE) + d_entropy[row]
     return d_mean, d_log_std

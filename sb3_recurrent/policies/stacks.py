@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from stable_baselines3.common.torch_layers import MlpExtractor
@@ -12,13 +12,13 @@ from sb3_recurrent.kernels.autograd import Stack, is_compilable, unroll_stacks
 from sb3_recurrent.kernels.layers import Layers, Stage
 from sb3_recurrent.memory import Memory, State
 from sb3_recurrent.memory.base import check_lengths
-from sb3_recurrent.spaces.distributions import ActionDistribution, Categorical, Gaussian, StateDependentGaussian
+from sb3_recurrent.spaces.distributions import ActionDistribution, Categorical, Gaussian, Joint, StateDependentGaussian
 from sb3_recurrent.stock import NotStock, is_all_stock, is_ours, is_stock, is_unpatched, require
 
 ACTOR, CRITIC = 0, 1
 _HEAD_METHODS = ("action_distribution", "_distribution", "_critic_input", "_values")
-DISTRIBUTIONS = (Categorical, Gaussian, StateDependentGaussian)
-"""Those that have a kernel."""
+DISTRIBUTIONS = (Categorical, Gaussian, Joint, StateDependentGaussian)
+"""Those that kernels stand in for."""
 
 
 class Replayed(NamedTuple):
@@ -125,5 +125,5 @@ class Stacks:
             for index, x in inputs.items()
         )
 
-    def _memory_stack(self, index: int, x: Tensor, states: Sequence[State], head: list[Any]) -> Stack:
-        return Stack([self._memory_stages[index], *head], x, states[index])
+    def _memory_stack(self, index: int, x: Tensor, states: Sequence[State], head: list[Stage]) -> Stack:
+        return Stack([cast(Stage, self._memory_stages[index]), *head], x, states[index])

@@ -15,6 +15,7 @@ from torch import nn
 from sb3_recurrent import RecurrentPPO, RecurrentRolloutBuffer, RNNStates
 from sb3_recurrent.fast.act import FastActing
 from sb3_recurrent.memory import MEMORY_KINDS
+from sb3_recurrent.policies import Categorical, Gaussian, Joint
 from tests.fast.networks import LIKE_AUTO, MODULE_CHANGES, WEIGHT_CHANGES, like_auto, outcome, single_changes, unsettled_model
 from tests.precision import assert_as_accurate, doubled, float64_policy, tensors_in
 from tests.scripted import (
@@ -343,6 +344,13 @@ def test_a_subclass_may_read_the_locals_without_a_callback():
 def test_a_deviation_that_is_patched_into_gsdes_class(monkeypatch):
     monkeypatch.setattr(StateDependentNoiseDistribution, "get_std", lambda _, log_std: 3 * log_std.exp())
     assert_replays(small_model(scripted_envs(action_space=ACTION_SPACES["box"]), use_sde=True))
+
+
+@pytest.mark.parametrize(("actions", "kind"), [("box", Gaussian), ("discrete", Categorical), ("multi_discrete", Joint)])
+def test_a_density_that_is_patched_into_a_distributions_class(actions, kind, monkeypatch):
+    model = collected(small_model(scripted_envs(action_space=ACTION_SPACES[actions])))
+    monkeypatch.setattr(kind, "log_prob", lambda *arguments, log_prob=kind.log_prob: 3 * log_prob(*arguments))
+    assert_replays(model)
 
 
 def test_an_extractor_and_memories_of_another_width():

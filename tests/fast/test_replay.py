@@ -213,6 +213,7 @@ def test_a_change_after_a_first_replay_counts(change):
     batch = next(collected(model).learner.minibatches(30))
     values, log_prob, _ = together(model.policy.eval(), batch)
     torch.testing.assert_close((values, log_prob), (batch.old_values, batch.old_log_prob))
+    torch.testing.assert_close(*(it.predict(np.ones((2, 3)), deterministic=True) for it in (model, model.policy)))
 
 
 def test_a_module_that_works_in_place_does_not_spoil_the_gradient_of_the_layer_before_it():
@@ -270,6 +271,17 @@ def test_a_weight_to_which_its_module_assigns_new_data_learns_as_one_that_is_cha
         model.policy.action_net.register_forward_pre_hook(constrain)
         model.train()
     assert torch.equal(*map(weights, models))
+
+
+def test_dropout_in_a_head_acts_in_training_alone():
+    model = small_model(scripted_envs(action_space=ACTION_SPACES["box"]))
+    model.policy.mlp_extractor.policy_net.insert(2, nn.Dropout(0.5))
+    policy, batch, results = model.policy, unsettled_batch(model), []
+    for way in together, in_torch:
+        torch.manual_seed(0)
+        results.append(with_gradients(policy, way(policy, batch)))
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+    np.testing.assert_equal(*(model.predict(np.ones(3), deterministic=True) for _ in range(2)))
 
 
 def test_dropout_between_a_memorys_layers_acts_in_training_alone():
