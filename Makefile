@@ -16,7 +16,7 @@ WANTED := $(or $(KEPT),$(call version_of,$(PYTHON)),missing)
 WRONG_PYTHON = The pinned versions need Python $(firstword $(PYTHONS)) to $(lastword $(PYTHONS)), and $(PYTHON) is $(WANTED). \
 	Name another, as in `make test PYTHON=python3.12`. On 3.10, `make test-oldest` runs the tests
 
-.PHONY: install format lint type test test-oldest test-installs demo benchmark docs other-python
+.PHONY: install format lint type test test-quick test-oldest test-installs demo benchmark docs other-python
 
 install: $(READY)
 
@@ -39,8 +39,15 @@ lint: $(READY)
 type: $(READY)
 	$(BIN)/mypy
 
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses auto --maxprocesses 4 --dist worksteal
+
 test: $(READY)
-	OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses auto --maxprocesses 4 --dist worksteal
+	$(PYTEST)
+
+# The path from `env.step` to the loss, and the files that releases have saved.
+test-quick: $(READY)
+	$(PYTEST) tests/test_promises.py tests/test_layers.py tests/test_sequences.py tests/algorithms/test_ppo.py \
+		tests/rollouts tests/training tests/policies tests/checkpoints/test_released_files.py tests/checkpoints/test_resuming.py
 
 # The tests (or ARGS) on the oldest versions that pyproject.toml allows: make test-oldest PYTHON=python3.10
 test-oldest:

@@ -30,7 +30,7 @@ seeded = settings(derandomize=True, database=None, deadline=None, max_examples=1
 
 @pytest.fixture(scope="module")
 def model():
-    return make_model().learn(16)
+    return make_model(net_arch=[], critic="shared").learn(16)  # It is loaded a thousand times, and each tensor costs.
 
 
 @pytest.fixture(scope="module")
