@@ -87,7 +87,7 @@ class RunningMoments(nn.Module):
             mean = _from_origin(median, origin)
         deviations = _from_origin(rows, origin[:, None]) - mean[:, None]
         if n_old > 0:
-            reach = _next_reach(reach, deviations, n_varying)
+            reach = _next_reach(reach, deviations, n_varying, was_constant=std == 0)
 
         is_usual = np.abs(deviations) <= _FENCE * np.maximum(reach, std)[:, None]
         deviations = np.where(is_usual, deviations, 0)
@@ -141,11 +141,12 @@ def _first_reach(rows: np.ndarray, median: np.ndarray, n_varying: np.ndarray) ->
     reach = _usual_reach(_from_origin(rows, median[:, None]), n_varying, _FIRST_RARE_SHARE)
     assumed = _SCALES_PER_REACH * np.abs(median).clip(1, np.finfo(np.float32).max / _SCALES_PER_REACH)
     is_sparse = n_varying <= _FIRST_RARE_SHARE * rows.shape[1]
-    return np.select([n_varying == 0, is_sparse], [assumed, np.minimum(reach, assumed)], reach)
+    return np.select([n_varying < 2, is_sparse], [assumed, np.minimum(reach, assumed)], reach)
 
 
-def _next_reach(reach: np.ndarray, deviations: np.ndarray, n_varying: np.ndarray) -> np.ndarray:
+def _next_reach(reach: np.ndarray, deviations: np.ndarray, n_varying: np.ndarray, was_constant: np.ndarray) -> np.ndarray:
     """Move towards the batch's reach. A batch in which an entry stood still says nothing about how finely it moves."""
     factor = 2 ** min(deviations.shape[1] / _STEPS_PER_DOUBLING, 1)
-    least = np.where(n_varying > 0, reach / factor, reach)
+    # A flag that is raised for the first time, by as much as the unit that was assumed, stands out at once.
+    least = np.where(n_varying > 0, reach / np.where(was_constant, _SCALES_PER_REACH, factor), reach)
     return _usual_reach(deviations, n_varying, _RARE_SHARE).clip(least, reach * factor)

@@ -71,12 +71,24 @@ def test_a_constant_that_moves_a_little_changes_little(constant, dtype):
     assert np.abs(seen(fed(batches), constant + max(abs(constant), 1) * np.array([-1e-3, 0, 1e-6]), dtype)).max() < 2e-3
 
 
+def test_one_tiny_move_does_not_set_a_constants_unit():
+    batch = np.zeros(2048)
+    batch[7] = 1e-7
+    assert seen(fed([batch]), [1e-6]) == pytest.approx([1e-6], rel=0.01)
+
+
+def test_a_flag_that_is_first_raised_late_stands_out_at_once():
+    batches = np.zeros((2, 2048))
+    batches[1, :8] = 1
+    assert seen(fed(batches), [1])[0] > 5
+
+
 def test_a_constant_that_starts_to_vary_gains_its_unit_gradually():
     moments, sizes = fed(np.zeros((1, 2048))), []
     for batch in 1e-6 * np.random.default_rng(0).normal(size=(30, 2048)):
         moments.update(batch)
         sizes.append(seen(moments, [1e-6])[0])
-    assert sizes[0] < 1e-5 and sizes[-1] == pytest.approx(1, abs=0.05)
+    assert sizes[0] == pytest.approx(32e-6, rel=0.1) and sizes[-1] == pytest.approx(1, abs=0.05)
     assert max(np.divide(sizes[1:], sizes[:-1])) < 2.2
 
 
