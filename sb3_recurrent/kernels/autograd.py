@@ -154,7 +154,7 @@ class _Kernel(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, kernel: Any, packing: Packing, n_outputs: int, *inputs: Tensor) -> tuple[Tensor, ...]:
         kept = [NOT_KEPT] * (len(kernel.forward.signatures[0]) - len(packing) - len(inputs))
-        results = list(map(torch.from_numpy, kernel.forward(*packing, *_arrays(inputs), *kept)))
+        results = list(map(torch.from_numpy, kernel.forward(*packing, *as_arrays(inputs), *kept)))
         saved = [*inputs, *results[n_outputs:]]
         ctx.kernel, ctx.packing, ctx.shapes = kernel, packing, [tensor.shape for tensor in saved]
         ctx.save_for_backward(*saved)
@@ -166,7 +166,7 @@ class _Kernel(torch.autograd.Function):
         needs, saved = ctx.needs_input_grad[3:], ctx.saved_tensors
         if [tensor.shape for tensor in saved] != ctx.shapes:  # Autograd does not notice an assignment to `.data`.
             raise ValueError("A weight changed its shape between the forward and the backward pass. Replace it after both.")
-        gradients = ctx.kernel.backward(*ctx.packing, needs[0], *_arrays(saved), *_arrays(output_gradients))
+        gradients = ctx.kernel.backward(*ctx.packing, needs[0], *as_arrays(saved), *as_arrays(output_gradients))
         wanted = (torch.from_numpy(gradient) if needed else None for gradient, needed in zip(gradients, needs, strict=True))
         return None, None, None, *wanted
 
@@ -179,7 +179,7 @@ def run_distribution(kernel: Any, name: str, parameters: Sequence[Tensor], *cons
 class _Distribution(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, forward: Any, backward: Any, constants: Sequence[Any], *parameters: Tensor) -> tuple[Tensor, ...]:
-        inputs = *(array if array.ndim == 2 else array[None] for array in _arrays(parameters)), *constants
+        inputs = *(array if array.ndim == 2 else array[None] for array in as_arrays(parameters)), *constants
         log_prob, entropy, *saved = forward(*inputs)
         ctx.backward_kernel, ctx.shapes = partial(backward, *inputs, *saved), [tensor.shape for tensor in parameters]
         return torch.from_numpy(log_prob), torch.from_numpy(entropy)
@@ -187,7 +187,7 @@ class _Distribution(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *output_gradients: Tensor) -> tuple[Tensor | None, ...]:
         _refuse_second_derivative()
-        gradients = zip(ctx.backward_kernel(*_arrays(output_gradients)), ctx.shapes, strict=True)
+        gradients = zip(ctx.backward_kernel(*as_arrays(output_gradients)), ctx.shapes, strict=True)
         return None, None, None, *(torch.from_numpy(gradient.reshape(shape)) for gradient, shape in gradients)
 
 
@@ -199,6 +199,6 @@ def _refuse_second_derivative() -> None:
         )
 
 
-def _arrays(tensors: Sequence[Tensor]) -> list[ndarray]:
-    # Autograd is off in `forward` and `backward`, so parameters convert without a detach.
-    return [tensor.contiguous().numpy() for tensor in tensors]
+def as_arrays(tensors: Sequence[Tensor]) -> tuple[ndarray, ...]:
+    """Return contiguous arrays, inside a node's `forward` or `backward`. Autograd is off there, so nothing needs a detach."""
+    return tuple([tensor.contiguous().numpy() for tensor in tensors])

@@ -14,6 +14,7 @@ from torch.autograd.function import once_differentiable
 
 from sb3_recurrent.hooks import has_hooks
 from sb3_recurrent.kernels import load_compiled, run_jobs
+from sb3_recurrent.kernels.autograd import as_arrays
 from sb3_recurrent.stock import is_all_stock, is_ours, is_unpatched
 
 _STOCK_MODULES = [nn.Conv2d, nn.ReLU] * 3 + [nn.Flatten]
@@ -90,7 +91,12 @@ class _ConvolutionsFunction(torch.autograd.Function):
         ctx.layers = layers = _convolutions(images.shape[1:], images.stride(1) == 1)
         outputs = [_empty(len(images), size) for size in layers.output_sizes]
         ctx.save_for_backward(images, *parameters[:3], *outputs)
-        pixels, weights, biases, arrays = images.numpy(), _arrays(parameters[:3]), _arrays(parameters[3:]), _arrays(outputs)
+        pixels, weights, biases, arrays = (
+            images.numpy(),
+            as_arrays(parameters[:3]),
+            as_arrays(parameters[3:]),
+            as_arrays(outputs),
+        )
         shares = _halves(len(images)) if torch.get_num_threads() > 1 else [slice(None)]
         run_jobs([partial(layers.forward, pixels[share], weights, biases, _cut(arrays, share)) for share in shares])
         return torch.from_numpy(_transposed(arrays[-1], -1, len(biases[-1])))
@@ -99,7 +105,7 @@ class _ConvolutionsFunction(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         images, *saved = ctx.saved_tensors
-        pixels, weights, outputs = images.numpy(), _arrays(saved[:3]), _arrays(saved[3:])
+        pixels, weights, outputs = images.numpy(), as_arrays(saved[:3]), as_arrays(saved[3:])
         d_output = _transposed(gradient.numpy(), len(weights[-1]), -1)
         # In halves even on one thread, so that the sums do not depend on the number of threads.
         halves = _halves(len(images))
@@ -122,10 +128,6 @@ def _transposed(rows: ndarray, *shape: int) -> ndarray:
 def _halves(n_images: int) -> list[slice]:
     middle = n_images // 2
     return [slice(middle), slice(middle, None)] if middle else [slice(None)]
-
-
-def _arrays(tensors: Sequence[Tensor]) -> tuple[ndarray, ...]:
-    return tuple(tensor.contiguous().numpy() for tensor in tensors)
 
 
 def _cut(arrays: Sequence[ndarray], rows: slice) -> tuple[ndarray, ...]:
