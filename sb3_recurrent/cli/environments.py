@@ -38,19 +38,16 @@ class ExactMonitor(Monitor):
             self._writer.close()
 
 
-class ReportCutEpisodes(gym.Wrapper):
+class ReportCutEpisodes(gym.wrappers.RecordEpisodeStatistics):
     """Reports the episodes that a wrapper above the `Monitor` ends. SB3's evaluation would wait for a report forever."""
 
-    def reset(self, **kwargs: Any) -> Any:
-        self._total, self._length = 0.0, 0
-        return self.env.reset(**kwargs)
+    def __init__(self, env: gym.Env) -> None:
+        super().__init__(env, stats_key="cut episode")
 
     def step(self, action: Any) -> Any:
-        obs, reward, terminated, truncated, info = self.env.step(action)
-        self._total += float(reward)
-        self._length += 1
+        obs, reward, terminated, truncated, info = super().step(action)
         if terminated or truncated:
-            info = {"episode": {"r": self._total, "l": self._length}} | info
+            info = {"episode": info.pop("cut episode")} | info
         return obs, reward, terminated, truncated, info
 
 

@@ -60,6 +60,11 @@ def _normalizer(model: Any, statistics: Statistics, allow_code: bool) -> VecNorm
         return read_statistics(statistics, allow_code)
     if statistics is not None:
         return read_normalizer(statistics)
+    if isinstance(model, RecurrentActorCriticPolicy):
+        raise TypeError(
+            "A policy alone does not know whether it was trained under `VecNormalize`. Pass its model. Or pass that wrapper "
+            "or its saved file as `vec_normalize`, or `vec_normalize=False` if there was none."
+        )
     kept = kept_statistics(model)
     if kept is None:
         return None

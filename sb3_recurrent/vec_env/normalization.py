@@ -11,7 +11,8 @@ from weakref import WeakKeyDictionary
 import gymnasium as gym
 import numpy as np
 import torch
-from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorObservationWrapper, VectorWrapper
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorActionWrapper, VectorRewardWrapper, VectorWrapper
+from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecNormalize, unwrap_vec_normalize
@@ -25,6 +26,12 @@ Kept = dict[str, Any] | str | None
 _ATTRIBUTES: tuple[str, ...] = ("norm_obs", "norm_reward", "clip_obs", "clip_reward", "gamma", "epsilon", "norm_obs_keys")
 _ATTRIBUTES += ("observation_space", "action_space")
 _GYMNASIUMS = (gym.wrappers.NormalizeObservation, gym.wrappers.vector.NormalizeObservation)
+_LEAVE_OBSERVATIONS = (
+    *(gym.ActionWrapper, gym.RewardWrapper, VectorActionWrapper, VectorRewardWrapper, Monitor, FlattenNestedObservation),
+    *(gym.wrappers.TimeLimit, gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker, gym.wrappers.RecordVideo),
+    *(gym.wrappers.NormalizeReward, gym.wrappers.RecordEpisodeStatistics),
+    *(gym.wrappers.vector.NormalizeReward, gym.wrappers.vector.RecordEpisodeStatistics, gym.wrappers.vector.DictInfoToList),
+)
 _HANDED_OVER: WeakKeyDictionary[Any, float] = WeakKeyDictionary()
 """The statistics that a wrapper was given, with their count at that time. While that stays, they are not its own."""
 
@@ -158,8 +165,9 @@ def statistics_to_keep(env: VecEnv) -> Kept:
     kept = "NormalizeObservation" if is_out_of_reach else _copy_from(env)
     if isinstance(kept, str):
         warn_user(
-            f"The statistics of `{kept}` cannot be saved with the model: it is in another process, or more than its usual "
-            "formula is applied. `Agent` and export will refuse the model. Normalise with SB3's `VecNormalize` instead."
+            f"The statistics of `{kept}` cannot be saved with the model: it is in another process, under a wrapper that "
+            "may change observations, or has its own formula. `Agent` and export will refuse the model. Normalise last, with "
+            "SB3's `VecNormalize`."
         )
     return kept
 
@@ -195,9 +203,8 @@ def _copy_from(env: VecEnv) -> Kept:
 def _copy_of_gymnasiums(wrappers: list[Any], env: VecEnv) -> Kept:
     """Return the statistics of all the environments together, as a `VecNormalize` that does the same would have them."""
     for layers in _gymnasium_layers(env):
-        changing = [layer for layer in layers if isinstance(layer, gym.ObservationWrapper | VectorObservationWrapper)]
-        changing = [layer for layer in changing if not isinstance(layer, FlattenNestedObservation)]
-        if not changing or type(changing[0]) not in _GYMNASIUMS:  # The statistics alone would not give what the policy saw.
+        outermost = next(filter(_may_change_observations, layers), None)
+        if type(outermost) not in _GYMNASIUMS:  # The statistics alone might not give what the policy saw.
             return "NormalizeObservation"
     if all(_is_new(wrapper.obs_rms) for wrapper in wrappers):
         return None
@@ -213,6 +220,12 @@ def _copy_of_gymnasiums(wrappers: list[Any], env: VecEnv) -> Kept:
         "obs_rms": {"": _moments(pooled)},
         "ret_rms": _moments(RunningMeanStd()),
     }
+
+
+def _may_change_observations(wrapper: Any) -> bool:
+    base = gym.Wrapper if isinstance(wrapper, gym.Wrapper) else VectorWrapper
+    only_forwards = type(wrapper).step is base.step and type(wrapper).reset is base.reset
+    return not (only_forwards or isinstance(wrapper, _LEAVE_OBSERVATIONS))
 
 
 def _moments(statistics: Any) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 from stable_baselines3.common.callbacks import CheckpointCallback
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
 
-from sb3_recurrent import Agent, EvalCallback, RecurrentPPO, evaluate_policy
+from sb3_recurrent import Agent, EvalCallback, RecurrentPPO, evaluate_policy, export_onnx
 from sb3_recurrent.checkpoints.other_files import saved_statistics
 from tests.checkpoints.helpers import TORQUE, Noise, make_env, make_model, saved, with_entries
 
@@ -52,6 +52,13 @@ def test_the_zip_is_the_whole_agent_however_often_it_is_saved(trained):
     np.testing.assert_array_equal(action_for(loaded, RAW), action_for(trained, RAW))
     np.testing.assert_array_equal(saved_statistics(saved(loaded)).normalize_obs(RAW), trained.env.normalize_obs(RAW))
     assert saved_statistics(saved(make_model())) is None
+
+
+def test_a_policy_alone_needs_to_be_told_its_statistics(trained, tmp_path):
+    for use in Agent, lambda policy: export_onnx(policy, tmp_path / "agent.onnx"):
+        with pytest.raises(TypeError, match="Pass its model"):
+            use(trained.policy)
+    np.testing.assert_array_equal(Agent(trained.policy, trained.env).act(RAW), Agent(trained).act(RAW))
 
 
 def test_parameters_come_with_their_statistics(trained):
@@ -162,13 +169,31 @@ def test_gymnasiums_wrappers_in_the_copies_are_pooled(vectorize):
     np.testing.assert_allclose(kept.mean, mean, rtol=1e-6)
 
 
-@pytest.mark.parametrize("place", ["under another wrapper", "in a worker"])
+def test_wrappers_that_leave_observations_alone_may_lie_outside_gymnasiums():
+    inner = normalized_noise()
+    env = gym.Wrapper(gym.wrappers.ClipReward(gym.wrappers.NormalizeReward(gym.wrappers.TimeLimit(inner, 5)), -1, 1))
+    model = make_model(env).learn(16)
+    np.testing.assert_allclose(Agent(model).act(RAW), action_for(model, scaled_by(inner.obs_rms)), atol=1e-6)
+
+
+class Doubling(gym.Wrapper):
+    def step(self, action):
+        obs, *rest = super().step(action)
+        return 2 * obs, *rest
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: gym.wrappers.TransformObservation(normalized_noise(), np.tanh, None),
+        lambda: Doubling(normalized_noise()),
+        lambda: AsyncVectorEnv([normalized_noise]),
+    ],
+    ids=["under an observation wrapper", "under a plain wrapper", "in a worker"],
+)
 @pytest.mark.filterwarnings("ignore:.*fork.*")
-def test_gymnasiums_wrapper_out_of_reach_is_named_before_training_and_refused_after(place):
-    if place == "in a worker":
-        env = AsyncVectorEnv([normalized_noise])
-    else:
-        env = gym.wrappers.TransformObservation(normalized_noise(), np.tanh, None)
+def test_gymnasiums_wrapper_out_of_reach_is_named_before_training_and_refused_after(make):
+    env = make()
     with pytest.warns(UserWarning, match="cannot be saved with the model"):
         model = make_model(env).learn(8)
     env.close()
