@@ -1,6 +1,7 @@
 # Every target sets up its environment by itself: .venv, with the versions in requirements-dev.txt, unless it says otherwise.
 PYTHON ?= python3
 BIN := .venv/bin
+PIP := $(BIN)/python -m pip
 READY := .venv/.installed
 OLDEST ?= .venv-oldest/$(call version_of,$(PYTHON))
 # The versions in requirements-dev.txt have wheels for these Pythons. The package itself also runs on 3.10.
@@ -24,8 +25,8 @@ $(READY): pyproject.toml requirements-dev.txt $(if $(filter $(WANTED),$(HAVE)),,
 	$(if $(filter $(PYTHONS),$(WANTED)),,$(error $(WRONG_PYTHON)))
 	$(if $(filter $(WANTED),$(HAVE)),,$(PYTHON) -m venv --clear .venv)
 	test -x $(BIN)/pip || $(BIN)/python -m ensurepip --default-pip
-	$(BIN)/python -m pip install --quiet --constraint requirements-dev.txt --editable ".[dev]"
-	$(BIN)/python -m pip install $(SUPERSUIT)
+	$(PIP) install --quiet --constraint requirements-dev.txt --editable ".[dev]"
+	$(PIP) install $(SUPERSUIT)
 	touch $@
 
 format: $(READY)
