@@ -7,7 +7,7 @@ from . import memory as memory
 from . import policies as policies
 from .algorithms.a2c import RecurrentA2C as RecurrentA2C
 from .algorithms.acktr import RecurrentACKTR as RecurrentACKTR
-from .algorithms.base import RecurrentOnPolicyAlgorithm as RecurrentOnPolicyAlgorithm
+from .algorithms.on_policy import RecurrentOnPolicyAlgorithm as RecurrentOnPolicyAlgorithm
 from .algorithms.ppo import RecurrentPPO as RecurrentPPO
 from .algorithms.trpo import RecurrentTRPO as RecurrentTRPO
 from .analysis import probe_memory as probe_memory

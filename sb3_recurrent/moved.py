@@ -9,6 +9,7 @@ from typing import Any
 
 # Each former module, and the modules that hold its classes and functions now.
 _MOVED = {
+    "algorithms.base": ["algorithms.on_policy"],
     "algorithms.cloning": ["cloning.cloner"],
     "algorithms.collection": ["training.collector"],
     "algorithms.demonstrations": ["cloning.demonstrations"],

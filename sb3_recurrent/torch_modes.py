@@ -84,6 +84,11 @@ def without_tf32(device: torch.device) -> AbstractContextManager[None]:
     return nullcontext() if device.type == "cpu" else _tf32_off
 
 
+def reseed(rng: np.random.Generator, seed: Any) -> None:
+    """Seed a generator in place, so that all who hold it follow."""
+    rng.bit_generator.state = np.random.PCG64(seed).state
+
+
 def draw_seed(rng: np.random.Generator) -> int:
     """Return a seed for torch. All of a model's randomness flows from one NumPy generator, the same on every device."""
     return int(rng.integers(2**63))

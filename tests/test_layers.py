@@ -53,7 +53,7 @@ def test_no_files_import_each_other_in_a_circle():
     for name, module in names.items():
         named = list(named_modules(module, (ROOT / module).read_text(encoding="utf-8")))
         imports[name] = names.keys() & {*named, *(path.rpartition(".")[0] for path in named)}
-    assert "sb3_recurrent.algorithms.base" in imports["sb3_recurrent.algorithms.ppo"]
+    assert "sb3_recurrent.algorithms.on_policy" in imports["sb3_recurrent.algorithms.ppo"]
     TopologicalSorter(imports).prepare()  # It raises a `CycleError` that names the files.
 
 

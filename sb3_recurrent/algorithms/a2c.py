@@ -6,8 +6,9 @@ import torch
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
 
-from sb3_recurrent.algorithms.base import DEFAULT_TIMESTEPS, RecurrentOnPolicyAlgorithm, shared_arguments
 from sb3_recurrent.algorithms.losses import policy_gradient_loss
+from sb3_recurrent.algorithms.model import DEFAULT_TIMESTEPS
+from sb3_recurrent.algorithms.on_policy import RecurrentOnPolicyAlgorithm, shared_arguments
 from sb3_recurrent.rollouts.buffer import RecurrentRolloutBuffer
 from sb3_recurrent.training.optimizers import require_trainable
 

@@ -1,14 +1,14 @@
 """The algorithms' arguments, checked in one place that the constructor, `load` and `learn` all pass through."""
 
+import inspect
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 from stable_baselines3.common.utils import LinearSchedule
 
-from sb3_recurrent.algorithms.building import check_buffer_kwargs
 from sb3_recurrent.checks import count, flag, fraction, number, positive
 from sb3_recurrent.rollouts.buffer import RecurrentRolloutBuffer
 
@@ -67,6 +67,7 @@ def _buffer_class(name: str, value: Any) -> type[RecurrentRolloutBuffer] | None:
     return value
 
 
+SCHEDULES = ("learning_rate", "critic_learning_rate", "clip_range", "clip_range_vf", "ent_coef", "action_std")
 _CHECKS: dict[str, Check] = {
     "learning_rate": _schedule(_non_negative),
     "critic_learning_rate": _optional(_schedule(_non_negative)),
@@ -106,24 +107,29 @@ _CHECKS: dict[str, Check] = {
 }
 
 
-def check_argument(model: Any, name: str) -> None:
-    """Replace one of the model's attributes by its checked value, if it is an argument."""
-    if name in _CHECKS and name in vars(model):
-        setattr(model, name, _CHECKS[name](name.lstrip("_"), getattr(model, name)))
+def checked(name: str, value: Any) -> Any:
+    """Return an attribute's value, checked if it is an argument."""
+    return _CHECKS[name](name.lstrip("_"), value) if name in _CHECKS else value
 
 
-def check_arguments(model: Any) -> None:
-    """Replace each argument that the model has by its checked value."""
-    for name in _CHECKS:
-        check_argument(model, name)
-    for name in {"use_sde", "normalize_value"} & model.policy_kwargs.keys():
-        raise TypeError(f"`{name}` is an argument of {type(model).__name__} itself. Move it out of `policy_kwargs`.")
-    check_buffer_kwargs(model)
+def checked_arguments(attributes: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the checked value of each argument among a model's attributes."""
+    arguments = {name: checked(name, attributes[name]) for name in _CHECKS if name in attributes}
+    for name in {"use_sde", "normalize_value"} & arguments["policy_kwargs"].keys():
+        raise TypeError(f"`{name}` is an argument of the algorithm itself. Move it out of `policy_kwargs`.")
+    return arguments
 
 
-def check_action_std(model: Any) -> None:
-    """Check that `action_std` suits the model's policy, and stays positive."""
-    if model.action_std is not None and (model.use_sde or not hasattr(model.policy, "log_std")):
+def check_buffer_kwargs(buffer_class: type, kwargs: dict[str, Any]) -> None:
+    try:
+        inspect.signature(buffer_class).bind_partial(**kwargs)
+    except TypeError as error:
+        raise TypeError(f"`rollout_buffer_kwargs` must hold arguments of {buffer_class.__name__}, which {error}.") from error
+
+
+def check_action_std(action_std: Any, has_deviation: bool) -> None:
+    """Check that the policy has a plain deviation for `action_std` to replace, and that it stays positive."""
+    if action_std is not None and not has_deviation:
         raise ValueError("`action_std` is the deviation of continuous actions without gSDE. Leave it out for this model.")
-    if callable(model.action_std) and model.action_std(0.0) <= 0:
+    if callable(action_std) and action_std(0.0) <= 0:
         raise ValueError("`action_std` must stay above 0 to the end. Give it a floor, as in `LinearSchedule(0.5, 0.05, 1.0)`.")

@@ -1,4 +1,4 @@
-"""Building a model's policy and rollout buffer, and checking that training would honour what a script did to the policy."""
+"""Building an actor-critic policy, and checking that training would honour what a script did to it."""
 
 import inspect
 import itertools
@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
+from gymnasium import spaces
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor, NatureCNN
 from torch import nn
@@ -14,7 +15,6 @@ from sb3_recurrent.capacity import require_capacity
 from sb3_recurrent.checks import choice, warn_user
 from sb3_recurrent.contrib.adapter import for_collection
 from sb3_recurrent.contrib.foreign_policies import adopt, is_foreign
-from sb3_recurrent.contrib.models import refuse_bypassing_settings, stored_memories
 from sb3_recurrent.hooks import has_forward_pre_hooks, has_own_hooks
 from sb3_recurrent.memory import MEMORY_KINDS, Memory
 from sb3_recurrent.memory.attention import WindowAttention
@@ -28,7 +28,6 @@ from sb3_recurrent.policies.policy import (
     RecurrentMultiInputActorCriticPolicy,
     overrides,
 )
-from sb3_recurrent.rollouts.buffer import RecurrentRolloutBuffer
 from sb3_recurrent.spaces.actions import ActionAdapter
 
 _CONTRIB_MODULE = "sb3_contrib.common.recurrent.policies"
@@ -59,33 +58,26 @@ def resolve_policy_class(policy: Any, names: dict[str, type[BasePolicy]]) -> Any
     return getattr(policy, "_own_class", policy)
 
 
-def build_policy(model: Any) -> Any:
-    """Return the model's policy, on its device."""
-    kind, options = model.policy_class, {"use_sde": model.use_sde} | model._policy_options()
-    if is_foreign(kind) and options.pop("normalize_value", False):
+def build_policy(kind: Any, arguments: tuple[Any, ...], options: dict[str, Any], n_envs: int, device: torch.device) -> Any:
+    """Return `kind(*arguments, **options)` on the device, unless the states of `n_envs` environments cannot fit there."""
+    if is_foreign(kind) and options.get("normalize_value"):
         raise TypeError(f"`normalize_value` does not work with {kind.__name__}, which derives from sb3-contrib's policy.")
     if kind in POLICY_NAMES.values():
-        MemoryOptions.from_policy_kwargs(options, kind._default_memory).require_room_for_states(model.n_envs, model.device)
-    _require_room_for_actions(model, options)
-    policy = kind(model.observation_space, model.action_space, model.lr_schedule, **options).to(model.device)
+        MemoryOptions.from_policy_kwargs(options, kind._default_memory).require_room_for_states(n_envs, device)
+    policy = kind(*arguments, **options).to(device)
     adopt(policy, options)
     return policy
 
 
-def _require_room_for_actions(model: Any, options: dict[str, Any]) -> None:
+def require_room_for_actions(space: spaces.Space, n_steps: int, batch_size: int, is_input: bool, device: torch.device) -> None:
     """Each step of a minibatch has a row as long as the action has options, several times over. So may each stored state."""
-    n_steps, is_input = model.n_steps * model.n_envs, bool(options.get("previous_action"))
-    batch_size = min(getattr(model, "batch_size", None) or n_steps, n_steps)
     n_rows = 12 * batch_size + n_steps if is_input else 4 * batch_size
-    what = f"Training on the actions of {model.action_space}"
     fix = "Lower `n_steps` and `batch_size`, or split a choice among many into parts with `MultiDiscrete`."
-    require_capacity(4 * n_rows * ActionAdapter(model.action_space).code_size, model.device, what, fix)
+    require_capacity(4 * n_rows * ActionAdapter(space).code_size, device, f"Training on the actions of {space}", fix)
 
 
-def check_policy(model: Any) -> None:
-    """Raise an error, or warn, if the model would not honour a change that was made to its policy."""
-    policy = model.policy
-    refuse_bypassing_settings(model)
+def check_policy(policy: RecurrentActorCriticPolicy) -> None:
+    """Raise an error, or warn, if training would not honour a change that was made to the policy."""
     if is_foreign(type(policy)):
         return
     _check_hooks(policy)
@@ -143,33 +135,3 @@ def refuse_policy_options(names: Iterable[str], arguments: Collection[str]) -> N
     for name in names:
         if name in POLICY_OPTIONS and name not in arguments:
             raise TypeError(f"`{name}` is an option of the policy. Put it inside `policy_kwargs`.")
-
-
-# The rollout buffer.
-
-
-def new_buffer(model: Any, n_envs: int) -> RecurrentRolloutBuffer:
-    return _buffer_class(model)(
-        model.n_steps,
-        model.policy.observation_adapter.space,
-        model.policy.action_adapter.stored_space,
-        device=model.device,
-        gamma=model.gamma,
-        gae_lambda=model.gae_lambda,
-        n_envs=n_envs,
-        memories=stored_memories(model.policy),
-        reset_memory=model.policy.reset_memory,
-        **model.rollout_buffer_kwargs,
-    )
-
-
-def check_buffer_kwargs(model: Any) -> None:
-    buffer_class = _buffer_class(model)
-    try:
-        inspect.signature(buffer_class).bind_partial(**model.rollout_buffer_kwargs)
-    except TypeError as error:
-        raise TypeError(f"`rollout_buffer_kwargs` must hold arguments of {buffer_class.__name__}, which {error}.") from error
-
-
-def _buffer_class(model: Any) -> type[RecurrentRolloutBuffer]:
-    return model.rollout_buffer_class or RecurrentRolloutBuffer

@@ -13,9 +13,10 @@ from stable_baselines3.common.utils import FloatSchedule
 from torch import Tensor
 
 from sb3_recurrent.algorithms.auto import auto_setup
-from sb3_recurrent.algorithms.base import DEFAULT_TIMESTEPS, RecurrentOnPolicyAlgorithm, shared_arguments
 from sb3_recurrent.algorithms.building import refuse_policy_options
 from sb3_recurrent.algorithms.losses import approximate_kl, clipped_surrogate
+from sb3_recurrent.algorithms.model import DEFAULT_TIMESTEPS
+from sb3_recurrent.algorithms.on_policy import RecurrentOnPolicyAlgorithm, shared_arguments
 from sb3_recurrent.rollouts.buffer import RecurrentRolloutBuffer
 from sb3_recurrent.training.optimizers import require_trainable
 

@@ -12,8 +12,9 @@ from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedul
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from sb3_recurrent.algorithms.base import DEFAULT_TIMESTEPS, RecurrentOnPolicyAlgorithm, shared_arguments
 from sb3_recurrent.algorithms.losses import surrogate
+from sb3_recurrent.algorithms.model import DEFAULT_TIMESTEPS
+from sb3_recurrent.algorithms.on_policy import RecurrentOnPolicyAlgorithm, shared_arguments
 from sb3_recurrent.batches import SequenceBatch
 from sb3_recurrent.checks import positive
 from sb3_recurrent.policies import RecurrentActorCriticPolicy
@@ -46,6 +47,8 @@ class RecurrentTRPO(RecurrentOnPolicyAlgorithm):
     matrix from sequences that hold one step in `k`; the gradient and the KL bound always use the whole rollout. The
     keyword-only arguments are those of `RecurrentOnPolicyAlgorithm`; `critic_learning_rate` must stay `None`.
     """
+
+    _step_size_name = "target_kl"
 
     def __init__(
         self,
@@ -129,7 +132,7 @@ class RecurrentTRPO(RecurrentOnPolicyAlgorithm):
         gradient = self.learner.mean_over_ranks(gradient)
         objective, _ = self.learner.mean_over_ranks(at_start).tolist()
         if not gradient.isfinite().all():
-            raise non_finite_error(self, objective)
+            raise non_finite_error(self.policy, self.rollout_buffer, self.num_timesteps, objective)
         accepted = self._line_search(actor, self._full_step(actor, gradient), objective, objective_and_kl)
 
         new_objective, kl = accepted or (objective, 0.0)
@@ -148,7 +151,7 @@ class RecurrentTRPO(RecurrentOnPolicyAlgorithm):
         # The solver starts from noise, which the ranks must share, and which would drown a tiny gradient.
         if gradient.norm() < _SMALLEST_GRADIENT:
             gradient = _SMALLEST_GRADIENT * nn.functional.normalize(gradient, dim=0)
-        with global_torch_seed(self.learner._ranks.broadcast(draw_seed(self._rng)), self.policy.device):
+        with global_torch_seed(self._ranks.broadcast(draw_seed(self._rng)), self.policy.device):
             direction = conjugate_gradient_solver(damped_product, gradient, max_iter=self.cg_max_steps)
         return direction * (2 * self.target_kl / (direction @ damped_product(direction))).sqrt()
 

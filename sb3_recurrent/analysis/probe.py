@@ -12,7 +12,7 @@ import torch
 from stable_baselines3.common.vec_env import VecEnv
 from torch import Tensor
 
-from sb3_recurrent.algorithms.base import RecurrentOnPolicyAlgorithm
+from sb3_recurrent.algorithms.on_policy import RecurrentOnPolicyAlgorithm
 from sb3_recurrent.analysis.figures import as_html, new_panels, saved
 from sb3_recurrent.analysis.playing import Player, playing
 from sb3_recurrent.checks import count, warn_user

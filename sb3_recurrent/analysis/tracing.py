@@ -13,7 +13,7 @@ import torch
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 from torch import Tensor
 
-from sb3_recurrent.algorithms.base import RecurrentOnPolicyAlgorithm
+from sb3_recurrent.algorithms.on_policy import RecurrentOnPolicyAlgorithm
 from sb3_recurrent.analysis.figures import LITERAL, as_html, new_panels, saved, wrapped
 from sb3_recurrent.analysis.playing import Player, playing
 from sb3_recurrent.checks import count, known_names, warn_user

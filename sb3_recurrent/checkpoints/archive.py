@@ -4,7 +4,7 @@ import io
 import json
 import re
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import IO, Any, NamedTuple
 
@@ -43,12 +43,12 @@ class Archive(NamedTuple):
     """The minor version that it was saved under; ours if it does not say."""
 
 
-def write_checkpoint(file: File, checkpoint: Checkpoint) -> None:
+def write_checkpoint(file: File, checkpoint: Checkpoint, schedule_names: Collection[str]) -> None:
     """Write a checkpoint as a zip. It is made in memory first, so that nothing is written if any part of it fails."""
     header = {"_format_version": FORMAT_VERSION, "_algorithm": checkpoint.algorithm}
     content = io.BytesIO()
     with zipfile.ZipFile(content, "w") as archive:
-        archive.writestr("data", json.dumps(header | to_entries(checkpoint.data)))
+        archive.writestr("data", json.dumps(header | to_entries(checkpoint.data, schedule_names)))
         for name, state in ({_VARIABLES: checkpoint.variables} | checkpoint.params).items():
             archive.writestr(f"{name}.pth", tensors.to_bytes(state))
         archive.writestr("_stable_baselines3_version", stable_baselines3.__version__)
@@ -57,7 +57,7 @@ def write_checkpoint(file: File, checkpoint: Checkpoint) -> None:
 
 
 def read_checkpoint(
-    file: File, algorithm: str, replacements: dict[str, Any], *, allow_code: bool, print_system_info: bool
+    file: File, algorithm: str, replacements: dict[str, Any], allow_code: bool, print_system_info: bool
 ) -> Checkpoint:
     """Return a checkpoint of `algorithm`, with its tensors on the CPU.
 

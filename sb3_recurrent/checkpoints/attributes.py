@@ -6,6 +6,7 @@ import operator
 import pickle
 import pkgutil
 import sys
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
@@ -23,7 +24,6 @@ from sb3_recurrent.pickles.limits import Budget, NeedsCode, OverLimit
 from sb3_recurrent.pickles.unpickling import ForeignCode, Unpickler
 
 THIS_PYTHON = "{}.{}".format(*sys.version_info)
-SCHEDULES = ("learning_rate", "critic_learning_rate", "clip_range", "clip_range_vf", "ent_coef", "action_std")
 # `load` rebuilds `lr_schedule`. `_last_lstm_states` is sb3-contrib's, which never reads it back, and may be bound to a GPU.
 _NEVER_READ = ("lr_schedule", "_last_lstm_states")
 # Without these, the next `learn` only starts new episodes and new statistics for the log.
@@ -32,11 +32,14 @@ _DISPENSABLE = ("ep_info_buffer", "ep_success_buffer", "_last_obs", "_last_episo
 _NEEDED_TO_PREDICT = ("policy_class", "policy_kwargs", "observation_space", "action_space", "_normalization")
 
 
-def to_entries(attributes: dict[str, Any]) -> dict[str, Any]:
-    return {name: value if plain.is_json(value) else _entry(name, value) for name, value in attributes.items()}
+def to_entries(attributes: dict[str, Any], schedule_names: Collection[str]) -> dict[str, Any]:
+    return {
+        name: value if plain.is_json(value) else _entry(name, value, name in schedule_names)
+        for name, value in attributes.items()
+    }
 
 
-def _entry(name: str, value: Any) -> Any:
+def _entry(name: str, value: Any, is_schedule: bool) -> Any:
     unwrapped = value.value_schedule if type(value) is FloatSchedule else value
     if isinstance(unwrapped, Withheld | TableSchedule):
         return unwrapped.entry
@@ -53,7 +56,7 @@ def _entry(name: str, value: Any) -> Any:
     try:
         entry[":plain:"] = plain.encode(value)
     except plain.NotPlain:
-        if name in SCHEDULES or (isinstance(value, FloatSchedule) and name not in _NEVER_READ):
+        if is_schedule or (isinstance(value, FloatSchedule) and name not in _NEVER_READ):
             entry |= _table(pickled)
     return entry
 

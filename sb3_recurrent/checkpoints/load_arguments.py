@@ -9,38 +9,42 @@ from typing import Any
 
 from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
+from stable_baselines3.common.utils import check_for_correct_spaces
 
 from sb3_recurrent.checkpoints.attributes import Withheld, how_to_supply
-from sb3_recurrent.checks import count, known_names, verbosity, warn_user
+from sb3_recurrent.checks import count, known_names, verbosity
+from sb3_recurrent.contrib.zips import refuse_other_start
 from sb3_recurrent.pickles.limits import WAY_OUT
+from sb3_recurrent.spaces.observations import flat_space
+from sb3_recurrent.vec_env.wrapping import refuse_other_count, wrap_env
 
 _ESSENTIALS = {"policy_class": object, "observation_space": spaces.Space, "action_space": spaces.Space, "n_envs": object}
-OF_THIS_PROCESS = ("_collector", "_rng", "_learner", "_is_updating", "_diagnosis", "_set_aside")
-"""Attributes that belong to the running process, and to no file."""
-# An `env` given as text, for one, would import a module of the file's choosing.
-_NOT_FROM_STRANGERS = ("env", "policy", "rollout_buffer", "_vec_normalize_env", "_logger", "_custom_logger", *OF_THIS_PROCESS)
+# The parts that SB3 makes. An `env` given as text, for one, would import a module of the file's choosing.
+_SB3S_PARTS = ("env", "policy", "rollout_buffer", "_vec_normalize_env", "_logger", "_custom_logger")
 
 
-def refuse_misspelt_options(algorithm: type[BaseAlgorithm], changes: dict[str, Any]) -> None:
-    """Raise an error for a keyword such as `alow_code`. This must happen before the file is read and its code has run."""
+def given_values(algorithm: type[BaseAlgorithm], custom_objects: Any, keywords: dict[str, Any]) -> dict[str, Any]:
+    """Return the values that replace the file's. A keyword such as `alow_code` is refused before any of its code can run."""
+    if not isinstance(custom_objects, dict | None):
+        raise TypeError(f"`custom_objects` must be a dict of values by attribute, got {custom_objects!r}.")
     options = list(inspect.signature(algorithm.load).parameters)
-    for name in changes:
-        if get_close_matches(name, options, cutoff=0.8) and name not in _argument_names(algorithm):
+    for name in keywords:
+        if get_close_matches(name, options, cutoff=0.8) and name not in argument_names(algorithm):
             known_names("argument of `load`", [name], options)
+    return (custom_objects or {}) | {name: value for name, value in keywords.items() if name != "policy_kwargs"}
 
 
-def refuse_shadowing(algorithm: type[BaseAlgorithm], names: Iterable[str]) -> None:
+def refuse_shadowing(algorithm: type[BaseAlgorithm], names: Iterable[str], own_parts: tuple[str, ...] = ()) -> None:
     """Raise an error if a saved attribute would replace a method or one of the model's parts."""
     for name in names:
         on_class = None if name == "learner" else inspect.getattr_static(algorithm, name, None)  # A user's, in older files.
-        if name in _NOT_FROM_STRANGERS or name.startswith("__") or callable(on_class) or hasattr(on_class, "__get__"):
+        if name in _SB3S_PARTS + own_parts or name.startswith("__") or callable(on_class) or hasattr(on_class, "__get__"):
             raise ValueError(f"The file would replace the model's own `{name}`. {WAY_OUT}, or {how_to_supply([name])}")
 
 
-def set_aside(data: dict[str, Any], given: dict[str, Any]) -> dict[str, Withheld]:
+def set_aside(data: dict[str, Any], given: dict[str, Any], own_parts: tuple[str, ...] = ()) -> dict[str, Withheld]:
     """Take from `data` what the model does without, and return what of that should be saved again. Without `allow_code`."""
-    unread = {name: data.pop(name) for name in _NOT_FROM_STRANGERS if isinstance(data.get(name), Withheld)}
+    unread = {name: data.pop(name) for name in _SB3S_PARTS + own_parts if isinstance(data.get(name), Withheld)}
     aside = {"env": unread["env"]} if "env" in unread else {}  # The others are made anew in any case.
     folder = data.get("tensorboard_log")
     if "tensorboard_log" not in given and folder is not None and not _holds_runs(folder):
@@ -56,23 +60,11 @@ def _holds_runs(folder: Any) -> bool:
     return is_local and os.path.isdir(folder) and any(Path(folder).glob("*/events.out.tfevents.*"))
 
 
-def check_ready_to_train(model: BaseAlgorithm) -> None:
-    """Raise the error that `load` put off, if training needs a value that was not read."""
-    aside = vars(model).get("_set_aside", {})
-    if model.env is None and "env" in aside:
-        raise ValueError(f"The model has no environment. Pass one to `load` or `set_env`. {aside['env'].refusal}")
-    for name in sorted(_argument_names(type(model))):
-        if isinstance(vars(model).get(name), Withheld):
-            vars(model)[name].refuse()
-    if model.tensorboard_log is None and "tensorboard_log" in aside:
-        warn_user(aside.pop("tensorboard_log").refusal)
-
-
 def merged_attributes(
     algorithm: type[BaseAlgorithm], saved: dict[str, Any], given: dict[str, Any], keywords: dict[str, Any]
 ) -> dict[str, Any]:
     """Return the attributes of the model to be. As in SB3, `custom_objects` may hold names that mean nothing to it."""
-    known = _argument_names(algorithm) | saved.keys() | _ESSENTIALS.keys()
+    known = argument_names(algorithm) | saved.keys() | _ESSENTIALS.keys()
     known_names("argument of `load`", keywords, known)
     if (keywords.get("policy_kwargs", saved.get("policy_kwargs")) or {}) != (saved.get("policy_kwargs") or {}):
         raise ValueError(
@@ -93,9 +85,26 @@ def merged_attributes(
     }
 
 
-def _argument_names(algorithm: type[BaseAlgorithm]) -> set[str]:
-    """Return the names that the constructors below SB3's `OnPolicyAlgorithm` take, and that `load` can change."""
-    subclasses = [vars(parent) for parent in algorithm.__mro__ if OnPolicyAlgorithm in parent.__mro__[1:]]
+def take_env(data: dict[str, Any], env: Any, force_reset: bool) -> Any:
+    """Return the given environment, checked, and bring the attributes into line with it; or else return any saved one."""
+    saved_env = data.pop("env", None)
+    if env is None:
+        return saved_env
+    env = wrap_env(env, data["verbose"])
+    refuse_other_start(env, data)
+    check_for_correct_spaces(env, flat_space(data["observation_space"]), data["action_space"])
+    if force_reset:
+        data["_last_obs"] = None
+    else:
+        refuse_other_count(env.num_envs, data["n_envs"])
+    data["n_envs"] = env.num_envs
+    return env
+
+
+def argument_names(algorithm: type[BaseAlgorithm]) -> set[str]:
+    """Return the names that `load` can change: those that our constructors and a user's take, but not SB3's."""
+    parents = [parent for parent in algorithm.__mro__ if issubclass(parent, BaseAlgorithm)]
+    subclasses = [vars(parent) for parent in parents if not parent.__module__.startswith("stable_baselines3.")]
     constructors = [members["__init__"] for members in subclasses if "__init__" in members]
     parameters = [parameter for init in constructors for parameter in inspect.signature(init).parameters.values()]
     named = {it.name for it in parameters if it.kind not in (it.VAR_POSITIONAL, it.VAR_KEYWORD)}

@@ -8,7 +8,7 @@ from stable_baselines3.common.utils import LinearSchedule
 
 from sb3_recurrent.algorithms.a2c import RecurrentA2C
 from sb3_recurrent.algorithms.acktr import RecurrentACKTR
-from sb3_recurrent.algorithms.base import RecurrentOnPolicyAlgorithm
+from sb3_recurrent.algorithms.on_policy import RecurrentOnPolicyAlgorithm
 from sb3_recurrent.algorithms.ppo import RecurrentPPO
 from sb3_recurrent.algorithms.trpo import RecurrentTRPO
 from sb3_recurrent.cli import search

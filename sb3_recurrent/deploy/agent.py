@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from sb3_recurrent.algorithms.base import RecurrentOnPolicyAlgorithm
+from sb3_recurrent.algorithms.on_policy import RecurrentOnPolicyAlgorithm
 from sb3_recurrent.deploy.models import Normalization, Statistics, policy_of
 from sb3_recurrent.fast.predict import fastest_predict
 from sb3_recurrent.memory.base import reset_where

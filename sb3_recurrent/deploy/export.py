@@ -17,7 +17,7 @@ from stable_baselines3.common.preprocessing import is_image_space
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from sb3_recurrent.algorithms.base import RecurrentOnPolicyAlgorithm
+from sb3_recurrent.algorithms.on_policy import RecurrentOnPolicyAlgorithm
 from sb3_recurrent.contrib.adapter import refuse_own_methods
 from sb3_recurrent.deploy.models import Normalization, Statistics, policy_of
 from sb3_recurrent.extras import require

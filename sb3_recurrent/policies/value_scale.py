@@ -4,10 +4,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from sb3_recurrent.checks import warn_user
+
 # Returns drift as the policy learns, so old ones fade: the past counts for at most this many steps or rollouts, if more.
 _MAX_PAST_STEPS, _MAX_PAST_ROLLOUTS = 10_000, 10
 _MIN_STD, _MIN_RELATIVE_STD, _TINY = 1e-2, 1e-3, 1e-8
-_MOST_GROWTH, _FENCE = 2, 8
+_FENCE = 1000  # In usual rewards, and at least in units of 1: a goal of 100 among costs of 0.01 is an ordinary task.
+_BOUND = 5  # In usual rewards.
 
 
 class ValueScale(nn.Module):
@@ -36,47 +39,37 @@ class ValueScale(nn.Module):
     def forward(self, normalized: Tensor) -> Tensor:
         return self.mean.addcmul(normalized, self.std)
 
-    def take_in(self, returns: np.ndarray, rewards: np.ndarray, head: nn.Linear) -> float:
-        """Update with a rollout, so that one huge reward changes little, and return the deviation that counts it in full.
-
-        The deviation can do little more than double. So it follows large rewards that come again, and soon forgets a glitch.
-        """
-        returns, old_mean, old_std = returns.astype(float), self.mean.item(), self.std.item()
-        _, full_std = self._pooled(returns.mean(), returns.var(), len(returns))
-        if self.count == 0:
-            returns = _without_outliers(returns, rewards)
-        elif old_std > self._floor(0) * 1.01 and full_std > _MOST_GROWTH * old_std:  # At the floor, nothing has happened yet.
-            returns = old_mean + (returns - old_mean) * _MOST_GROWTH * old_std / full_std
-        self.update(returns.mean(), returns.var(), len(returns), head)
-        return max(full_std, self.std.item())
-
     @torch.no_grad()
     def update(self, mean: float, variance: float, count: int, head: nn.Linear) -> None:
         """Take in the moments of `count` returns, and rescale `head` so that no value in reward units changes."""
         old_mean, old_std = self.mean.item(), self.std.item()
-        mean, std = self._pooled(mean, variance, count)
+        past = min(self.count.item(), max(_MAX_PAST_STEPS, _MAX_PAST_ROLLOUTS * count))
+        weight = count / (past + count)
+        variance = (1 - weight) * old_std**2 + weight * variance + weight * (1 - weight) * (mean - old_mean) ** 2
+        mean = old_mean + weight * (mean - old_mean)
+        floor = max(_MIN_RELATIVE_STD * abs(mean), _TINY) if self.is_balanced else _MIN_STD
         self.mean.fill_(mean)
-        self.std.fill_(max(std, self._floor(mean)))
-        self.count.fill_(self._past(count) + count)
+        self.std.fill_(max(variance**0.5, floor))
+        self.count.fill_(past + count)
         head.weight.mul_(old_std / self.std)
         head.bias.mul_(old_std).add_(old_mean - self.mean).div_(self.std)
 
-    def _pooled(self, mean: float, variance: float, count: int) -> tuple[float, float]:
-        """Return the mean and deviation of the past and the new returns together."""
-        old_mean, old_std = self.mean.item(), self.std.item()
-        weight = count / (self._past(count) + count)
-        pooled = (1 - weight) * old_std**2 + weight * variance + weight * (1 - weight) * (mean - old_mean) ** 2
-        return old_mean + weight * (mean - old_mean), pooled**0.5
+    def bound_outliers(self, rewards: np.ndarray, starts: np.ndarray) -> None:
+        """Bring rare rewards that dwarf all usual ones down to a few times those, in place. Both arrays are `[T, E]`.
 
-    def _past(self, count: int) -> float:
-        return min(self.count.item(), max(_MAX_PAST_STEPS, _MAX_PAST_ROLLOUTS * count))
-
-    def _floor(self, mean: float) -> float:
-        return max(_MIN_RELATIVE_STD * abs(mean), _TINY) if self.is_balanced else _MIN_STD
-
-
-def _without_outliers(returns: np.ndarray, rewards: np.ndarray) -> np.ndarray:
-    """Leave out the returns that are far from most others, by far more than a usual reward."""
-    distances = np.abs(returns - np.median(returns))
-    usual_reward = np.quantile(np.abs(rewards[rewards != 0]), 0.5, method="lower") if rewards.any() else np.inf
-    return returns[distances <= _FENCE * max(np.quantile(distances, 0.75), usual_reward)]
+        One such reward would set the scale, and bury all others. Bounded, it is still the largest, so the agent seeks or
+        avoids it. If it keeps coming, the scale grows with it, until it counts in full.
+        """
+        sizes, std = np.abs(rewards), self.std.item()
+        # A size is usual if 1% of the steps have it, or half of those that pay anything, or half of those that end an episode.
+        groups = [(sizes, 0.99), (sizes[sizes > 0], 0.5), (sizes[:-1][starts[1:] > 0], 0.5)]
+        # The deviation votes too, so that a single reward is no majority.
+        usual = max(std, *(np.quantile(np.append(group, std), share, method="lower") for group, share in groups))
+        is_outlier = sizes > _FENCE * max(usual, abs(self.mean.item()), 1)
+        if is_outlier.any():
+            bound = max(_BOUND * usual, sizes[~is_outlier].max(initial=0))
+            np.clip(rewards, -bound, bound, out=rewards)
+            warn_user(
+                f"A few rewards are over {_FENCE:,} times the usual ones. While they are rare, `normalize_value` counts them "
+                f"as {_BOUND} times. If they are glitches, mend the environment. If they are meant in full, make them smaller."
+            )

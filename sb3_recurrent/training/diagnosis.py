@@ -7,12 +7,16 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor, NatureCNN
+from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_recurrent.checks import TrainingWarning, warn_user
 from sb3_recurrent.contrib.methods import own_methods
 from sb3_recurrent.distributed.connection import connection
+from sb3_recurrent.policies import RecurrentActorCriticPolicy
 from sb3_recurrent.policies.extractors import DenseExtractor
-from sb3_recurrent.training.return_history import ReturnHistory
+from sb3_recurrent.rollouts.buffer import RecurrentRolloutBuffer
+from sb3_recurrent.spaces.actions import ActionAdapter
+from sb3_recurrent.training.return_history import Episodes, ReturnHistory
 from sb3_recurrent.vec_env.normalization import ObservationScaler
 
 _CHECK_INTERVAL = 2000  # Steps. Short rollouts are pooled, which steadies the figures and spreads their cost.
@@ -27,23 +31,26 @@ _PLACEHOLDER, _ONE_SIDED_PLACEHOLDER = 100, 1e6  # Simulators write "unbounded" 
 
 
 class Diagnosis:
-    """Reads a model's rollouts, logs figures under `diagnosis/`, and gives each `TrainingWarning` at most once.
+    """Reads a model's rollouts, measures them, and gives each `TrainingWarning` at most once.
 
     It changes nothing. Under `torchrun`, rank 0 alone judges, from its own rollouts.
+
+    Args:
+        is_untrained: A trained agent may rightly keep to a few actions and earn one return, so some checks are for a new one.
+        step_size_name: The argument that decides how far an update moves the policy.
     """
 
-    def __init__(self, model: Any) -> None:
-        self._model = model
+    def __init__(self, is_untrained: bool, step_size_name: str) -> None:
+        self._step_size_name = step_size_name
         self._said: set[str] = set()
-        self.start_over()
-        self._history = ReturnHistory([])  # The first rollout's episodes have already ended.
-        self._began_untrained = model._n_updates == 0
-        """A trained agent may rightly keep to a few actions and earn one return, so some checks are only for a new one."""
+        self.start_over([])
+        self._began_untrained = is_untrained
 
-    def start_over(self) -> None:
+    def start_over(self, earlier_episodes: Episodes) -> None:
         """Forget the run so far, since the model has been given other weights or another environment."""
         self._began_untrained = False
-        self._history = ReturnHistory(self._model.ep_info_buffer or [])
+        self._history = ReturnHistory(earlier_episodes)
+        self._figures: dict[str, float] = {}
         self._fields: dict[str, list[np.ndarray]] = defaultdict(list)
         self._observations: dict[str, list[np.ndarray]] = defaultdict(list)
         self._unscaled_keys: list[str] | None = None
@@ -51,37 +58,44 @@ class Diagnosis:
         self._first_entropy: float | None = None
         self._reward_range, self._n_starts = (math.inf, -math.inf), 0
 
-    def read(self, buffer: Any) -> None:
-        """Take in a whole rollout, before the update."""
+    def read(
+        self,
+        buffer: RecurrentRolloutBuffer,
+        policy: RecurrentActorCriticPolicy,
+        normalizer: VecNormalize | None,
+        episodes: Episodes,
+        timestep: int,
+    ) -> dict[str, float]:
+        """Take in a whole rollout, before the update. Return the figures to log, if it is time for a check."""
         if connection.rank:
-            return
+            return {}
         for name in "actions", "log_probs", "rewards", "returns", "episode_starts":
             self._fields[name].append(buffer.real(getattr(buffer, name)).copy())
         if self._unscaled_keys is None:
-            self._unscaled_keys = _unscaled_keys(self._model)
+            self._unscaled_keys = _unscaled_keys(policy, normalizer)
         for key in self._unscaled_keys:
-            values = buffer.real(self._model.policy.observation_adapter.to_parts(buffer.observations)[key])
+            values = buffer.real(policy.observation_adapter.to_parts(buffer.observations)[key])
             stride = math.ceil(values[0].size * max(len(values), _CHECK_INTERVAL) / _MOST_NUMBERS)
             self._observations[key].append(values[:: stride | 1].copy())  # An even stride would miss some environments.
         self._n_steps += len(self._fields["rewards"][-1])
-        if self._n_steps >= self._n_steps_checked + _CHECK_INTERVAL:
-            with np.errstate(all="ignore"):  # Under an "error" filter, an overflow in a figure would end the run.
-                self._check()
+        if self._n_steps < self._n_steps_checked + _CHECK_INTERVAL:
+            return {}
 
-    def _check(self) -> None:
         fields, observations = _joined(self._fields), _joined(self._observations)
         is_untrained = self._began_untrained and not self._n_steps_checked
         self._fields, self._observations, self._n_steps_checked = defaultdict(list), defaultdict(list), self._n_steps
-        has_new_block = self._history.add(self._model.ep_info_buffer or [], self._model.num_timesteps)
-        self._check_actions(fields["actions"], is_untrained)
-        self._check_observations(observations)
-        self._check_returns(fields["returns"], fields["rewards"], is_untrained)
-        self._check_variation(fields["rewards"], fields["episode_starts"])
-        self._check_exploration(-fields["log_probs"].mean(), has_new_block)
-        self._check_collapse()
+        self._figures = {}
+        with np.errstate(all="ignore"):  # Under an "error" filter, an overflow in a figure would end the run.
+            has_new_block = self._history.add(episodes, timestep)
+            self._check_actions(policy.action_adapter, fields["actions"], is_untrained)
+            self._check_observations(policy, observations)
+            self._check_returns(policy, fields["returns"], fields["rewards"], is_untrained)
+            self._check_variation(fields["rewards"], fields["episode_starts"], buffer.n_envs)
+            self._check_exploration(policy.action_adapter, -fields["log_probs"].mean(), has_new_block, timestep)
+            self._check_collapse(timestep)
+        return self._figures
 
-    def _check_actions(self, actions: np.ndarray, is_untrained: bool) -> None:
-        adapter = self._model.policy.action_adapter
+    def _check_actions(self, adapter: ActionAdapter, actions: np.ndarray, is_untrained: bool) -> None:
         coverages, shares = [], []
         by_part = np.split(actions, np.cumsum(adapter.widths)[:-1], axis=1)
         for (key, part), values in zip(adapter.parts.items(), by_part, strict=True):
@@ -97,13 +111,13 @@ class Diagnosis:
         (coverage, narrowest, *narrowest_range), (share, most_clipped, *clipped_range) = min(coverages), max(shares)
         self._log(action_coverage=coverage, action_clipping=share)
         if is_untrained and share > _MOST_CLIPPED:
-            fix = self._fix_for_range(clipped_range, std_change="Lower")
+            fix = _fix_for_range(adapter, clipped_range, std_change="Lower")
             self._warn("actions", f"The untrained policy's {most_clipped} is clipped in {share:.0%} of steps. {fix}")
         elif is_untrained and coverage < _LEAST_COVERAGE:
-            fix = self._fix_for_range(narrowest_range, std_change="Raise")
+            fix = _fix_for_range(adapter, narrowest_range, std_change="Raise")
             self._warn("actions", f"The untrained policy's {narrowest} covers only {coverage:.1%} of that range. {fix}")
 
-    def _check_observations(self, observations: dict[str, np.ndarray]) -> None:
+    def _check_observations(self, policy: RecurrentActorCriticPolicy, observations: dict[str, np.ndarray]) -> None:
         sizes = []
         for key, values in observations.items():
             values = np.nan_to_num(values)
@@ -113,21 +127,24 @@ class Diagnosis:
             return
         size, name = max(sizes)
         self._log(observation_size=size)
-        is_whole_observation = len(sizes) == len(self._model.policy.observation_adapter.parts)
+        is_whole_observation = len(sizes) == len(policy.observation_adapter.parts)
         if size > _LARGEST_OBSERVATION or (0 < size < _SMALLEST and is_whole_observation):
+            fix = _new_model(policy.action_adapter, "policy_kwargs=dict(normalize_observations=True)")
             self._warn(
                 "observations",
                 f"Observations are far from unit scale: the largest, {name}, has a typical size of {_figure(size)}, and the "
-                f"network expects about 1. {self._new_model('policy_kwargs=dict(normalize_observations=True)')}",
+                f"network expects about 1. {fix}",
             )
 
-    def _check_returns(self, returns: np.ndarray, rewards: np.ndarray, is_untrained: bool) -> None:
+    def _check_returns(
+        self, policy: RecurrentActorCriticPolicy, returns: np.ndarray, rewards: np.ndarray, is_untrained: bool
+    ) -> None:
         size = np.sqrt(np.square(returns).mean())
         self._log(return_size=size)
-        if self._model.policy.value_scale is not None:
+        if policy.value_scale is not None:
             return
-        fix = self._new_model('normalize_value="balanced"')
-        if own_methods(self._model.policy):  # Such a policy refuses that option.
+        fix = _new_model(policy.action_adapter, 'normalize_value="balanced"')
+        if own_methods(policy):  # Such a policy refuses that option.
             fix = "Train a new model under `VecNormalize`."
         if size > _LARGEST_RETURN:
             figure = f"their typical size is {_figure(size)}, which the critic needs very many updates to reach"
@@ -138,9 +155,9 @@ class Diagnosis:
             figure = f"no episode's has been larger than {_figure(largest)}, so the critic's errors drown the rewards"
             self._warn("returns", f"Returns are far from unit scale: {figure}. {fix}")
 
-    def _check_variation(self, rewards: np.ndarray, episode_starts: np.ndarray) -> None:
+    def _check_variation(self, rewards: np.ndarray, episode_starts: np.ndarray, n_envs: int) -> None:
         """Judge by episodes where there are some: CartPole's rewards are all alike, and its returns are not."""
-        history, n_envs, (lowest, highest) = self._history, self._model.n_envs, self._reward_range
+        history, (lowest, highest) = self._history, self._reward_range
         lowest, highest = self._reward_range = min(lowest, rewards.min()), max(highest, rewards.max())
         self._n_starts += int(episode_starts.sum())
         n_ended = self._n_starts - n_envs
@@ -161,11 +178,11 @@ class Diagnosis:
             "the reward depends on the actions. If it is only rare, reward progress too, or `pretrain` on demonstrations.",
         )
 
-    def _check_exploration(self, entropy: float, has_new_block: bool) -> None:
+    def _check_exploration(self, adapter: ActionAdapter, entropy: float, has_new_block: bool, timestep: int) -> None:
         """A policy that has solved its task stops exploring too, so this needs a sign that it could do better."""
-        adapter, history = self._model.policy.action_adapter, self._history
+        history, is_continuous = self._history, any(adapter.continuous_widths)
         first = self._first_entropy = entropy if self._first_entropy is None else self._first_entropy
-        if is_continuous := any(adapter.continuous_widths):
+        if is_continuous:
             exploration = float(np.exp((entropy - first) / sum(adapter.widths)))  # For a Gaussian, the deviations' ratio.
         else:
             exploration = abs(entropy) / first if first > 0 else 1.0
@@ -175,60 +192,32 @@ class Diagnosis:
         # The first block that ends after the policy has settled still holds episodes from before.
         if self._began_untrained and self._n_settled_blocks >= 3 and history.first and history.could_be_better():
             # A Gaussian's entropy has no limit, so a bonus for it can blow the deviation up. TRPO has no bonus.
-            has_safe_bonus = not is_continuous and self._model._algorithm_name() != "RecurrentTRPO"
+            has_safe_bonus = not is_continuous and self._step_size_name == "learning_rate"
             more_entropy = " or a slightly higher `ent_coef`" if has_safe_bonus else ""
             self._warn(
                 "exploration",
-                f"The policy has stopped exploring by timestep {self._model.num_timesteps:,}: "
+                f"The policy has stopped exploring by timestep {timestep:,}: "
                 f"{'its actions have' if is_continuous else 'it has'} {exploration:.1%} of the "
                 f"{'spread' if is_continuous else 'entropy'} that it began with. Its mean return is "
                 f"{_figure(history.recent[-1].mean)}; that began at {_figure(history.first.mean)}, and one episode has earned "
-                f"{_figure(history.highest)}. Start again with {self._smaller_steps()}{more_entropy}.",
+                f"{_figure(history.highest)}. Start again with a lower `{self._step_size_name}`{more_entropy}.",
             )
 
-    def _check_collapse(self) -> None:
-        history = self._history
-        if (best := history.best) is None:
+    def _check_collapse(self, timestep: int) -> None:
+        history, best = self._history, self._history.best
+        if best is None:
             return
         self._log(best_return=best.mean)
         if history.has_collapsed(self._began_untrained):
             self._warn(
                 "collapse",
                 f"The mean return has collapsed from {_figure(best.mean)} at timestep {best.timestep:,} to "
-                f"{_figure(history.recent[-1].mean)} at {self._model.num_timesteps:,}. Take smaller steps, with "
-                f"{self._smaller_steps()}. `EvalCallback(best_model_save_path=...)` keeps the best model.",
+                f"{_figure(history.recent[-1].mean)} at {timestep:,}. Take smaller steps, with "
+                f"a lower `{self._step_size_name}`. `EvalCallback(best_model_save_path=...)` keeps the best model.",
             )
-
-    def _fix_for_range(self, bounds: list[float], std_change: str) -> str:
-        if bounds == [-1, 1]:
-            return f"{std_change} `log_std_init` in `policy_kwargs`."
-        if self._may_have_placeholders():
-            return (
-                'Wide bounds that only stand for "unbounded" need no change. Where the task needs the whole range, let the '
-                "environment take -1 to 1 and scale it."
-            )
-        return f"The policy starts near 0. {self._new_model('policy_kwargs=dict(scale_actions=True)')}"
-
-    def _may_have_placeholders(self) -> bool:
-        """Return whether some bounds may only stand for "unbounded". An agent whose actions are scaled to those is lost."""
-        for part in self._model.policy.action_adapter.parts.values():
-            if not part.choices:
-                reach = np.array([-1.0 * part.space.low, part.space.high], dtype=float)
-                if reach.min(0).max() >= _PLACEHOLDER or reach.max() >= _ONE_SIDED_PLACEHOLDER:
-                    return True
-        return False
-
-    def _new_model(self, option: str) -> str:
-        """Advise an option that changes the network's units, which a trained model would not survive."""
-        or_auto = "" if self._may_have_placeholders() else ", or with `RecurrentPPO.auto` (in YAML, `auto: true`)"
-        return f"Build a new model with `{option}`{or_auto}."
-
-    def _smaller_steps(self) -> str:
-        return "a lower `target_kl`" if self._model._algorithm_name() == "RecurrentTRPO" else "a lower `learning_rate`"
 
     def _log(self, **figures: float) -> None:
-        for name, value in figures.items():
-            self._model.logger.record(f"diagnosis/{name}", float(value))
+        self._figures |= {f"diagnosis/{name}": float(value) for name, value in figures.items()}
 
     def _warn(self, topic: str, text: str) -> None:
         if topic not in self._said:
@@ -236,16 +225,42 @@ class Diagnosis:
             warn_user(f"Diagnosis: {text}", TrainingWarning)  # `PYTHONWARNINGS` can name a prefix, but not our class.
 
 
+def _fix_for_range(adapter: ActionAdapter, bounds: list[float], std_change: str) -> str:
+    if bounds == [-1, 1]:
+        return f"{std_change} `log_std_init` in `policy_kwargs`."
+    if _may_have_placeholders(adapter):
+        return (
+            'Wide bounds that only stand for "unbounded" need no change. Where the task needs the whole range, let the '
+            "environment take -1 to 1 and scale it."
+        )
+    return f"The policy starts near 0. {_new_model(adapter, 'policy_kwargs=dict(scale_actions=True)')}"
+
+
+def _may_have_placeholders(adapter: ActionAdapter) -> bool:
+    """Return whether some bounds may only stand for "unbounded". An agent whose actions are scaled to those is lost."""
+    for part in adapter.parts.values():
+        if not part.choices:
+            reach = np.array([-1.0 * part.space.low, part.space.high], dtype=float)
+            if reach.min(0).max() >= _PLACEHOLDER or reach.max() >= _ONE_SIDED_PLACEHOLDER:
+                return True
+    return False
+
+
+def _new_model(adapter: ActionAdapter, option: str) -> str:
+    """Advise an option that changes the network's units, which a trained model would not survive."""
+    or_auto = "" if _may_have_placeholders(adapter) else ", or with `RecurrentPPO.auto` (in YAML, `auto: true`)"
+    return f"Build a new model with `{option}`{or_auto}."
+
+
 def _joined(pieces: dict[str, list[np.ndarray]]) -> dict[str, np.ndarray]:
     return {key: np.concatenate(arrays, dtype=float) for key, arrays in pieces.items()}
 
 
-def _unscaled_keys(model: Any) -> list[str]:
+def _unscaled_keys(policy: RecurrentActorCriticPolicy, normalizer: VecNormalize | None) -> list[str]:
     """Return the observation's Boxes that reach the network as they are. A user's extractor may scale any of them."""
-    policy = model.policy
     if policy.features_extractor_class not in _UNSCALING_EXTRACTORS:
         return []
-    scaled = ObservationScaler(model.get_vec_normalize_env()).moments
+    scaled = ObservationScaler(normalizer).moments
     parts = policy.observation_adapter.parts.items()
     return [
         key

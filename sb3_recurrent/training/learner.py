@@ -2,13 +2,14 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
-from torch import Tensor
+from stable_baselines3.common.logger import Logger
+from torch import Tensor, nn
 from torch.nn import functional
 from torch.optim import Optimizer
 
@@ -16,18 +17,34 @@ from sb3_recurrent.batches import RNNStates, SequenceBatch
 from sb3_recurrent.checks import number, warn_user
 from sb3_recurrent.contrib.adapter import ContribAdapter, refuse_own_methods
 from sb3_recurrent.contrib.methods import own_methods
-from sb3_recurrent.distributed.parallel import DataParallel, SingleProcess
+from sb3_recurrent.distributed.ranks import Ranks
 from sb3_recurrent.fast.optimizers import CompiledStep, compiled_step
 from sb3_recurrent.hooks import was_changed_in_place
 from sb3_recurrent.memory import Memory
-from sb3_recurrent.policies import Evaluation
+from sb3_recurrent.policies import Evaluation, RecurrentActorCriticPolicy
 from sb3_recurrent.policies.auxiliary_losses import RewardPredictor, auxiliary_losses_of
+from sb3_recurrent.rollouts.buffer import RecurrentRolloutBuffer
 from sb3_recurrent.stock import is_ours
 from sb3_recurrent.torch_modes import evaluation_mode, without_cudnn
 from sb3_recurrent.training.optimizers import TorchStep, clear_gradients, read_scalars
+from sb3_recurrent.training.rollout_statistics import RolloutStatistics
 
 _TINY = 1e-12
-_LEAST_ADVANTAGE_SCALE = 0.1  # As a share of the returns' deviation.
+
+
+class Settings(Protocol):
+    """What the learner reads of its model. It does so at each use, and so follows what a callback assigns."""
+
+    policy: RecurrentActorCriticPolicy
+    rollout_buffer: RecurrentRolloutBuffer
+    sequence_length: int | None
+    refresh_states: bool
+    max_grad_norm: float
+    num_timesteps: int
+    _n_updates: int
+
+    @property
+    def logger(self) -> Logger: ...
 
 
 class Learner:
@@ -37,20 +54,23 @@ class Learner:
     methods work over all ranks, and every rank must call them in the same order.
     """
 
-    _last_steps: dict[Optimizer, CompiledStep | None] | None = None
-
-    def __init__(self, model: Any) -> None:
-        self._model = model
-        self._ranks: SingleProcess | DataParallel = SingleProcess()
-        """The processes that train together. Outside `learn` each is alone, so that any one can `pretrain` or `save`."""
-        self._advantage_moments = 0.0, 1.0
-        """The mean of the whole rollout's advantages, and the scale that they are divided by."""
-        self._return_std: float | None = None
-        """With `normalize_value`, the returns' deviation, with this rollout's counted in full however large they are."""
+    def __init__(
+        self,
+        model: Settings,
+        present_value: Callable[[str], Any],
+        rng: np.random.Generator,
+        ranks: Ranks,
+        statistics: RolloutStatistics,
+    ) -> None:
+        self._model, self._present_value, self._rng, self._ranks, self._statistics = (
+            model,
+            present_value,
+            rng,
+            ranks,
+            statistics,
+        )
         self._auxiliary_losses: defaultdict[str, list[Tensor]] = defaultdict(list)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _auxiliary_losses=defaultdict(list))  # A model that release 0.2 pickled whole has a list.
+        self._last_steps: dict[Optimizer, CompiledStep | None] | None = None
 
     def minibatches(self, batch_size: int | None, epoch: int = 0) -> Iterator[SequenceBatch]:
         """Serve every step of the rollout once, `batch_size` steps at a time. `None` serves it all at once.
@@ -63,7 +83,7 @@ class Learner:
                 f"{type(buffer).__name__} has its own `get`, which training does not call. Override `minibatches`."
             )
         refresh = self._final_states if model.refresh_states and epoch > 0 else None
-        return buffer.minibatches(batch_size, sequence_length=model.sequence_length, rng=model._rng, refresh=refresh)
+        return buffer.minibatches(batch_size, sequence_length=model.sequence_length, rng=self._rng, refresh=refresh)
 
     def epochs(self, n_epochs: int, batch_size: int | None) -> Iterator[tuple[int, SequenceBatch]]:
         """Serve the minibatches of `n_epochs` epochs, each with its epoch's number. `train/n_updates` counts the epochs.
@@ -82,11 +102,9 @@ class Learner:
 
     def scheduled(self, name: str, low: float = -math.inf) -> float:
         """Return and log the present value of the model's attribute `name`, which is a number or a schedule."""
-        model = self._model
-        argument = getattr(model, name)
-        value = argument(model._current_progress_remaining) if callable(argument) else argument
+        value = self._present_value(name)
         value = value if name.startswith("clip_range") and value == math.inf else number(name, value, low)
-        model.logger.record(f"train/{name}", value)
+        self._model.logger.record(f"train/{name}", value)
         return value
 
     def normalized(self, advantages: Tensor) -> Tensor:
@@ -95,7 +113,7 @@ class Learner:
         With `normalize_advantage="rollout"`, the mean and deviation are the whole rollout's and not those of `advantages`.
         """
         if getattr(self._model, "normalize_advantage", None) == "rollout":
-            return (advantages - self._advantage_moments[0]) / (self._advantage_moments[1] + _TINY)
+            return (advantages - self._statistics.advantage_mean) / (self._statistics.advantage_scale + _TINY)
         if len(advantages) * self._ranks.size == 1:
             return advantages
         std, mean = self._ranks.std_mean(advantages)
@@ -117,8 +135,8 @@ class Learner:
         loss, scale = functional.mse_loss(values, returns), self._model.policy.value_scale
         if scale is None:
             return loss
-        std = self._return_std or scale.std.item()
-        return loss / (std * (self._advantage_moments[1] if scale.is_balanced else std))
+        std = scale.std.item()
+        return loss / (std * (self._statistics.advantage_scale if scale.is_balanced else std))
 
     def auxiliary_loss(self, evaluation: Evaluation) -> Tensor | float:
         """Return the sum of an evaluation's auxiliary losses, such as that of `predict_reward`, and log each. It may be 0."""
@@ -178,7 +196,7 @@ class Learner:
         # The only place in an update where the host waits for a GPU.
         norm, mean_loss, *skip = read_scalars(step.gradient_norm(), *scalars)
         if not math.isfinite(mean_loss + norm):
-            raise non_finite_error(self._model, mean_loss)
+            raise non_finite_error(self._model.policy, self._model.rollout_buffer, self._model.num_timesteps, mean_loss)
         if skip and skip[0] > 0:
             return False
         step.take(gradient_scale=min(self._model.max_grad_norm / (norm + 1e-6), 1.0))
@@ -201,10 +219,10 @@ class Learner:
         return step or TorchStep(optimizer)
 
     @contextmanager
-    def _checking_once(self) -> Iterator[None]:
-        """Look the policy and the optimizer over only once in an update of our own, which replaces no part of them."""
+    def checking_once(self) -> Iterator[None]:
+        """Look the policy and the optimizer over only once in the block. It is for an update that replaces no part of them."""
         policy = self._model.policy
-        if not (is_ours(self._model.update) and hasattr(policy, "_stand_ins") and is_ours(policy.evaluate_sequences)):
+        if not (hasattr(policy, "_stand_ins") and is_ours(policy.evaluate_sequences)):
             yield
             return
         self._last_steps = {}
@@ -214,41 +232,11 @@ class Learner:
         finally:
             self._last_steps = None
 
-    def _prepare_update(self) -> None:
-        """Check the rollout's returns, and bring the learning rate and the returns' statistics up to date."""
-        model = self._model
-        buffer, policy = model.rollout_buffer, model.policy
-        if not np.isfinite(buffer.returns).all():
-            raise non_finite_error(model)
-        buffer._forget_tensors()
-        model._update_learning_rate(policy.optimizer)
-        if policy.predicts_reward:
-            policy.reward_predictor.moments.update(self._of_all_ranks(buffer.extras["rewards"]))
-        if model.gae_lambda == "auto":
-            model.logger.record("train/gae_lambda", buffer.last_gae_lambda)
-        if policy.value_scale is not None:
-            returns, rewards = self._of_all_ranks(buffer.returns), self._of_all_ranks(buffer.rewards)
-            self._return_std = policy.value_scale.take_in(returns, rewards, policy.value_net)
-            model.logger.record("train/return_mean", policy.value_scale.mean.item())
-            model.logger.record("train/return_std", policy.value_scale.std.item())
-        is_balanced = policy.value_scale is not None and policy.value_scale.is_balanced
-        if is_balanced or getattr(model, "normalize_advantage", None) == "rollout":
-            advantages = self._of_all_ranks(buffer.advantages).astype(float)
-            # A rollout in which little happened must not move the policy as far as one that found a large reward.
-            floor = _LEAST_ADVANTAGE_SCALE * policy.value_scale.std.item() if is_balanced else 0
-            self._advantage_moments = float(advantages.mean()), max(float(advantages.std()), floor)
-
-    def _finish_update(self, was_warm_up: bool) -> None:
-        """Take the rollout into the observations' statistics. Until now they stood still, so that it replayed exactly."""
-        model = self._model
-        adapter = model.policy.observation_adapter
-        # The critic's warm-up must leave the actor as it is, and so its inputs too.
-        for key, moments in ({} if was_warm_up else adapter.running_moments()).items():
-            moments.update(self._of_all_ranks(adapter.to_parts(model.rollout_buffer.observations)[key]))
-        self._ranks.broadcast_buffers(model.policy)
+    def log_auxiliary_losses(self) -> None:
+        """Log each auxiliary loss's mean over the update that has ended, and warn of any that it left out."""
         for name, losses in self._auxiliary_losses.items():
-            model.logger.record(f"train/{name}_loss", torch.stack(losses).mean().item())
-        for loss in [] if was_warm_up else auxiliary_losses_of(model.policy):
+            self._model.logger.record(f"train/{name}_loss", torch.stack(losses).mean().item())
+        for loss in auxiliary_losses_of(self._model.policy):
             if loss.name not in self._auxiliary_losses:
                 culprit = "`predict_reward`" if isinstance(loss, RewardPredictor) else f"The auxiliary loss `{loss.name}`"
                 warn_user(
@@ -257,26 +245,22 @@ class Learner:
                 )
         self._auxiliary_losses.clear()
 
-    def _of_all_ranks(self, field: np.ndarray) -> np.ndarray:
-        """Return the real steps `[N, ...]` of one of the buffer's fields, followed by those of any other ranks."""
-        return self._ranks.concatenate(self._model.rollout_buffer.real(field))
-
     @torch.no_grad()
     def _final_states(self, batch: SequenceBatch) -> RNNStates:
         with evaluation_mode(self._model.policy):
             return self._model.policy.final_states(batch)
 
 
-def non_finite_error(model: Any, loss: float = 0.0) -> ValueError:
+def non_finite_error(policy: nn.Module, buffer: RecurrentRolloutBuffer, timestep: int, loss: float = 0.0) -> ValueError:
     """Return an error that names where NaN or infinity is: in the rollout, the loss or a gradient."""
-    fields = {name: getattr(model.rollout_buffer, name) for name in ("rewards", "values", "returns")}
+    fields = {name: getattr(buffer, name) for name in ("rewards", "values", "returns")}
     culprits = [f"the rollout's `{name}`" for name, field in fields.items() if not np.isfinite(field).all()]
     if not math.isfinite(loss):
         culprits.append(f"the loss ({loss})")
-    gradients = {name: weight.grad for name, weight in model.policy.named_parameters() if weight.grad is not None}
+    gradients = {name: weight.grad for name, weight in policy.named_parameters() if weight.grad is not None}
     culprits += [f"the gradient of `{name}`" for name, gradient in gradients.items() if not gradient.isfinite().all()]
     return ValueError(
-        f"Non-finite numbers at timestep {model.num_timesteps:,}, in {', '.join(culprits[:3]) or 'the gradient norm'}. "
+        f"Non-finite numbers at timestep {timestep:,}, in {', '.join(culprits[:3]) or 'the gradient norm'}. "
         "Training has stopped with the weights and optimizer of the last good step. Scale large rewards and observations "
         "(`VecNormalize`, `normalize_value=True`), lower the learning rate, or check any custom extractor or memory."
     )

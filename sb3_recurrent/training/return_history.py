@@ -8,6 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+Episodes = Reversible[dict[str, Any]]
+"""SB3's `ep_info_buffer`."""
+
 _FEWEST_EPISODES = 20
 _N_RECENT = 3
 _COLLAPSED_SHARE = 0.9  # PPO often loses less than this and recovers.
@@ -32,7 +35,7 @@ class Block(NamedTuple):
 class ReturnHistory:
     """Gathers returns into blocks of at least 20 episodes, and keeps the first, the best and the last three."""
 
-    def __init__(self, earlier_episodes: Reversible[dict[str, Any]]) -> None:
+    def __init__(self, earlier_episodes: Episodes) -> None:
         self.first: Block | None = None
         self.best: Block | None = None
         self.recent: deque[Block] = deque(maxlen=_N_RECENT)
@@ -40,7 +43,7 @@ class ReturnHistory:
         self._pending: list[float] = []
         self._newest = next(reversed(earlier_episodes), None)
 
-    def add(self, episodes: Reversible[dict[str, Any]], timestep: int) -> bool:
+    def add(self, episodes: Episodes, timestep: int) -> bool:
         """Take in what is new in SB3's `ep_info_buffer`, and return whether that completes a block."""
         new = list(itertools.takewhile(lambda episode: episode is not self._newest, reversed(episodes)))
         self._newest = new[0] if new else self._newest

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
+from sb3_recurrent.training.collector import Endings
 from sb3_recurrent.vec_env.gymnasium_vector import was_resetting
 
 _N_BEST = {"terminated": 200, "truncated": 2}  # How many returns of each ending are kept.
@@ -33,15 +34,15 @@ class TimeLimits:
         if bootstrap == "auto" and "count" not in returns:
             returns["count"], returns["best"] = dict.fromkeys(_N_BEST, 0), {ending: [] for ending in _N_BEST}
 
-    def record(self, starts: np.ndarray, rewards: np.ndarray, dones: np.ndarray, infos: list[dict[str, Any]]) -> None:
+    def record(self, starts: np.ndarray, rewards: np.ndarray, endings: Endings) -> None:
         """Add up a step's rewards. A `Monitor`'s sums would not do, since the time limit may lie outside it."""
         if self.bootstrap != "auto":
             return
         rewards = rewards if self._normalizer is None else self._normalizer.get_original_reward()
         sums = self.returns["in progress"] = np.where(starts, 0, self.returns["in progress"]) + rewards
-        for env in dones.nonzero()[0]:
+        for env in endings.terminated + endings.truncated:
             if not was_resetting(self.env)[env]:
-                ending = "truncated" if infos[env].get("TimeLimit.truncated") else "terminated"
+                ending = "truncated" if env in endings.truncated else "terminated"
                 self.returns["count"][ending] += 1
                 bisect.insort(self.returns["best"][ending], float(sums[env]))
                 del self.returns["best"][ending][: -_N_BEST[ending]]

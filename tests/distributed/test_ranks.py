@@ -19,6 +19,7 @@ from sb3_recurrent.batches import SequenceBatch
 from sb3_recurrent.cli import main
 from sb3_recurrent.distributed.connection import connection
 from sb3_recurrent.distributed.parallel import DataParallel
+from sb3_recurrent.distributed.ranks import Ranks
 from sb3_recurrent.memory.base import join_states
 from sb3_recurrent.vec_env.seeding import seed_for_training
 from tests.distributed import worker
@@ -336,6 +337,6 @@ def test_a_rank_that_fails_aborts_its_group_before_destroying_it(monkeypatch):
     monkeypatch.setattr(connection, "_group", SimpleNamespace(abort=lambda: events.append("abort")))
     monkeypatch.setattr(connection, "gather", lambda value: [value])
     monkeypatch.setattr(torch.distributed, "destroy_process_group", lambda _: events.append("destroy"))
-    with pytest.raises(ZeroDivisionError), DataParallel().connected(None):
+    with pytest.raises(ZeroDivisionError), DataParallel(None, Ranks()).connected():
         raise ZeroDivisionError
     assert events == ["abort", "destroy"]

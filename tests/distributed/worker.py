@@ -28,7 +28,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from torch import nn
 
 from sb3_recurrent import EvalCallback, RecurrentA2C, RecurrentACKTR, RecurrentPPO, RecurrentTRPO
-from sb3_recurrent.checkpoints import saving
+from sb3_recurrent.checkpoints import savable
 from sb3_recurrent.cli import main
 from sb3_recurrent.distributed import barrier, is_main, rank, share
 from sb3_recurrent.distributed.connection import connection
@@ -231,10 +231,10 @@ def files(folder):
 
 
 def slowly_saved_and_loaded(model, path):
-    write = saving.write_checkpoint
-    saving.write_checkpoint = lambda *args: (time.sleep(0.5), write(*args))
+    write = savable.write_checkpoint
+    savable.write_checkpoint = lambda *args: (time.sleep(0.5), write(*args))
     model.save(path)
-    saving.write_checkpoint = write
+    savable.write_checkpoint = write
     return summary(RecurrentPPO.load(f"{path}.zip", make_vec_env(Diary, N_ENVS)))
 
 

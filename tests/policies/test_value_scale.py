@@ -1,3 +1,5 @@
+import itertools
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -32,31 +34,48 @@ def test_large_values_are_learnt_quickly_and_reported_in_reward_units(normalize_
     assert (abs(model.rollout_buffer.values.mean() - 1000) < 250) == is_learnt
 
 
-def rollout(rng, glitch=0.0, unit=1.0):
-    """Returns and rewards of 16 environments for 128 steps."""
-    rewards = unit * rng.normal(1, 1, (128, 16))
-    rewards[100, 0] += glitch
-    returns = np.triu(0.94 ** (np.arange(128) - np.arange(128)[:, None])) @ rewards
-    return returns.ravel(), rewards.ravel()
+def bounded(usual, *rare):
+    """What becomes of some rewards, in a rollout of others, in 16 environments and with episodes of 32 steps."""
+    rewards, starts = np.full((128, 16), usual, np.float32), np.zeros((128, 16))
+    rewards[100, : len(rare)], starts[::32] = rare, 1
+    ValueScale().bound_outliers(rewards, starts)
+    assert (np.delete(rewards, 100, axis=0) == np.float32(usual)).all()
+    return rewards[100, : len(rare)].tolist()
 
 
-@pytest.mark.parametrize("when", [0, 1, 8])
-def test_one_huge_reward_changes_little(when):
-    stds = []
-    for glitch in 0, 1e6:
-        rng, scale, head = np.random.default_rng(0), ValueScale(is_balanced=True), nn.Linear(1, 1)
-        for index in range(when + 1):
-            for_the_loss = scale.take_in(*rollout(rng, glitch * (index == when)), head)
-        stds.append(scale.std.item())
-    assert stds[1] < 5**0.5 * stds[0] and for_the_loss > 1e4  # The past's variance, and four times as much.
+def test_rare_rewards_that_dwarf_all_others_are_bounded_and_keep_their_order():
+    with pytest.warns(UserWarning, match="over 1,000 times the usual"):
+        assert bounded(2, 1e6, -1e6) == [10, -10]
+        assert bounded(0, 1e6, 3, 3) == [15, 3, 3]
+        assert bounded(2, 1e6, 500) == [500, 500]
 
 
-def test_large_rewards_that_last_are_followed_and_the_first_reward_at_once():
-    rng, scale, head = np.random.default_rng(0), ValueScale(is_balanced=True), nn.Linear(1, 1)
-    scale.take_in(*rollout(rng, unit=0), head)
-    returns, rewards = rollout(rng)
-    scale.take_in(returns, rewards, head)
-    assert scale.std.item() == pytest.approx(np.concatenate([0 * returns, returns]).std(), rel=1e-4)
-    for _ in range(20):
-        scale.take_in(*rollout(rng, unit=1000), head)
-    assert scale.std.item() > 1000 * returns.std()
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("usual", "rare"), [(-0.01, [100]), (0, [100]), (1e-6, [-100, 10]), (1e6, [1e8]), (0, [1e6, 3e6])])
+def test_goals_and_crashes_count_in_full(usual, rare):
+    assert bounded(usual, *rare) == rare
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_huge_reward_that_ends_most_episodes_counts_in_full():
+    rewards, starts = np.ones((500, 2)), np.zeros((500, 2))
+    rewards[[199, 399]], starts[::200] = 1e6, 1
+    ValueScale().bound_outliers(rewards, starts)
+    assert rewards.max() == 1e6
+
+
+def scale_after(reward_at, n_steps):
+    steps = itertools.count(1)
+    env = gym.wrappers.TransformReward(Scripted([10]), lambda noise: reward_at(next(steps), noise))
+    return small_model(env, normalize_value=True, n_steps=250, batch_size=250, n_epochs=1).learn(n_steps).policy.value_scale
+
+
+@pytest.mark.filterwarnings("ignore:A few rewards")
+def test_a_glitch_in_every_thousand_steps_hardly_moves_the_scale():
+    clean = scale_after(lambda step, noise: noise, 3000)
+    glitchy = scale_after(lambda step, noise: 1e6 if step % 1000 == 7 else noise, 3000)
+    assert glitchy.std.item() == pytest.approx(clean.std.item(), rel=0.2)
+
+
+def test_large_rewards_that_last_are_followed_at_once():
+    assert scale_after(lambda step, noise: noise * (1e6 if step > 250 else 1), 500).std.item() > 1e6

@@ -1,6 +1,5 @@
 """An algorithm written with public names alone: examples/custom_algorithm.py."""
 
-import pickle
 import re
 import runpy
 from pathlib import Path
@@ -70,9 +69,3 @@ def test_a_policy_that_is_all_frozen_is_refused(algorithm):
     model.policy.requires_grad_(False)
     with pytest.raises(ValueError, match="nothing to train"):
         model.learn(1)
-
-
-def test_a_learner_as_release_0_2_pickled_it_trains_on():
-    model = small_model()
-    model.learner._auxiliary_losses = []
-    assert pickle.loads(pickle.dumps(model)).learn(1)._n_updates == 2

@@ -10,6 +10,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 from sb3_recurrent import RecurrentA2C, RecurrentACKTR, RecurrentPPO, RecurrentTRPO
+from sb3_recurrent.training import collector
 from sb3_recurrent.training.time_limits import TimeLimits
 from tests.scripted import EachStep, small_model
 from tests.toy_tasks import reloaded
@@ -95,7 +96,9 @@ def test_auto_goes_on_paying_in_a_noisy_survival_task(share_of_failures):
         limits = TimeLimits(env, "auto", {})
         for fails in rng.random(200) < share_of_failures:
             earned = rng.normal(0.01, 1, rng.integers(90, 100) if fails else 100).sum(keepdims=True)
-            limits.record(np.ones(1, bool), earned, np.ones(1, bool), [{"TimeLimit.truncated": not fails}])
+            limits.record(
+                np.ones(1, bool), earned, collector.Endings([0], [], []) if fails else collector.Endings([], [0], [])
+            )
             n_unpaid += limits.highest_value == 0
     assert n_unpaid < 0.02 * 2000
 

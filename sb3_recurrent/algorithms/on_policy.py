@@ -1,0 +1,434 @@
+"""The base class of the on-policy algorithms. SB3's `learn` calls its `collect_rollouts` and `train` in turn."""
+
+import inspect
+import math
+from collections.abc import Iterable
+from contextlib import nullcontext
+from functools import cached_property
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.type_aliases import MaybeCallback, Schedule
+from stable_baselines3.common.utils import explained_variance
+from stable_baselines3.common.vec_env import VecEnv
+
+from sb3_recurrent.algorithms.arguments import check_action_std, check_buffer_kwargs, checked
+from sb3_recurrent.algorithms.assignments import Assignments
+from sb3_recurrent.algorithms.building import (
+    POLICY_NAMES,
+    build_policy,
+    check_policy,
+    require_room_for_actions,
+    resolve_policy_class,
+    takes_any_keyword,
+)
+from sb3_recurrent.algorithms.callback_checks import warn_if_never_due
+from sb3_recurrent.algorithms.model import RecurrentModel
+from sb3_recurrent.checkpoints.savable import RunState
+from sb3_recurrent.checks import count, positive
+from sb3_recurrent.cloning.cloner import Cloner, CloningLosses, warm_up_critic
+from sb3_recurrent.cloning.demonstrations import normalize, read_episodes
+from sb3_recurrent.contrib.adapter import refuse_own_methods
+from sb3_recurrent.contrib.buffers import STOCK_BUFFERS
+from sb3_recurrent.contrib.models import (
+    check_learner,
+    keeps_states,
+    refuse_bypassing_settings,
+    run_update,
+    slowness_notice,
+    stored_memories,
+)
+from sb3_recurrent.devices import recommend_cpu
+from sb3_recurrent.fast.act import is_anyone_watching
+from sb3_recurrent.memory.base import select_states
+from sb3_recurrent.policies import RecurrentActorCriticPolicy
+from sb3_recurrent.policies.auxiliary_losses import auxiliary_losses_of
+from sb3_recurrent.rollouts.buffer import RecurrentRolloutBuffer
+from sb3_recurrent.stock import is_ours
+from sb3_recurrent.torch_modes import draw_seed, global_torch_seed, without_tf32
+from sb3_recurrent.training.acting import ActorCriticActing
+from sb3_recurrent.training.collector import Collector, Endings, Transition
+from sb3_recurrent.training.diagnosis import Diagnosis
+from sb3_recurrent.training.learner import Learner, non_finite_error
+from sb3_recurrent.training.optimizers import critic_groups, prepare_optimizer
+from sb3_recurrent.training.rollout_statistics import RolloutStatistics
+from sb3_recurrent.training.time_limits import TimeLimits
+from sb3_recurrent.vec_env.gymnasium_vector import check_autoreset, resetting_steps_marked
+from sb3_recurrent.vec_env.normalization import frozen_normalizer, kept_statistics
+
+
+class RecurrentOnPolicyAlgorithm(RecurrentModel, OnPolicyAlgorithm):
+    """Collects a rollout with a recurrent policy, and learns from it, in turn. A subclass supplies `update`.
+
+    It takes the arguments of SB3's `OnPolicyAlgorithm`, and:
+
+    Args:
+        sequence_length: The most steps that a gradient crosses. `None`: no limit but the minibatch.
+        refresh_states: Recompute the sequences' starting states with the current weights before each later epoch.
+        normalize_value: Scale value targets by running statistics. Reported values stay in reward units. `"balanced"` also
+            keeps the critic's loss as strong as the actor's when the advantages become small.
+        critic_learning_rate: A number or schedule for the parameters that no action depends on, if not `learning_rate`.
+        action_std: A number or schedule that replaces the learned deviation of continuous actions.
+        bootstrap_time_limits: When a time limit ends an episode, add its last observation's value to the reward. `"auto"`
+            adds only negative values while finishing has proved better than running out of time.
+    """
+
+    policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = POLICY_NAMES
+    default_optimizer: ClassVar[type[torch.optim.Optimizer] | None] = None
+    """The optimizer's class if `policy_kwargs` names none. `None` leaves the choice to the policy."""
+    rollout_buffer: RecurrentRolloutBuffer
+    bootstrap_time_limits: bool | str = True
+    _step_size_name: ClassVar[str] = "learning_rate"
+    _buffer_settings = ("rollout_buffer_class", "rollout_buffer_kwargs")
+    _of_this_process = (*RecurrentModel._of_this_process, "_learner", "_is_updating", "_diagnosis", "_rollout_statistics")
+    _is_updating = False
+    """Whether a subclass's own `update` is running."""
+    _critic_warmup = 0
+    """How many more rollouts train the critic alone."""
+
+    def __init__(
+        self,
+        policy: str | type[BasePolicy],
+        env: Any,
+        *,
+        sequence_length: int | None = None,
+        refresh_states: bool = False,
+        normalize_value: bool | str = False,
+        critic_learning_rate: float | Schedule | None = None,
+        action_std: float | Schedule | None = None,
+        bootstrap_time_limits: bool | str = True,
+        use_sde: bool = False,
+        verbose: int = 0,
+        _init_setup_model: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        policy_class = resolve_policy_class(policy, self.policy_aliases)
+        super().__init__(policy_class, env, use_sde=use_sde, verbose=verbose, _init_setup_model=False, **kwargs)
+        self.sequence_length = sequence_length
+        self.refresh_states = refresh_states
+        self.normalize_value = normalize_value
+        self.critic_learning_rate = critic_learning_rate
+        self.action_std = action_std
+        self.bootstrap_time_limits = bootstrap_time_limits
+        if _init_setup_model:
+            self._setup_model()
+            recommend_cpu(self.device, self.observation_space, self.policy_kwargs, self.policy_class)
+
+    # Collecting a rollout.
+
+    def collect_rollouts(
+        self, env: VecEnv, callback: BaseCallback, rollout_buffer: RecurrentRolloutBuffer, n_rollout_steps: int
+    ) -> bool:
+        """Fill the buffer, or return `False` if a callback stops training. However it ends, learning can go on afterwards."""
+        buffer = self._emptied(rollout_buffer)
+        self.policy.set_training_mode(False)
+        callback.on_rollout_start()
+        is_watched = is_anyone_watching(self, callback, buffer)
+        acting = ActorCriticActing(self.policy, env.num_envs, draw_seed(self._rng), self.sde_sample_freq, is_watched)
+        time_limits = TimeLimits(env, self.bootstrap_time_limits, vars(self).setdefault("_returns_by_ending", {}))
+        needs_rewards = self.gae_lambda == "auto" or any("rewards" in loss.fields for loss in auxiliary_losses_of(self.policy))
+        variables = {"rollout_buffer": buffer, "n_rollout_steps": n_rollout_steps}
+
+        with self._collecting(acting, env, callback) as collector, resetting_steps_marked(env, buffer):
+            for step, endings in self._play(collector, callback, n_rollout_steps, variables):
+                time_limits.record(step.starts, step.rewards, endings)
+                rewards = step.rewards
+                if endings.truncated or endings.interrupted:
+                    rewards = rewards + self.gamma * _lost_values(step, endings, time_limits, collector, acting)
+                extras = {} if step.action_masks is None else {"action_masks": step.action_masks}
+                if needs_rewards:
+                    extras["rewards"] = step.rewards  # Without the values that were just added.
+                # The state that is stored is the one that went into the step, so that a sequence can start here.
+                buffer.add(step.obs, step.actions, rewards, step.starts, step.values, step.log_probs, step.states, **extras)
+        if not self._data_parallel.finish_rollout(is_complete=not collector.was_stopped):
+            return False
+
+        if self.policy.value_scale is not None:
+            for stored in buffer.rewards, buffer.extras.get("rewards", buffer.rewards):
+                self.policy.value_scale.bound_outliers(stored, buffer.episode_starts)
+        buffer.compute_returns_and_advantage(acting.next_values(*collector.position), dones=collector.position.episode_starts)
+        callback.on_rollout_end()
+        episodes = self.ep_info_buffer or []
+        for key, figure in self._diagnosis.read(
+            buffer, self.policy, self._vec_normalize_env, episodes, self.num_timesteps
+        ).items():
+            self.logger.record(key, figure)
+        return True
+
+    # Learning from it.
+
+    def train(self) -> None:
+        """Run one `update`, with what every algorithm does before and after it."""
+        buffer, policy, statistics = self.rollout_buffer, self.policy, self._rollout_statistics
+        if not np.isfinite(buffer.returns).all():
+            raise non_finite_error(policy, buffer, self.num_timesteps)
+        buffer._forget_tensors()
+        self._update_learning_rate(policy.optimizer)
+        statistics.before_update(policy, buffer, self.logger, getattr(self, "normalize_advantage", None) == "rollout")
+
+        policy.set_training_mode(True)
+        checking = self.learner.checking_once() if is_ours(self.update) else nullcontext()
+        with without_tf32(self.device), global_torch_seed(draw_seed(self._rng), policy.device), checking:
+            if self._critic_warmup > 0:  # The actor must stay as it is, and so must its inputs' statistics.
+                warm_up_critic(policy, self.learner)
+                self._critic_warmup -= 1
+            else:
+                run_update(self)  # `self.update()`, unless a subclass uses that name for something else.
+                statistics.after_update(policy, buffer)
+                self.learner.log_auxiliary_losses()
+            if self.use_sde:
+                policy.reset_noise(self.n_envs)  # For `predict`, at the deviation just learnt.
+        self._ranks.broadcast_buffers(policy)
+        self._log_update()
+        self._apply_action_std()
+
+    def update(self) -> None:
+        """Learn from the rollout in the buffer, with the help of `self.learner`."""
+        raise NotImplementedError(f"{type(self).__name__} must implement `update`.")
+
+    @cached_property
+    def learner(self) -> Learner:
+        """What `update` gets its minibatches from, and takes its gradient steps with."""
+        return Learner(self, self._present_value, self._rng, self._ranks, self._rollout_statistics)
+
+    @cached_property
+    def _rollout_statistics(self) -> RolloutStatistics:
+        return RolloutStatistics(self._ranks)
+
+    @cached_property
+    def _diagnosis(self) -> Diagnosis:
+        return Diagnosis(self._n_updates == 0, self._step_size_name)
+
+    def _log_update(self) -> None:
+        buffer = self.rollout_buffer
+        values, returns = (buffer.real(field).astype(float) for field in (buffer.values, buffer.returns))
+        self.logger.record("train/explained_variance", explained_variance(values, returns))
+        self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
+        if self.gae_lambda == "auto":
+            self.logger.record("train/gae_lambda", buffer.last_gae_lambda)
+        if hasattr(self.policy, "log_std"):
+            self.logger.record("train/std", self.policy.log_std.exp().mean().item())
+
+    def _update_learning_rate(self, optimizers: Any) -> None:
+        self._assignments.report_loose_weights(self.policy)
+        super()._update_learning_rate(optimizers)
+        if self.critic_learning_rate is not None:
+            rate = self.learner.scheduled("critic_learning_rate", low=0)
+            for group in critic_groups(self.policy.optimizer, self.policy.critic_parameters()):
+                group["lr"] = rate
+
+    def _apply_action_std(self) -> None:
+        """Set the scheduled deviation. This happens between updates, so that a rollout is replayed as it was collected."""
+        if self.action_std is not None:
+            std = positive("action_std", self._present_value("action_std"))
+            self.policy.log_std.requires_grad_(False).fill_(math.log(std))
+
+    def pretrain(
+        self,
+        episodes: Iterable[Any],
+        *,
+        n_epochs: int = 20,
+        batch_size: int = 256,
+        learning_rate: float = 1e-3,
+        held_out: float = 0.1,
+        min_std: float = 0.1,
+        critic_warmup: int = 5,
+    ) -> CloningLosses:
+        """Teach the actor to imitate recorded episodes. With `verbose=1` the model prints each epoch's losses.
+
+        Args:
+            episodes: Each is `(observations, actions)` or `(observations, actions, action_masks)`, a dict with those keys,
+                or an object with those attributes, as Minari's are. `imitation`'s names `obs` and `acts` serve too.
+                Observations are raw, even under `VecNormalize`.
+            n_epochs: Passes over the episodes.
+            batch_size: The fewest steps in a minibatch. An episode is cut only if it is longer; its state crosses the cut,
+                but no gradient does.
+            learning_rate: Of an Adam that only cloning uses.
+            held_out: The share of episodes that is only measured: at least one episode, and never all. The weights
+                of the epoch with the lowest loss on them are kept.
+            min_std: Cloning shrinks the deviation of continuous actions no further, so that `learn` can still explore.
+            critic_warmup: How many of the next rollouts of `learn` train the critic alone.
+        """
+        refuse_own_methods(self.policy, "`pretrain`")
+        check_learner(self)
+        options: dict[str, Any] = {"n_epochs": n_epochs, "batch_size": batch_size, "learning_rate": learning_rate}
+        cloner = Cloner(self.policy, self.learner, self._rng, **options, held_out=held_out, min_std=min_std)
+        critic_warmup = count("critic_warmup", critic_warmup, low=0)
+        demonstrations = read_episodes(episodes, self.policy)
+        normalizer = self._vec_normalize_env or frozen_normalizer(kept_statistics(self))
+        if normalizer is not None:
+            normalize(demonstrations, normalizer)
+        self.policy.requires_masks |= self._env_has_masks() or demonstrations[0].masks is not None
+        self._critic_warmup = critic_warmup
+        self._start_new_episodes()  # The live memory was written by other weights.
+        self._diagnosis.start_over(self.ep_info_buffer or [])
+        return cloner.fit(demonstrations, self.verbose)
+
+    # Building the policy and the buffer, and following what scripts and callbacks assign afterwards.
+
+    def _setup_model(self) -> None:
+        super()._setup_model()
+        refuse_bypassing_settings(self)
+        check_policy(self.policy)
+        check_action_std(self.action_std, has_deviation=hasattr(self.policy, "log_std") and not self.use_sde)
+        prepare_optimizer(self.policy.optimizer, [] if self.critic_learning_rate is None else self.policy.critic_parameters())
+        self.rollout_buffer = self._new_buffer(self.n_envs)
+        self._apply_action_std()
+
+    def _check_arguments(self) -> None:
+        super()._check_arguments()
+        check_buffer_kwargs(self.rollout_buffer_class or RecurrentRolloutBuffer, self.rollout_buffer_kwargs)
+
+    def _build_policy(self) -> RecurrentActorCriticPolicy:
+        options, n_steps = {"use_sde": self.use_sde} | self._policy_options(), self.n_steps * self.n_envs
+        batch_size = min(getattr(self, "batch_size", None) or n_steps, n_steps)
+        require_room_for_actions(self.action_space, n_steps, batch_size, bool(options.get("previous_action")), self.device)
+        arguments = self.observation_space, self.action_space, self.lr_schedule
+        return build_policy(self.policy_class, arguments, options, self.n_envs, self.device)
+
+    def _training_span(self) -> int:
+        """Return the most consecutive steps of one environment that a gradient step can see."""
+        return self.n_steps
+
+    def _policy_options(self) -> dict[str, Any]:
+        options: dict[str, Any] = {"training_span": self._training_span()} if takes_any_keyword(self.policy_class) else {}
+        if self.default_optimizer is not None:
+            options["optimizer_class"] = self.default_optimizer
+        return options | self.policy_kwargs | ({"normalize_value": self.normalize_value} if self.normalize_value else {})
+
+    def _new_buffer(self, n_envs: int) -> RecurrentRolloutBuffer:
+        kind: Any = self.rollout_buffer_class or RecurrentRolloutBuffer
+        return kind(
+            self.n_steps,
+            self.policy.observation_adapter.space,
+            self.policy.action_adapter.stored_space,
+            device=self.device,
+            gamma=self.gamma,
+            gae_lambda=self.gae_lambda,
+            n_envs=n_envs,
+            memories=stored_memories(self.policy),
+            reset_memory=self.policy.reset_memory,
+            **self.rollout_buffer_kwargs,
+        )
+
+    def _renew_buffer(self) -> None:
+        old, self.rollout_buffer = self.rollout_buffer, self._new_buffer(self.n_envs)
+        self.rollout_buffer.gamma, self.rollout_buffer.gae_lambda = old.gamma, old.gae_lambda
+
+    def _setup_learn(
+        self,
+        total_timesteps: int,
+        callback: MaybeCallback = None,
+        reset_num_timesteps: bool = True,
+        tb_log_name: str = "run",
+        progress_bar: bool = False,
+    ) -> tuple[int, BaseCallback]:
+        total_timesteps, callback = super()._setup_learn(
+            total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar
+        )
+        if reset_num_timesteps:
+            self._returns_by_ending: dict[str, Any] = {}  # What `TimeLimits` has seen. A new run may have a new task.
+        if self.num_timesteps < total_timesteps < math.inf:
+            steps_per_call = self.n_envs * self._ranks.size
+            n_rollouts = math.ceil((total_timesteps - self.num_timesteps) / (steps_per_call * self.n_steps))
+            warn_if_never_due(callback, n_rollouts * self.n_steps, steps_per_call, self.num_timesteps)
+        self._apply_action_std()
+        return total_timesteps, callback
+
+    def _prepare_to_learn(self) -> None:
+        assert self.env is not None
+        check_learner(self)
+        super()._prepare_to_learn()
+        policy, kind = self.policy, type(self.rollout_buffer)
+        refuse_bypassing_settings(self)
+        check_policy(policy)
+        check_autoreset(self.env, policy, self.n_steps, self._ranks.size)
+        if self.critic_learning_rate is not None and not critic_groups(policy.optimizer, policy.critic_parameters()):
+            prepare_optimizer(policy.optimizer, policy.critic_parameters())
+        if kind not in STOCK_BUFFERS and RecurrentRolloutBuffer not in kind.__mro__:
+            raise TypeError(
+                f"`model.rollout_buffer` is a {kind.__name__}. Derive it from `sb3_recurrent.RecurrentRolloutBuffer`, not "
+                "from SB3's or sb3-contrib's, and pass it as `rollout_buffer_class`."
+            )
+        if kind in STOCK_BUFFERS or self.rollout_buffer._states.memories != stored_memories(policy):
+            self._renew_buffer()
+        self._follow_rollout_settings()
+
+    def _follow_rollout_settings(self) -> None:
+        self.bootstrap_time_limits = checked("bootstrap_time_limits", self.bootstrap_time_limits)
+        if self.rollout_buffer.buffer_size != self.n_steps:
+            self.n_steps = checked("n_steps", self.n_steps)
+            self._renew_buffer()
+        buffer = self.rollout_buffer
+        # Where the model's are unchanged, the buffer keeps what a script has given it directly.
+        for name, value in self._assignments.changes(vars(self), "gamma", "gae_lambda").items():
+            setattr(self, name, value)
+            setattr(buffer, name, value)
+        buffer.keeps_states = keeps_states(self.policy, buffer._states.memories)
+        notice = slowness_notice(self.policy)
+        if notice:
+            self._assignments.say(notice)
+
+    def _emptied(self, buffer: RecurrentRolloutBuffer) -> RecurrentRolloutBuffer:
+        """Return the buffer to fill, empty. The model's own is made anew for a new `n_steps`."""
+        is_own = buffer is self.rollout_buffer
+        self._follow_rollout_settings()
+        buffer = self.rollout_buffer if is_own else buffer
+        buffer.reset()
+        return buffer
+
+    def _prepare_for(self, env: VecEnv) -> None:
+        if env.num_envs != self.n_envs:
+            self.rollout_buffer = self._new_buffer(env.num_envs)
+        if self.num_timesteps:
+            self._returns_by_ending = {}
+            self._diagnosis.start_over(self.ep_info_buffer or [])
+        super()._prepare_for(env)
+
+    # Saving and loading.
+
+    def _after_new_weights(self) -> None:
+        super()._after_new_weights()
+        self._diagnosis.start_over(self.ep_info_buffer or [])
+
+    def _restore_run(self, run: RunState) -> None:
+        super()._restore_run(run)
+        self._apply_action_std()
+
+    def _excluded_save_params(self) -> list[str]:
+        has_our_learner = isinstance(vars(self).get("learner"), Learner)  # A script may use the name for something else.
+        return super()._excluded_save_params() + (["learner"] if has_our_learner else [])
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Give a model that release 0.1 or 0.2 pickled whole today's collaborators."""
+        vars(self).update(state)
+        if "policy" in state and "_ranks" not in state:
+            vars(self).setdefault("_assignments", Assignments(state))
+            vars(self).pop("_diagnosis", None)
+            if isinstance(state.get("learner"), Learner):
+                del self.learner
+
+
+def _lost_values(
+    step: Transition, endings: Endings, time_limits: TimeLimits, collector: Collector, acting: ActorCriticActing
+) -> np.ndarray:
+    """Return the values `[E]` of the futures that this step's truncated and interrupted episodes lose, and 0 for the rest."""
+    values = np.zeros_like(step.rewards)
+    truncated = endings.truncated if time_limits.bootstrap else []
+    envs = truncated + endings.interrupted
+    if envs:
+        # The final observation belongs to the old episode, so the critic reads it with a state that has not been reset.
+        state = select_states(step.lstm_states.vf, np.array(envs))
+        values[envs] = acting.final_values(collector.final_observations(step, envs), state)
+        values[truncated] = values[truncated].clip(max=time_limits.highest_value)
+    return values
+
+
+def shared_arguments(given: dict[str, Any]) -> dict[str, Any]:
+    """Return those of an algorithm's arguments that the base class takes, itself or on behalf of SB3's."""
+    names = {name for base in (RecurrentOnPolicyAlgorithm, OnPolicyAlgorithm) for name in inspect.signature(base).parameters}
+    return {name: value for name, value in given.items() if name in names}

@@ -1,0 +1,91 @@
+"""An actor-critic policy's part in collection: sampling actions, and valuing observations."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sb3_recurrent.batches import RNNStates, as_tensors
+from sb3_recurrent.contrib.adapter import for_collection
+from sb3_recurrent.fast.act import FastActing, Move
+from sb3_recurrent.memory import State
+from sb3_recurrent.policies import RecurrentActorCriticPolicy
+from sb3_recurrent.spaces.distributions import Noise
+from sb3_recurrent.spaces.masks import refuse_illegal
+
+
+class ActorCriticActing:
+    """The `Acting` of one rollout. Where it can, `FastActing` computes what the torch code here does.
+
+    Args:
+        seed: Of the actions' randomness.
+        sde_sample_freq: Under gSDE, the steps between draws of the exploration noise. -1 draws it once.
+    """
+
+    def __init__(
+        self, policy: RecurrentActorCriticPolicy, n_envs: int, seed: int, sde_sample_freq: int, is_watched: bool
+    ) -> None:
+        self.policy = for_collection(policy)  # Itself, unless it was written for sb3-contrib.
+        self.is_watched = is_watched
+        self._n_envs, self._sde_sample_freq, self._device = n_envs, sde_sample_freq, policy.device
+        self._generator = torch.Generator(self._device).manual_seed(seed)
+        self._fast = FastActing(self.policy, n_envs, is_watched)
+        self._noise = self._draw_noise()
+        self._n_moves = 0
+
+    def move(self, obs: Any, starts: np.ndarray, states: RNNStates, masks: np.ndarray | None) -> Move:
+        """Reset the states where an episode starts, and sample the actions."""
+        if self._sde_sample_freq > 0 and self._n_moves > 0 and self._n_moves % self._sde_sample_freq == 0:
+            self._noise = self._draw_noise()
+        self._n_moves += 1
+        return self._fast.move(obs, starts, states, masks, self._noise) or self._move(obs, starts, states, masks)
+
+    @torch.no_grad()
+    def _move(self, obs: Any, starts: np.ndarray, states: RNNStates, masks: np.ndarray | None) -> Move:
+        policy, device = self.policy, self._device
+        obs_tensor = as_tensors(obs, device)
+        mask_tensor = None if masks is None else torch.as_tensor(masks, device=device)
+        states = policy.reset_states(states, starts, self._initial_states)
+        sampled, values, log_probs, next_states = policy.act(obs_tensor, states, mask_tensor, self._noise)
+        refuse_illegal(policy.action_adapter, sampled, mask_tensor)
+        return Move(
+            obs_tensor=obs_tensor,
+            episode_starts=torch.from_numpy(starts.astype(np.float32)).to(device),
+            masks=mask_tensor,
+            states=states,
+            lstm_states=next_states,
+            sampled=sampled,
+            actions=policy.action_adapter.shaped(sampled.cpu().numpy()),
+            clipped_actions=policy.action_adapter.to_env(sampled),
+            values=values,
+            log_probs=log_probs,
+        )
+
+    @torch.no_grad()
+    def next_values(self, obs: Any, starts: np.ndarray, states: RNNStates) -> Tensor:
+        """Return the values `[E, 1]` of the observations that the next move would get."""
+        values = self._fast.values(obs, states.vf, starts)
+        if values is not None:
+            return values
+        states = self.policy.reset_states(states, starts, self._initial_states)
+        return self.policy.step_critic(as_tensors(obs, self._device), states.vf)
+
+    @torch.no_grad()
+    def final_values(self, obs: Any, state: State) -> np.ndarray:
+        """Return the values `[B]` of episodes' final observations, given the critic's states, which are not reset."""
+        values = self._fast.values(obs, state)
+        if values is None:
+            values = self.policy.step_critic(as_tensors(obs, self._device), state)
+        return values.cpu().numpy().ravel()
+
+    def final_states(self, states: RNNStates) -> RNNStates:
+        return self._fast.cleared(states)
+
+    def _draw_noise(self) -> Noise:
+        return self._fast.draw_noise(self._generator) or self.policy.draw_noise(self._n_envs, self._generator)
+
+    @cached_property
+    def _initial_states(self) -> RNNStates:
+        return self.policy.initial_states(self._n_envs)
