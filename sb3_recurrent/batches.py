@@ -1,7 +1,8 @@
-"""What the buffer hands to the policy."""
+"""What the policy takes and returns: states, batches of sequences, and its results for a step and for a batch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from sb3_recurrent.memory import State
 from sb3_recurrent.sequences import pad, padding_mask
+from sb3_recurrent.spaces.distributions import ActionDistribution
 
 __all__ = ["PaddedBatch", "RNNStates", "SequenceBatch"]
 
@@ -77,3 +79,37 @@ class SequenceBatch(_Batch):
     def padded(self) -> PaddedBatch:
         fields = {name: map_parts(lambda part: pad(part, self.lengths), field) for name, field in self.fields.items()}
         return PaddedBatch(fields, self.states, torch.as_tensor(padding_mask(self.lengths), device=self.states.pi[0].device))
+
+
+class Decision(NamedTuple):
+    """What `act` returns, for one step of `E` environments."""
+
+    actions: Tensor
+    """`[E, A]`, with categories counted from 0 and continuous values unclipped."""
+    values: Tensor
+    """`[E, 1]`."""
+    log_probs: Tensor
+    """`[E]`."""
+    states: RNNStates
+    """The memories' states after this step."""
+
+
+class _Terms(NamedTuple):
+    values: Tensor
+    log_prob: Tensor
+    entropy: Tensor
+
+
+class Evaluation(_Terms):
+    """What `evaluate_sequences` returns. It unpacks as `values, log_prob, entropy`: `[N]` of each, for a batch's steps."""
+
+    auxiliary_losses: Mapping[str, Tensor] = MappingProxyType({})
+    """The policy's further terms for the loss, by name."""
+
+    def __new__(cls, values: Tensor, log_prob: Tensor, entropy: Tensor | None) -> "Evaluation":
+        return tuple.__new__(cls, (values, log_prob, -log_prob if entropy is None else entropy))
+
+    @classmethod
+    def of(cls, distribution: ActionDistribution, values: Tensor, actions: Tensor) -> "Evaluation":
+        """Evaluate `actions` under `distribution`. An entropy that has no closed form is estimated by `-log_prob`."""
+        return cls(values.flatten(), distribution.log_prob(actions), distribution.entropy())

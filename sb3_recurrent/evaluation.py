@@ -24,7 +24,6 @@ from stable_baselines3.common.vec_env import (
 )
 
 from sb3_recurrent.checks import warn_user
-from sb3_recurrent.contrib.adapter import require_mask_arguments
 from sb3_recurrent.envs.nested import is_nested, leaves
 from sb3_recurrent.files import write_file
 from sb3_recurrent.vec_env.episodes import own_number, reported_episode, restore_small_return
@@ -248,8 +247,6 @@ def _with_masks(model: Any, env: VecEnv) -> Any:
     has_choices = not all(isinstance(part, spaces.Box) for part in leaves(env.action_space).values())
     if not (wants_masks and has_choices and offers_masks(env)):
         return model
-    if is_ours:
-        require_mask_arguments(_policy(model))
     return _MaskedModel(model, env)
 
 

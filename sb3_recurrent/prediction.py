@@ -1,6 +1,5 @@
-"""`policy.predict`: from the arrays that users pass, through one step of the actor, to an action and a state."""
+"""Checking the states, flags and masks that users pass to `predict`."""
 
-import math
 import weakref
 from collections import deque
 from typing import Any
@@ -8,12 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from sb3_recurrent.batches import as_tensors
 from sb3_recurrent.checks import warn_user
 from sb3_recurrent.memory import State
-from sb3_recurrent.memory.base import reset_where
-from sb3_recurrent.spaces.masks import check_masks, refuse_illegal
-from sb3_recurrent.torch_modes import without_tf32
+from sb3_recurrent.spaces.actions import ActionAdapter
+from sb3_recurrent.spaces.masks import check_masks
 
 _LOOP_EXAMPLE = """
     state, episode_start = None, True
@@ -29,34 +26,8 @@ _MASKS_REQUIRED = (
 )
 
 
-def predict_in_torch(
-    policy: Any, observation: Any, state: Any, episode_start: Any, deterministic: bool, action_masks: Any
-) -> tuple[Any, tuple[np.ndarray, ...]]:
-    """Return the policy's action and next state. `fast/predict.py` does the same with kernels."""
-    if policy.training:
-        policy.set_training_mode(False)
-    batch, is_batch = policy.observation_adapter.to_batch(observation, policy.critic_only_keys, policy._has_finite_features)
-    n_envs = len(next(iter(batch.values())) if isinstance(batch, dict) else batch)
-    starts = check_episode_start(episode_start, n_envs)
-    memory_state = initial = policy.initial_states(n_envs).pi
-    device = initial[0].device
-    if state is not None:
-        memory_state = check_state(state, initial)
-        if policy.reset_memory and starts.any():
-            memory_state = reset_where(torch.as_tensor(starts, device=device), initial, memory_state)
-    masks = check_action_masks(policy, action_masks, n_envs, is_batch)
-    with torch.no_grad(), without_tf32(device):
-        distribution, memory_state = policy.step_actor(as_tensors(batch, device), memory_state, masks)
-        chosen = policy._choose(distribution, n_envs, deterministic)
-        if not math.isfinite(distribution.log_prob(chosen).sum()):
-            raise ValueError(OUTPUT_NOT_FINITE)
-        refuse_illegal(policy.action_adapter, chosen, masks)
-        actions, memory_state = policy.action_adapter.to_env(chosen), policy.remember_action(memory_state, chosen)
-    next_state = tuple(part.cpu().numpy() for part in memory_state)
-    policy._dropped_state_watch.note(state is None and not starts.all(), next_state[0])
-    if is_batch:
-        return actions, next_state
-    return (actions[0] if policy.action_adapter.is_mixed else actions.squeeze(0)), next_state
+def count_envs(batch: Any) -> int:
+    return len(next(iter(batch.values())) if isinstance(batch, dict) else batch)
 
 
 def check_state(state: Any, initial: State) -> State:
@@ -88,15 +59,14 @@ def check_episode_start(episode_start: Any, n_envs: int) -> np.ndarray:
     return starts.astype(bool).repeat(n_envs // len(starts))
 
 
-def check_action_masks(policy: Any, action_masks: Any, n_envs: int, is_batch: bool = True) -> torch.Tensor | None:
-    """Return a user's masks as `[E, options]`. Only a policy that was trained without masks may do without."""
-    if action_masks is None:
-        if policy.requires_masks:
+def check_action_masks(masks: Any, adapter: ActionAdapter, required: bool, n_envs: int, is_batch: bool) -> np.ndarray | None:
+    """Return a user's masks as `[E, options]`. They are required of a policy that was trained with masks."""
+    if masks is None:
+        if required:
             raise ValueError(_MASKS_REQUIRED)
         return None
-    is_one = not is_batch or isinstance(action_masks, dict) or (n_envs == 1 and len(action_masks) != 1)
-    masks = check_masks(policy.action_adapter, [action_masks] if is_one else action_masks, n_envs)
-    return torch.as_tensor(masks, device=policy.device)
+    is_one = not is_batch or isinstance(masks, dict) or (n_envs == 1 and len(masks) != 1)
+    return check_masks(adapter, [masks] if is_one else masks, n_envs)
 
 
 class DroppedStateWatch:

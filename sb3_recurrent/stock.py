@@ -54,6 +54,12 @@ def is_ours(function: Any) -> bool:
     return all(str(module).partition(".")[0] in _OUR_PACKAGES for module in modules)
 
 
+def has_stock_methods(part: Any, *names: str) -> bool:
+    """Return whether these methods and properties are the libraries' own: not overridden, patched or assigned."""
+    members = [getattr(type(part), name) for name in names]
+    return vars(part).keys().isdisjoint(names) and all(is_ours(getattr(member, "fget", member)) for member in members)
+
+
 def view(tensor: Any, *shape: int, dtype: torch.dtype = torch.float32) -> np.ndarray:
     """Return a tensor as an array that shares its memory, and so follows the optimizer. A `shape` of -1 takes any length."""
     require(_has_address(tensor) and tensor.is_cpu and tensor.dtype is dtype and tensor.is_contiguous())

@@ -64,7 +64,7 @@ def plain_replay(policy, batch, states):
         for memory, state in zip(policy.memories, states, strict=False)
     ]
     critic_input = {"none": lambda: policy.critic(features), "detached": recalled[0].detach}.get(
-        policy._options.critic, lambda: recalled[-1]
+        policy.critic_mode, lambda: recalled[-1]
     )
     distribution = policy.action_distribution(recalled[0], None)
     return (

@@ -13,22 +13,21 @@ from torch import nn
 
 from sb3_recurrent.capacity import require_capacity
 from sb3_recurrent.checks import choice, warn_user
-from sb3_recurrent.contrib.adapter import for_collection
 from sb3_recurrent.contrib.foreign_policies import adopt, is_foreign
 from sb3_recurrent.hooks import has_forward_pre_hooks, has_own_hooks
 from sb3_recurrent.memory import MEMORY_KINDS, Memory
 from sb3_recurrent.memory.attention import WindowAttention
 from sb3_recurrent.policies.options import MemoryOptions
 from sb3_recurrent.policies.policy import (
-    POLICY_OPTIONS,
     CnnLnLstmPolicy,
     MlpLnLstmPolicy,
     RecurrentActorCriticCnnPolicy,
     RecurrentActorCriticPolicy,
     RecurrentMultiInputActorCriticPolicy,
-    overrides,
 )
+from sb3_recurrent.policies.sb3_base import POLICY_OPTIONS
 from sb3_recurrent.spaces.actions import ActionAdapter
+from sb3_recurrent.stock import has_stock_methods
 
 _CONTRIB_MODULE = "sb3_contrib.common.recurrent.policies"
 _READING_KINDS = (MEMORY_KINDS["ln_lstm"], MEMORY_KINDS["linear"], MEMORY_KINDS["sums"])
@@ -81,7 +80,7 @@ def check_policy(policy: RecurrentActorCriticPolicy) -> None:
     if is_foreign(type(policy)):
         return
     _check_hooks(policy)
-    has_own_features = overrides(policy, "extract_features")
+    has_own_features = not has_stock_methods(policy, "extract_features")
     if policy.critic_only_keys and has_own_features:
         raise TypeError(
             f"{type(policy).__name__} overrides `extract_features`, which could leak `critic_only_keys`. "
@@ -96,7 +95,7 @@ def _check_hooks(policy: RecurrentActorCriticPolicy) -> None:
     for memory in policy.actor_memory, policy.critic_memory:
         if memory is not None:
             _check_memory_hooks(memory)
-    if has_own_hooks(policy) and for_collection(policy) is policy:
+    if has_own_hooks(policy) and policy.for_collection() is policy:
         warn_user("A hook on the policy does not run, since its own `act` takes the place of `forward`.")
 
 

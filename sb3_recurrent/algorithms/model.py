@@ -20,7 +20,6 @@ from sb3_recurrent.algorithms.assignments import Assignments
 from sb3_recurrent.algorithms.callback_checks import check_callbacks, describe_schedules, end_timed_evaluations, evaluators_in
 from sb3_recurrent.checkpoints.savable import RunState, Savable
 from sb3_recurrent.checks import number, verbosity, warn_user
-from sb3_recurrent.contrib.adapter import require_mask_arguments, takes_masks
 from sb3_recurrent.contrib.foreign_policies import adopt
 from sb3_recurrent.distributed.connection import connection
 from sb3_recurrent.distributed.parallel import DataParallel, SingleProcess
@@ -276,7 +275,7 @@ class RecurrentModel(Savable):
         check_stacking(self.env)
         has_masks = self._env_has_masks()
         if has_masks:
-            require_mask_arguments(self.policy)
+            self.policy.require_mask_arguments()
         elif self.policy.requires_masks:
             warn_user("The model was trained with action masks, but this environment has no `action_masks()`.")
         self.policy.requires_masks = has_masks
@@ -285,7 +284,7 @@ class RecurrentModel(Savable):
         obs, self._last_obs = self._last_obs, None  # After an error the next `learn` resets the environments.
         check_reset(env)
         obs = StepReader(env).observations(obs)
-        check_step(env, self.policy.observation_adapter, self.num_timesteps, obs, None, self.policy._has_finite_features)
+        check_step(env, self.policy.observation_adapter, self.num_timesteps, obs, None, self.policy.has_finite_features)
         self._last_obs = self._reset_watch.last_obs = obs
 
     def _env_has_masks(self) -> bool:
@@ -428,7 +427,7 @@ class RecurrentModel(Savable):
 
     def _after_new_weights(self) -> None:
         # Weights do not say whether they were trained with masks.
-        self.policy.requires_masks |= self._env_has_masks() and takes_masks(self._uncompiled_policy)
+        self.policy.requires_masks |= self._env_has_masks() and self._uncompiled_policy.takes_masks()
 
     @classmethod
     def _algorithm_name(cls) -> str:

@@ -32,7 +32,6 @@ from sb3_recurrent.checkpoints.savable import RunState
 from sb3_recurrent.checks import count, positive
 from sb3_recurrent.cloning.cloner import Cloner, CloningLosses, warm_up_critic
 from sb3_recurrent.cloning.demonstrations import normalize, read_episodes
-from sb3_recurrent.contrib.adapter import refuse_own_methods
 from sb3_recurrent.contrib.buffers import STOCK_BUFFERS
 from sb3_recurrent.contrib.models import (
     check_learner,
@@ -253,7 +252,7 @@ class RecurrentOnPolicyAlgorithm(RecurrentModel, OnPolicyAlgorithm):
             min_std: Cloning shrinks the deviation of continuous actions no further, so that `learn` can still explore.
             critic_warmup: How many of the next rollouts of `learn` train the critic alone.
         """
-        refuse_own_methods(self.policy, "`pretrain`")
+        self.policy.refuse_bypass("`pretrain`")
         check_learner(self)
         options: dict[str, Any] = {"n_epochs": n_epochs, "batch_size": batch_size, "learning_rate": learning_rate}
         cloner = Cloner(self.policy, self.learner, self._rng, **options, held_out=held_out, min_std=min_std)

@@ -18,9 +18,9 @@ from sb3_recurrent.algorithms.on_policy import RecurrentOnPolicyAlgorithm, share
 from sb3_recurrent.batches import SequenceBatch
 from sb3_recurrent.checks import positive
 from sb3_recurrent.policies import RecurrentActorCriticPolicy
-from sb3_recurrent.policies.policy import overrides
 from sb3_recurrent.rollouts.buffer import RecurrentRolloutBuffer
 from sb3_recurrent.spaces.distributions import ActionDistribution
+from sb3_recurrent.stock import has_stock_methods
 from sb3_recurrent.torch_modes import draw_seed, global_torch_seed, without_cudnn
 from sb3_recurrent.training.learner import non_finite_error
 from sb3_recurrent.training.optimizers import frozen, require_trainable, trainable
@@ -181,15 +181,15 @@ class RecurrentTRPO(RecurrentOnPolicyAlgorithm):
 
     def _setup_model(self) -> None:
         super()._setup_model()
-        if self.policy._options.critic == "shared":
+        if self.policy.critic_mode == "shared":
             raise ValueError(
                 "With `critic_memory='shared'` the critic's loss would move the actor out of its trust region. "
                 "Use `critic_memory='detached'`, which shares the memory without training it."
             )
         if self.policy.predicts_reward:
             raise ValueError("The loss of `predict_reward` would move TRPO's actor out of its trust region. Leave it out.")
-        has_own_half = overrides(self.policy, "replay_actor") or overrides(self.policy, "replay_critic")
-        if overrides(self.policy, "evaluate_sequences") and not has_own_half:
+        has_own_half = not has_stock_methods(self.policy, "replay_actor", "replay_critic")
+        if not (has_stock_methods(self.policy, "evaluate_sequences") or has_own_half):
             raise TypeError(
                 f"{type(self.policy).__name__} overrides `evaluate_sequences`, which TRPO does not call. "
                 "Override its halves too: `replay_actor`, `replay_critic` or both."

@@ -12,10 +12,8 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, unwrap_vec_nor
 from torch import Tensor
 
 from sb3_recurrent.checks import flag
-from sb3_recurrent.contrib.adapter import refuse_own_methods
 from sb3_recurrent.deploy.models import policy_of
 from sb3_recurrent.envs.nested import FlattenNestedObservation
-from sb3_recurrent.prediction import check_action_masks
 from sb3_recurrent.spaces.distributions import ActionDistribution
 from sb3_recurrent.torch_modes import evaluation_mode
 from sb3_recurrent.vec_env.episodes import Outcome, play
@@ -30,7 +28,7 @@ class Player:
 
     def __init__(self, model: Any, env: VecEnv, deterministic: bool) -> None:
         self.policy, self.env, self._deterministic = policy_of(model), env, flag("deterministic", deterministic)
-        refuse_own_methods(self.policy, "Tracing or probing")
+        self.policy.refuse_bypass("Tracing or probing")
         check_autoreset(env, self.policy)
         self._noise_period = getattr(model, "sde_sample_freq", -1)
         self._has_masks = bool(self.policy.action_adapter.choices) and offers_masks(env)
@@ -44,7 +42,7 @@ class Player:
         self.noise = policy.draw_noise(env.num_envs, self._generator)
 
         def act(obs: Any, starts: np.ndarray) -> np.ndarray:
-            masks = check_action_masks(policy, read_masks(env) if self._has_masks else None, env.num_envs)
+            masks = policy.masks_to_tensor(read_masks(env) if self._has_masks else None, env.num_envs)
             return policy.action_adapter.to_env(decide(policy.obs_to_tensor(obs)[0], masks, starts))
 
         return play(env, act)

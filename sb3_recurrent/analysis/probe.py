@@ -9,10 +9,10 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 import torch
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
 from torch import Tensor
 
-from sb3_recurrent.algorithms.on_policy import RecurrentOnPolicyAlgorithm
 from sb3_recurrent.analysis.figures import as_html, new_panels, saved
 from sb3_recurrent.analysis.playing import Player, playing
 from sb3_recurrent.checks import count, warn_user
@@ -100,7 +100,7 @@ class MemoryProbe:
 
 
 def probe_memory(
-    model: RecurrentOnPolicyAlgorithm,
+    model: BaseAlgorithm,
     env: gym.Env | VecEnv | gym.vector.VectorEnv | str,
     horizons: Iterable[int] | None = None,
     n_episodes: int = 50,
@@ -168,7 +168,7 @@ def _play(player: Player, k: int | None, seed: int, first: int, n_in_a_row: int,
     def decide(obs: Any, masks: Tensor | None, starts: np.ndarray) -> Tensor:
         if policy.reset_memory and starts.any():
             memory.reset(torch.as_tensor(starts, device=policy.device))
-        actions = player.choose(policy.action_distribution(memory.read(policy._actor_features(obs)), masks))
+        actions = player.choose(policy.action_distribution(memory.read(policy.extract_actor_features(obs)), masks))
         memory.remember(policy.remember_action, actions)
         return actions
 

@@ -10,13 +10,15 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 import torch
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 from torch import Tensor
 
-from sb3_recurrent.algorithms.on_policy import RecurrentOnPolicyAlgorithm
 from sb3_recurrent.analysis.figures import LITERAL, as_html, new_panels, saved, wrapped
 from sb3_recurrent.analysis.playing import Player, playing
+from sb3_recurrent.batches import RNNStates
 from sb3_recurrent.checks import count, known_names, warn_user
+from sb3_recurrent.policies import RecurrentActorCriticPolicy
 from sb3_recurrent.spaces.distributions import ActionDistribution, Bernoulli, Categorical, Joint
 from sb3_recurrent.vec_env.normalization import observation_statistics
 
@@ -38,7 +40,8 @@ class Trace:
     """`[T, options]`, laid out like an action mask. `None` if no part of the action is discrete."""
     log_probs: np.ndarray
     """Of the actions taken; a density for continuous ones."""
-    values: np.ndarray
+    values: np.ndarray | None
+    """`None` if the policy has no critic."""
     rewards: np.ndarray
     """What each action earned, before any `VecNormalize`."""
     episode_starts: np.ndarray
@@ -70,7 +73,7 @@ class Trace:
 
 
 def trace(
-    model: RecurrentOnPolicyAlgorithm,
+    model: BaseAlgorithm,
     env: gym.Env | VecEnv | gym.vector.VectorEnv | str,
     n_episodes: int = 1,
     *,
@@ -105,9 +108,9 @@ def trace(
     return Trace(**fields, names=None if names is None else _checked_names(names, fields["raw_observations"]))
 
 
-def _raw_values(values: np.ndarray, model: Any, env: VecEnv) -> np.ndarray | None:
+def _raw_values(values: np.ndarray | None, model: Any, env: VecEnv) -> np.ndarray | None:
     normalizer = getattr(model, "_vec_normalize_env", None) or unwrap_vec_normalize(env)
-    if normalizer is None:
+    if normalizer is None or values is None:
         return values
     return normalizer.unnormalize_reward(values) if normalizer.norm_reward else None
 
@@ -138,19 +141,20 @@ class _Recorder:
     def decide(self, obs: Any, masks: Tensor | None, starts: np.ndarray) -> Tensor:
         player, policy = self._player, self._player.policy
         states = policy.reset_states(self._states, starts, self._initial)
-        distribution, _ = policy.step_actor(obs, states.pi, masks)
+        distribution, next_state = policy.step_actor(obs, states.pi, masks)
         actions = player.choose(distribution)
-        _, values, _, states = policy.act(obs, states, masks, player.noise)
-        self._states = policy._remember_in_both(
-            states, actions
-        )  # The state holds the chosen actions, not those that `act` sampled.
+        values, next_states = None, RNNStates(next_state, next_state)
+        if isinstance(policy, RecurrentActorCriticPolicy):
+            decision = policy.act(obs, states, masks, player.noise)  # For the critic's part. Its actions are not taken.
+            values, next_states = decision.values[:, 0], decision.states
+        self._states = policy.remember_in_both(next_states, actions)
         decoded, probabilities = policy.action_adapter.decode(actions), _probabilities(distribution)
         record = {
             "observations": obs,
             "actions": decoded if policy.action_adapter.is_mixed else decoded[""],
             "probabilities": torch.cat(probabilities, dim=1) if probabilities else None,
             "log_probs": distribution.log_prob(actions),
-            "values": values[:, 0],
+            "values": values,
             "states": tuple(part.transpose(0, 1) for part in self._states.pi),
         }
         self.last_step = _first_row(record)
@@ -202,7 +206,9 @@ def _plot_trace(trace: Trace, path: str | os.PathLike | None) -> Any:
         draw_options = partial(_heat_map, rows=trace.probabilities.T, cmap="Blues", vmin=0, vmax=1)
         drawings += [("probability\nof each option", draw_options)]
     label, values = ("value, as learnt", trace.values) if trace.raw_values is None else ("value", trace.raw_values)
-    drawings += [(label, partial(_series, values=values)), ("reward", partial(_series, values=trace.rewards))]
+    if values is not None:
+        drawings += [(label, partial(_series, values=values))]
+    drawings += [("reward", partial(_series, values=trace.rewards))]
     drawings += [(f"state {index}", partial(_units, values=part)) for index, part in enumerate(trace.states)]
 
     figure, panels = new_panels(len(drawings), 1, (10, 0.4 + 1.15 * len(drawings)), sharex=True)

@@ -67,5 +67,5 @@ def _batch(policy: RecurrentActorCriticPolicy, pieces: list[Demonstration], stat
 @torch.no_grad()
 def _final_state(policy: RecurrentActorCriticPolicy, batch: SequenceBatch) -> State:
     with evaluation_mode(policy):
-        inputs = policy._memory_input(policy._actor_features(batch.observations), batch)
-        return policy.actor_memory.unroll(inputs, batch.states.pi, batch.lengths)[1]
+        ((_, state),) = policy.unroll_memories([policy.extract_actor_features(batch.observations)], batch)
+    return state

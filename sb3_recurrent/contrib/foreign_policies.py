@@ -9,7 +9,7 @@ from stable_baselines3.common.utils import get_device
 from torch import nn
 
 from sb3_recurrent.batches import RNNStates
-from sb3_recurrent.contrib.adapter import ContribAdapter, refuse_own_methods
+from sb3_recurrent.contrib.adapter import Adaptable
 from sb3_recurrent.contrib.called_memory import CalledMemory
 from sb3_recurrent.files import File
 from sb3_recurrent.memory import Memory
@@ -36,7 +36,7 @@ def adopt(policy: Any, arguments: dict[str, Any] | None = None) -> None:
     policy.action_adapter = ActionAdapter(policy.action_space, policy.squash_output).to(policy.device)
 
 
-class _Adopted(contrib.RecurrentActorCriticPolicy):
+class _Adopted(Adaptable, contrib.RecurrentActorCriticPolicy):
     """It comes between the user's class and sb3-contrib's, so the user's overrides keep the first word."""
 
     _own_class: type
@@ -52,29 +52,13 @@ class _Adopted(contrib.RecurrentActorCriticPolicy):
     def initial_states(self, n_envs: int) -> RNNStates:
         return RNNStates(*(memory.initial_state(n_envs) for memory in self.memories))
 
-    def predict(
-        self,
-        observation: Any,
-        state: Any = None,
-        episode_start: Any = None,
-        deterministic: bool = False,
-        *,
-        action_masks: Any = None,
-    ) -> tuple[Any, Any]:
-        return ContribAdapter(self).predict(observation, state, episode_start, deterministic, action_masks)
-
-    def _has_finite_features(self, obs: Any) -> bool:
-        return True  # It is judged later, by its output.
+    def own_contrib_methods(self) -> list[str]:
+        return ["forward"]  # And all the others.
 
     def critic_parameters(self) -> list[nn.Parameter]:
         extractor = None if self.share_features_extractor else self.vf_features_extractor
         modules = [extractor, self.lstm_critic, self.critic, getattr(self.mlp_extractor, "value_net", None), self.value_net]
         return [parameter for module in modules if module is not None for parameter in module.parameters()]
-
-    def step_actor(self, *args: Any) -> None:
-        refuse_own_methods(self, "Exporting, tracing or probing")
-
-    draw_noise = step_actor
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
         if self._given_kwargs is None:

@@ -13,28 +13,27 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from sb3_recurrent.batches import RNNStates, SequenceBatch
+from sb3_recurrent.batches import Evaluation, RNNStates, SequenceBatch
+from sb3_recurrent.contrib.adapter import Adaptable
 from sb3_recurrent.contrib.called_memory import call_rnn, runner_of, with_module
 from sb3_recurrent.contrib.names import lstm_paths, module_paths, rename_keys, renamed
 from sb3_recurrent.memory import Memory, State
 from sb3_recurrent.memory.base import reset_where, select_states
-from sb3_recurrent.prediction import check_action_masks
 from sb3_recurrent.sequences import cut
 from sb3_recurrent.spaces.distributions import ActionDistribution
+from sb3_recurrent.stock import has_stock_methods
 
 _METHODS = ("forward", "evaluate_actions", "get_distribution", "predict_values", "_predict", "_process_sequence")
 
 
-def own_methods(policy: Any) -> list[str]:
-    """Return the names of those of sb3-contrib's methods that the policy does not take from us."""
-    kind, assigned = type(policy), vars(policy)
-    return [name for name in _METHODS if name in assigned or getattr(kind, name) is not getattr(ContribMethods, name)]
-
-
-class ContribMethods:
+class ContribMethods(Adaptable):
     """A mixin of `RecurrentActorCriticPolicy`. It has no state of its own."""
 
     critic: nn.Module | None
+
+    def own_contrib_methods(self) -> list[str]:
+        kind, assigned = type(self), vars(self)
+        return [name for name in _METHODS if name in assigned or getattr(kind, name) is not getattr(ContribMethods, name)]
 
     def forward(
         self: Any,
@@ -52,27 +51,28 @@ class ContribMethods:
                 "pass neither: train it with `sb3_recurrent.RecurrentPPO`, or another of that package's algorithms."
             )
         distribution, values, states = self._run_both(obs, lstm_states, episode_starts, action_masks)
-        actions = self._choose(distribution, len(values), deterministic)
+        actions = self.choose_actions(distribution, len(values), deterministic)
         return (
             self.action_adapter.shaped(actions),
             values,
             distribution.log_prob(actions),
-            self._remember_in_both(states, actions),
+            self.remember_in_both(states, actions),
         )
 
     def get_distribution(
         self: Any, obs: Any, lstm_states: State, episode_starts: Tensor, *, action_masks: Any = None
     ) -> tuple[Any, State]:
         """Return SB3's distribution object for the actions, or ours if SB3 has none for them, and the actor's next state."""
-        memory_output, state = self._run_memory(self.actor_memory, self._actor_features(obs), lstm_states, episode_starts)
+        features = self.extract_actor_features(obs)
+        memory_output, state = self._run_memory(self.actor_memory, features, lstm_states, episode_starts)
         masks = _checked_masks(self, action_masks, len(memory_output))
-        if self.action_adapter.is_mixed or masks is not None or self._options.action_momentum is not None:
+        if self.action_adapter.is_mixed or masks is not None or self.has_momentum:
             return self.action_distribution(memory_output, masks), state
         return self._get_action_dist_from_latent(self.mlp_extractor.forward_actor(memory_output)), state
 
     def predict_values(self: Any, obs: Any, lstm_states: State, episode_starts: Tensor) -> Tensor:
         """Return the values `[N, 1]`, from the critic's state."""
-        memory, features = self.memories[-1], self._features(obs)[1]
+        memory, features = self.memories[-1], self.extract_feature_pair(obs)[1]
         return self._values(
             self._critic_input(features, lambda: self._run_memory(memory, features, lstm_states, episode_starts)[0])
         )
@@ -82,11 +82,11 @@ class ContribMethods:
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Return values `[N, 1]`, log-probabilities and entropies."""
         actions = actions.reshape(len(actions), -1)
-        needs_sequences = self._overrides("evaluate_sequences") or self._options.previous_action
-        if "_process_sequence" in own_methods(self) or not needs_sequences:
+        needs_sequences = self.remembers_action or not has_stock_methods(self, "evaluate_sequences")
+        if "_process_sequence" in self.own_contrib_methods() or not needs_sequences:
             distribution, values, _ = self._run_both(obs, lstm_states, episode_starts, action_masks)
-            log_prob, entropy = distribution.log_prob(actions), distribution.entropy()
-            return values, log_prob, -log_prob if entropy is None else entropy
+            _, log_prob, entropy = Evaluation.of(distribution, values, actions)
+            return values, log_prob, entropy
         resets = self._resets(episode_starts)
         lengths, pi, _ = _cut_runs(self.actor_memory, lstm_states.pi, resets)
         _, vf, _ = _cut_runs(self.memories[-1], lstm_states.vf, resets)
@@ -106,16 +106,16 @@ class ContribMethods:
         action_masks: Any = None,
     ) -> tuple[Tensor, State]:
         n_rows = len(episode_starts)
-        if "get_distribution" in own_methods(self):
+        if "get_distribution" in self.own_contrib_methods():
             extras = {} if action_masks is None else {"action_masks": action_masks}
             distribution, state = self.get_distribution(observation, lstm_states, episode_starts, **extras)
         else:
-            features = self._actor_features(observation)
+            features = self.extract_actor_features(observation)
             memory_output, state = self._run_memory(self.actor_memory, features, lstm_states, episode_starts)
             distribution = self.action_distribution(memory_output, _checked_masks(self, action_masks, n_rows))
         if not isinstance(distribution, ActionDistribution):
             return distribution.get_actions(deterministic=deterministic), state
-        actions = self._choose(distribution, n_rows, deterministic)
+        actions = self.choose_actions(distribution, n_rows, deterministic)
         return self.action_adapter.shaped(actions), self.remember_action(state, actions)
 
     @staticmethod
@@ -133,7 +133,7 @@ class ContribMethods:
         return distribution, self._values(critic_input), states
 
     def _run_memory(self: Any, memory: Memory, features: Tensor, state: State, episode_starts: Tensor) -> tuple[Tensor, State]:
-        if self._options.previous_action and len(features) != state[0].shape[1]:
+        if self.remembers_action and len(features) != state[0].shape[1]:
             raise ValueError("With `previous_action`, each step needs the last one's action. Call the policy step by step.")
         return self._process_sequence(features, state, self._resets(episode_starts), runner_of(memory))
 
@@ -213,7 +213,7 @@ def _checked_masks(policy: Any, masks: Any, n_rows: int) -> Tensor | None:
     is_joined = isinstance(masks, Tensor) and masks.dtype is torch.bool and policy.action_adapter.is_mixed
     if is_joined and masks.shape == (n_rows, sum(policy.action_adapter.choices)):
         return masks
-    return check_action_masks(policy, masks, n_rows)
+    return policy.masks_to_tensor(masks, n_rows)
 
 
 def _run_module(rnn: nn.Module, features: Tensor, state: State, resets: Tensor) -> tuple[Tensor, State]:

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from sb3_recurrent.checks import warn_user
-from sb3_recurrent.contrib.adapter import HOW_TO_PORT, refuse_own_methods
-from sb3_recurrent.contrib.methods import own_methods
+from sb3_recurrent.contrib.adapter import HOW_TO_PORT
 from sb3_recurrent.memory import Memory
 
 _PACKAGE = __name__.partition(".")[0]
@@ -22,12 +21,12 @@ def refuse_bypassing_settings(model: Any) -> None:
     settings += [f"`{name}`" for name in ("previous_action", "predict_reward") if model.policy_kwargs.get(name)]
     settings += ["TRPO"] if model._algorithm_name() == "RecurrentTRPO" else []
     if settings:
-        refuse_own_methods(model.policy, settings[0])
+        model.policy.refuse_bypass(settings[0])
 
 
 def slowness_notice(policy: Any) -> str | None:
     """Return what to tell the user about a policy that trains through its own methods."""
-    names = own_methods(policy)
+    names = policy.own_contrib_methods()
     if not names:
         return None
     return (
@@ -39,7 +38,7 @@ def slowness_notice(policy: Any) -> str | None:
 def stored_memories(policy: Any) -> list[Memory]:
     """Return the memories whose states the buffer keeps. A policy's own methods may use the critic's state for anything."""
     memories = policy.memories
-    return [memories[0], memories[-1]] if own_methods(policy) else memories
+    return [memories[0], memories[-1]] if policy.own_contrib_methods() else memories
 
 
 def keeps_states(policy: Any, memories: Sequence[Memory]) -> bool:
@@ -47,7 +46,7 @@ def keeps_states(policy: Any, memories: Sequence[Memory]) -> bool:
 
     A memory that stores only part of each state cannot restore one from before a reset.
     """
-    return bool(own_methods(policy)) and all(type(memory).record is Memory.record for memory in memories)
+    return bool(policy.own_contrib_methods()) and all(type(memory).record is Memory.record for memory in memories)
 
 
 # An algorithm subclass. sb3-contrib has no `learner` and no `update`, so it may use those names for something else.

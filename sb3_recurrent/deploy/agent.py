@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 import torch
+from stable_baselines3.common.base_class import BaseAlgorithm
 
-from sb3_recurrent.algorithms.on_policy import RecurrentOnPolicyAlgorithm
 from sb3_recurrent.deploy.models import Normalization, Statistics, policy_of
 from sb3_recurrent.fast.predict import fastest_predict
 from sb3_recurrent.memory.base import reset_where
@@ -21,9 +21,7 @@ class Agent:
         allow_code: Let that file run code.
     """
 
-    def __init__(
-        self, model: RecurrentOnPolicyAlgorithm, vec_normalize: Statistics = None, *, allow_code: bool = False
-    ) -> None:
+    def __init__(self, model: BaseAlgorithm, vec_normalize: Statistics = None, *, allow_code: bool = False) -> None:
         self._policy = policy_of(model)
         self._normalization = Normalization(model, vec_normalize, allow_code)
         self._followed: Any = model if vec_normalize is None else None

@@ -13,18 +13,17 @@ from typing import Any
 import numpy as np
 import torch
 from gymnasium import spaces
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.preprocessing import is_image_space
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from sb3_recurrent.algorithms.on_policy import RecurrentOnPolicyAlgorithm
-from sb3_recurrent.contrib.adapter import refuse_own_methods
 from sb3_recurrent.deploy.models import Normalization, Statistics, policy_of
 from sb3_recurrent.extras import require
 from sb3_recurrent.files import write_file
 from sb3_recurrent.memory import State
 from sb3_recurrent.memory.base import reset_where
-from sb3_recurrent.policies import RecurrentActorCriticPolicy
+from sb3_recurrent.policies.actor import RecurrentActor
 from sb3_recurrent.torch_modes import evaluation_mode
 
 _OPSET = 18
@@ -32,7 +31,7 @@ _EXAMPLE_BATCH = 3  # The exporter would take a size of 1 for a constant.
 
 
 def export_onnx(
-    model: RecurrentOnPolicyAlgorithm,
+    model: BaseAlgorithm,
     path: str | os.PathLike,
     vec_normalize: Statistics = None,
     *,
@@ -53,7 +52,7 @@ def export_onnx(
         allow_code: Let that file run code.
         channels_last: Take images as `[E, height, width, channels]`, as most environments give them, or with channels first.
     """
-    refuse_own_methods(policy_of(model), "Exporting")
+    policy_of(model).refuse_bypass("Exporting")
     require("onnx", "onnx")
     require("onnxscript", "onnx")
     if Path(path).is_dir():
@@ -72,14 +71,14 @@ def export_onnx(
 
 
 class _ActorStep(nn.Module):
-    def __init__(self, model: RecurrentOnPolicyAlgorithm, normalization: Normalization, channels_last: bool | None) -> None:
+    def __init__(self, model: BaseAlgorithm, normalization: Normalization, channels_last: bool | None) -> None:
         super().__init__()
         policy = policy_of(model)
         self.policy = policy if policy.device.type == "cpu" else cpu_copy(policy)  # ONNX lacks CUDA's fused cells.
         self.normalization = normalization
         self.initial = self.policy.initial_states(1).pi
         self.spaces = self.policy.observation_adapter.part_spaces(without=self.policy.critic_only_keys)
-        self.transposed = _keys_to_transpose(self.spaces, channels_last, model._transposed_keys)
+        self.transposed = _keys_to_transpose(self.spaces, channels_last, getattr(model, "_transposed_keys", None))
         self.action_dtypes = [_torch_dtype(part.space) for part in self.policy.action_adapter.parts.values()]
 
     def forward(self, obs: list[Tensor], state: State, episode_start: Tensor, masks: list[Tensor]) -> tuple[Tensor, ...]:
@@ -179,10 +178,11 @@ def _quiet_exporter() -> Iterator[None]:
         logger.setLevel(level)
 
 
-def cpu_copy(policy: RecurrentActorCriticPolicy) -> RecurrentActorCriticPolicy:
-    """Return a copy on the CPU, without the optimizer. The original stays where it is."""
+def cpu_copy(policy: RecurrentActor) -> RecurrentActor:
+    """Return a copy on the CPU, without its optimizers. The original stays where it is."""
+    left_out = {id(value): None for value in vars(policy).values() if isinstance(value, torch.optim.Optimizer)}
     with _DetachedCopies():
-        copied = copy.deepcopy(policy, {id(policy.optimizer): None})
+        copied = copy.deepcopy(policy, left_out)
     return copied.cpu()
 
 

@@ -7,7 +7,7 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from sb3_recurrent.checkpoints.other_files import read_statistics
 from sb3_recurrent.checks import flag
-from sb3_recurrent.policies import RecurrentActorCriticPolicy
+from sb3_recurrent.policies.actor import RecurrentActor
 from sb3_recurrent.vec_env.normalization import (
     ObservationScaler,
     as_vec_normalize,
@@ -21,9 +21,9 @@ Statistics = VecEnv | str | os.PathLike | Literal[False] | None
 """A `VecNormalize`, an environment that contains one, or its saved file. `None` means the model's own, and `False` none."""
 
 
-def policy_of(model: Any) -> RecurrentActorCriticPolicy:
+def policy_of(model: Any) -> RecurrentActor:
     policy = getattr(model, "policy", model)
-    if not isinstance(policy, RecurrentActorCriticPolicy):
+    if not isinstance(policy, RecurrentActor):
         kind = f"{type(model).__module__}.{type(model).__name__}"
         raise TypeError(
             f"`model` must be one of sb3_recurrent's models, got a {kind}. "
@@ -60,7 +60,7 @@ def _normalizer(model: Any, statistics: Statistics, allow_code: bool) -> VecNorm
         return read_statistics(statistics, allow_code)
     if statistics is not None:
         return read_normalizer(statistics)
-    if isinstance(model, RecurrentActorCriticPolicy):
+    if isinstance(model, RecurrentActor):
         raise TypeError(
             "A policy alone does not know whether it was trained under `VecNormalize`. Pass its model. Or pass that wrapper "
             "or its saved file as `vec_normalize`, or `vec_normalize=False` if there was none."

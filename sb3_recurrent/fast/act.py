@@ -17,6 +17,7 @@ from sb3_recurrent.kernels.layers import Layers, Rollout
 from sb3_recurrent.memory import State
 from sb3_recurrent.policies.convolutions import fastest_features
 from sb3_recurrent.policies.policy import RecurrentActorCriticPolicy
+from sb3_recurrent.policies.stacks import watch_policy
 from sb3_recurrent.rollouts.buffer import RecurrentRolloutBuffer
 from sb3_recurrent.spaces.distributions import Noise
 from sb3_recurrent.stock import Watch, is_ours, is_stock
@@ -143,13 +144,13 @@ class FastActing:
         policy = self._policy
 
         def build(watch: Watch) -> _Network:
-            policy._add_to(watch, *policy.children())
+            watch_policy(watch, policy, *policy.children())
             actor = Actor(policy, Layers(load_compiled))
             return _Network(actor, Critic(policy, actor, Layers(load_compiled)), fastest_features(policy))
 
         self._last_states, self._last_arrays, self._rollout = None, (None, None), Rollout(self._n_envs, self._is_watched)
         is_ours_policy = isinstance(policy, RecurrentActorCriticPolicy)
-        self._network, self._watch = policy._stand_ins.get("act", build) if is_ours_policy else (None, Watch())
+        self._network, self._watch = policy.stand_ins.get("act", build) if is_ours_policy else (None, Watch())
 
     def _current_network(self) -> _Network | None:
         if not (self._watch.is_current() if self._is_watched else self._watch.is_unmoved()):

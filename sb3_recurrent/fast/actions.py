@@ -11,11 +11,12 @@ from stable_baselines3.common.distributions import StateDependentNoiseDistributi
 from torch import Tensor, from_numpy
 
 from sb3_recurrent.kernels.layers import Layers, Rollout
-from sb3_recurrent.policies.policy import RecurrentActorCriticPolicy
+from sb3_recurrent.policies.actor import RecurrentActor
+from sb3_recurrent.policies.sb3_base import ActorCriticBase
 from sb3_recurrent.policies.stacks import DISTRIBUTIONS
 from sb3_recurrent.spaces.actions import _Categories, _Continuous
 from sb3_recurrent.spaces.distributions import ILLEGAL_LOGIT, Noise, positive_uniform
-from sb3_recurrent.stock import NotStock, is_all_stock, is_unpatched, require, view, weight_view
+from sb3_recurrent.stock import NotStock, has_stock_methods, is_all_stock, is_unpatched, require, view, weight_view
 
 _STEPS_DRAWN_AHEAD, _MOST_DRAWN_AHEAD = 32, 2**16
 _Fill = Callable[[Tensor, Noise], Any]
@@ -24,7 +25,7 @@ _Fill = Callable[[Tensor, Noise], Any]
 class Actions:
     """The policy's own distribution and action adapter behind arrays. The subclasses do without torch's overhead."""
 
-    def __init__(self, policy: RecurrentActorCriticPolicy) -> None:
+    def __init__(self, policy: RecurrentActor) -> None:
         self._policy, self.shaped = policy, policy.action_adapter.shaped
 
     def choose(
@@ -33,7 +34,7 @@ class Actions:
         """Return samples `[E, A]`, or without `noise` the likeliest actions; and their log-probabilities `[E]`."""
         with torch.no_grad():
             legal = None if masks is None else from_numpy(masks)
-            distribution = self._policy._distribution(from_numpy(outputs), from_numpy(latent), legal)
+            distribution = self._policy.distribution_from(from_numpy(outputs), from_numpy(latent), legal)
             actions = distribution.mode() if noise is None else distribution.sample(noise)
             return actions.numpy(), distribution.log_prob(actions).numpy()
 
@@ -47,8 +48,10 @@ class Actions:
         return self._policy.action_adapter.to_env(from_numpy(actions))
 
 
-def actions_of(policy: RecurrentActorCriticPolicy, layers: Layers) -> Actions:
+def actions_of(policy: RecurrentActor, layers: Layers) -> Actions:
     """Return the fastest `Actions` for the policy."""
+    if not (isinstance(policy, ActorCriticBase) and has_stock_methods(policy, "distribution_from")):
+        return Actions(policy)
     adapter, sde = policy.action_adapter, policy.action_dist
     try:
         require(is_all_stock(adapter) and not adapter.is_mixed and all(map(is_unpatched, DISTRIBUTIONS)))
@@ -66,7 +69,7 @@ def actions_of(policy: RecurrentActorCriticPolicy, layers: Layers) -> Actions:
 class _Discrete(Actions):
     """For one column of categories, or several."""
 
-    def __init__(self, policy: RecurrentActorCriticPolicy, layers: Layers) -> None:
+    def __init__(self, policy: ActorCriticBase, layers: Layers) -> None:
         super().__init__(policy)
         self._part = part = policy.action_adapter.parts[""]
         self._start = view(part.start, part.width, dtype=torch.int64)
@@ -102,7 +105,7 @@ class _Discrete(Actions):
 class _Box(Actions):
     """For independent normals, whose `log_std` has the shape `std_shape`. It is a matrix under gSDE."""
 
-    def __init__(self, policy: RecurrentActorCriticPolicy, layers: Layers, *std_shape: int) -> None:
+    def __init__(self, policy: ActorCriticBase, layers: Layers, *std_shape: int) -> None:
         super().__init__(policy)
         self._part: Any = policy.action_adapter.parts[""]
         self._low, self._high = view(self._part.low, self._part.width), view(self._part.high, self._part.width)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -10,23 +10,31 @@ from numpy import ndarray
 from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor
 from torch import nn
 
-from sb3_recurrent.contrib.methods import own_methods
 from sb3_recurrent.fast.actions import actions_of
 from sb3_recurrent.kernels.layers import Layers, Pass, Rollout
 from sb3_recurrent.memory import Memory
-from sb3_recurrent.policies.policy import RecurrentActorCriticPolicy, overrides
-from sb3_recurrent.policies.stacks import Head, actor_head, critic_head, has_stock_heads, memory_stage
+from sb3_recurrent.policies.actor import RecurrentActor
+from sb3_recurrent.policies.policy import RecurrentActorCriticPolicy
+from sb3_recurrent.policies.stacks import Head, actor_head, critic_head, has_stock_actor_head, has_stock_heads, memory_stage
 from sb3_recurrent.policies.value_scale import ValueScale
 from sb3_recurrent.spaces import observations
 from sb3_recurrent.spaces.distributions import Noise
 from sb3_recurrent.spaces.running_moments import LIMIT, exact_type
-from sb3_recurrent.stock import NotStock, is_all_stock, is_ours, is_stock, require, view, weight_view
+from sb3_recurrent.stock import NotStock, has_stock_methods, is_all_stock, is_stock, require, view, weight_view
 
 Arrays = tuple[ndarray, ...]
 # The policy's methods that are not called. A policy that replaces one is not stock.
-_REPLACED = {"act", "step_actor", "step_critic", "initial_states", "reset_states", "remember_action", "draw_noise"}
-_REPLACED |= {"memories", "reset_memory", "_step_memories", "_remember_in_both", "_with_momentum", "_in_reward_units"}
-_FEATURE_METHODS = ("extract_features", "_features", "_actor_features")
+_ACTOR_METHODS = ("step_actor", "memories", "initial_states", "reset_memory", "remember_action", "_with_momentum")
+_ACT_METHODS = (
+    "act",
+    "step_critic",
+    "reset_states",
+    "draw_noise",
+    "_step_memories",
+    "remember_in_both",
+    "_in_reward_units",
+)
+_FEATURE_METHODS = ("extract_features", "extract_feature_pair", "extract_actor_features")
 _STATE_TYPES = (torch.float32, torch.float64, torch.int64, torch.int32, torch.bool)
 _form_of = attrgetter("shape", "dtype")
 
@@ -87,15 +95,15 @@ class Choice(NamedTuple):
 class Actor:
     """The path from an observation to an action. Building it raises `NotStock` unless it does what the policy does."""
 
-    def __init__(self, policy: RecurrentActorCriticPolicy, layers: Layers) -> None:
-        require(has_stock_heads(policy) and not own_methods(policy) and has_stock_methods(policy, *_REPLACED))
+    def __init__(self, policy: RecurrentActor, layers: Layers) -> None:
+        require(has_stock_actor_head(policy) and has_stock_methods(policy, *_ACTOR_METHODS))
         require(all(weight.is_cpu for weight in policy.parameters()))
         self.features = _stock_features(policy, layers)
         """A function from a batch of arrays to the actor's and the critic's features, or `None` if torch must compute them."""
         self.memory, self._head = ArrayMemory(policy.memories[0], layers), actor_head(policy, layers)
         self.actions = actions_of(policy, layers)
-        self.remembers_action, self.resets_memory = policy._options.previous_action, policy.reset_memory
-        self._momentum = None if policy._options.action_momentum is None else weight_view(policy.action_momentum, -1)
+        self.remembers_action, self.resets_memory = policy.remembers_action, policy.reset_memory
+        self._momentum = weight_view(policy.action_momentum, -1) if policy.has_momentum else None
 
     def step(self, features: ndarray, state: Arrays, masks: ndarray | None, noise: Noise | None, rollout: Rollout) -> Choice:
         """Sample actions, or without `noise` take the likeliest."""
@@ -113,6 +121,7 @@ class Critic:
     """The path from the features to a value, beside an `Actor`."""
 
     def __init__(self, policy: RecurrentActorCriticPolicy, actor: Actor, layers: Layers) -> None:
+        require(has_stock_heads(policy) and has_stock_methods(policy, *_ACT_METHODS))
         self.has_own_memory, self.reads_memory = policy.critic_memory is not None, policy.critic is None
         self.memory = ArrayMemory(policy.memories[-1], layers) if self.has_own_memory else actor.memory
         self._head, scale = critic_head(policy, layers), policy.value_scale
@@ -123,12 +132,6 @@ class Critic:
         """Return the values `[E, 1]`, in reward units."""
         _, values = _through(self._head, memory_output if self.reads_memory else features, rollout)
         return values if self._scale is None else self._scale[0] + values * self._scale[1]
-
-
-def has_stock_methods(policy: RecurrentActorCriticPolicy, *names: str) -> bool:
-    """Return whether these methods and properties are neither overridden nor patched in our own class."""
-    members = [getattr(RecurrentActorCriticPolicy, name) for name in names]
-    return not any(overrides(policy, name) for name in names) and all(is_ours(getattr(it, "fget", it)) for it in members)
 
 
 def as_features(features: Any, n_rows: int) -> ndarray | None:
@@ -145,9 +148,9 @@ def _through(head: Head, x: ndarray, rollout: Rollout) -> tuple[ndarray, ndarray
     return outputs[head.n_hidden], outputs[-1]
 
 
-def _stock_features(policy: Any, layers: Layers) -> Callable[[Any], ndarray] | None:
+def _stock_features(policy: RecurrentActor, layers: Layers) -> Callable[[Any], ndarray] | None:
     """Return `extractor(adapter.encode(obs))` as a function of a batch, for an extractor that only flattens."""
-    adapter, extractor = policy.observation_adapter, policy.features_extractor
+    adapter, extractor = policy.observation_adapter, cast(Any, policy.features_extractor)
     try:
         require(policy.share_features_extractor and has_stock_methods(policy, *_FEATURE_METHODS))
         require(type(extractor) is (CombinedExtractor if adapter.is_dict else FlattenExtractor))

@@ -1,10 +1,9 @@
 """The policy classes, under sb3-contrib's names, and the types that their methods take and return."""
 
+from sb3_recurrent.batches import Decision, Evaluation
 from sb3_recurrent.policies.auxiliary_losses import AuxiliaryLoss
 from sb3_recurrent.policies.policy import (
     CnnLnLstmPolicy,
-    Decision,
-    Evaluation,
     MlpLnLstmPolicy,
     RecurrentActorCriticCnnPolicy,
     RecurrentActorCriticPolicy,

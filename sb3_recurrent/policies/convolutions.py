@@ -1,4 +1,4 @@
-"""`policy._features` with the convolutions of SB3's `NatureCNN` in compiled code. They read the images' own bytes."""
+"""A policy's features, with the convolutions of SB3's `NatureCNN` in compiled code. They read the images' own bytes."""
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
@@ -15,35 +15,35 @@ from torch.autograd.function import once_differentiable
 from sb3_recurrent.hooks import has_hooks
 from sb3_recurrent.kernels import load_compiled, run_jobs
 from sb3_recurrent.kernels.autograd import as_arrays
-from sb3_recurrent.stock import is_all_stock, is_ours, is_unpatched
+from sb3_recurrent.stock import has_stock_methods, is_all_stock, is_unpatched
 
 _STOCK_MODULES = [nn.Conv2d, nn.ReLU] * 3 + [nn.Flatten]
 _STOCK_LAYERS = ((32, 8, 4), (64, 4, 2), (64, 3, 1))  # Channels, size and stride.
 
 
 def fastest_features(policy: Any) -> Callable[[Any], tuple[Tensor, Tensor]]:
-    """Return a function that does what `policy._features` does, for as long as the policy's modules stay as they are."""
+    """Return a function that does what `policy.extract_feature_pair` does, while the policy's modules stay as they are."""
     if not _stock_extractors(policy):
-        return policy._features
+        return policy.extract_feature_pair
     adapter = policy.observation_adapter
     is_stock = is_all_stock(adapter) and all(map(is_unpatched, (NatureCNN, *_STOCK_MODULES)))
     if is_stock and adapter.normalize_images and is_image_space(adapter.space):
         return partial(_features, policy)
-    return policy._features
+    return policy.extract_feature_pair
 
 
 def _features(policy: Any, obs: Tensor) -> tuple[Tensor, Tensor]:
     extractors = _stock_extractors(policy)  # A callback may have changed them.
     are_images = obs.is_cpu and obs.dtype is torch.uint8 and obs.shape[1:] == policy.observation_adapter.space.shape
     if not (extractors and are_images and len(obs) and _beats_torch()):
-        return policy._features(obs)
+        return policy.extract_feature_pair(obs)
     features = [linear(_ConvolutionsFunction.apply(obs, *parameters)) for parameters, linear in extractors]
     return features[0], features[-1]
 
 
 def _stock_extractors(policy: Any) -> list[tuple[list[Tensor], nn.Module]]:
     """Return the convolutions' parameters and the rest of each extractor, or nothing unless all are stock."""
-    if not (is_ours(policy.extract_features) and is_ours(policy._features)):
+    if not has_stock_methods(policy, "extract_features", "extract_feature_pair"):
         return []
     shared = policy.share_features_extractor
     found = []

@@ -1,44 +1,27 @@
-"""The policy's options, checked: the memory's, in our spelling or sb3-contrib's, and those of SB3's policy."""
+"""The options for what lies between the extractor and the heads, in our spelling or sb3-contrib's, and building it."""
 
 import inspect
-import itertools
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from gymnasium import spaces
-from stable_baselines3.common.policies import ActorCriticPolicy
-from stable_baselines3.common.preprocessing import is_image_space
-from stable_baselines3.common.torch_layers import (
-    CombinedExtractor,
-    FlattenExtractor,
-    NatureCNN,
-)
 from torch import nn
 
 from sb3_recurrent.capacity import require_capacity
-from sb3_recurrent.checks import choice, count, dictionary, flag, fraction, known_names, number, suggestion
+from sb3_recurrent.checks import choice, count, dictionary, flag, fraction, known_names
 from sb3_recurrent.memory import MEMORY_KINDS, Memory
 from sb3_recurrent.memory.composite import CompositeMemory
 from sb3_recurrent.memory.inputs import Clock, Delay
 from sb3_recurrent.memory.long_init import time_scale_for
 from sb3_recurrent.memory.stacked import StackedMemory
-from sb3_recurrent.spaces.actions import ActionAdapter
-from sb3_recurrent.spaces.observations import SMALLEST_CNN_IMAGE, ObservationAdapter
 
-SB3_OPTIONS = tuple(inspect.signature(ActorCriticPolicy.__init__).parameters)[4:]  # After `self`, the spaces and the schedule.
-_SB3_FLAGS = ("ortho_init", "full_std", "use_expln", "squash_output", "share_features_extractor", "normalize_images")
 _CRITIC_MODES = ("separate", "shared", "detached", "none")
 CONTRIB_OPTIONS = ("lstm_hidden_size", "n_lstm_layers", "shared_lstm", "enable_critic_lstm", "lstm_kwargs")
-MEMORY_OPTIONS: tuple[str, ...] = (
-    "memory",
-    "memory_kwargs",
-    "critic_memory",
-    "reset_memory",
-    "critic_only_keys",
+MEMORY_OPTIONS = (
+    *("memory", "memory_kwargs", "critic_memory", "reset_memory", "critic_only_keys"),
+    *("encoder_size", "previous_action", "clock", "action_momentum"),
     *CONTRIB_OPTIONS,
 )
-MEMORY_OPTIONS += ("encoder_size", "previous_action", "clock", "action_momentum")
 
 _REFUSED_LSTM_KWARGS = {
     "bidirectional": "an agent cannot read its future",
@@ -233,107 +216,3 @@ def _check_interface(memory: Memory, input_size: int) -> None:
         raise TypeError(f"{name}.step must return a tuple like that of `initial_state`, which is {given}; got {returned}.")
     if not all(map(torch.equal, before, state)):
         raise TypeError(f"{name}.step changes the state that it is given, which training needs again. Return new tensors.")
-
-
-# The options of SB3's policy, and whether they suit the spaces.
-
-
-def checked_sb3_kwargs(given: dict[str, Any], options: MemoryOptions) -> dict[str, Any]:
-    # SB3 writes into the dicts that it is given.
-    kwargs = {name: dict(value) if isinstance(value, dict) else value for name, value in given.items() if name in SB3_OPTIONS}
-    kwargs |= {name: flag(name, kwargs[name]) for name in _SB3_FLAGS if name in kwargs}
-    if "log_std_init" in kwargs:
-        kwargs["log_std_init"] = number("log_std_init", kwargs["log_std_init"])
-    if kwargs.get("net_arch") is not None:
-        kwargs["net_arch"] = _checked_net_arch(kwargs["net_arch"])
-    for name, example in ("activation_fn", "nn.ReLU"), ("features_extractor_class", "NatureCNN"), ("optimizer_class", "Adam"):
-        if name in kwargs and (not callable(kwargs[name]) or isinstance(kwargs[name], nn.Module)):
-            raise TypeError(f"`{name}` must be a class, such as `{example}` without quotes or brackets; got {kwargs[name]!r}.")
-    if kwargs.get("squash_output") and not kwargs.get("use_sde"):
-        raise ValueError("`squash_output=True` needs `use_sde=True`. Without it, actions are clipped to the space's bounds.")
-    if options.critic_only_keys:
-        kwargs["share_features_extractor"] = False
-    if options.critic_shares_memory and not kwargs.get("share_features_extractor", True):
-        cause = "`critic_only_keys`" if options.critic_only_keys else "`share_features_extractor=False`"
-        raise ValueError(
-            f"With `critic_memory={options.critic!r}` the critic reads the actor's memory, so it cannot have inputs of its "
-            f"own ({cause}) without leaking them to the actor. Use `critic_memory='separate'` or `'none'`."
-        )
-    return kwargs
-
-
-def _checked_net_arch(net_arch: Any) -> list[int] | dict[str, Any]:
-    if isinstance(net_arch, list) and net_arch and isinstance(net_arch[0], dict):
-        (net_arch,) = net_arch  # How SB3 spelt it before 1.8.
-    if isinstance(net_arch, dict):
-        known_names("`net_arch` key", net_arch, ("pi", "vf", "qf"))  # Scripts share one with SAC, and SB3 passes over `qf`.
-        return {head: _checked_net_arch(widths) for head, widths in net_arch.items()}
-    if not isinstance(net_arch, list | tuple):
-        raise TypeError(f"`net_arch` must be a list of widths or `dict(pi=[...], vf=[...])`, got {net_arch!r}.")
-    return [count("net_arch", width) for width in net_arch]
-
-
-def require_room_for_heads(n_inputs: int, net_arch: list[int] | dict[str, list[int]]) -> None:
-    heads = [net_arch.get(name, []) if isinstance(net_arch, dict) else net_arch for name in ("pi", "vf")]
-    n_weights = sum(int(a) * b for widths in heads for a, b in itertools.pairwise([n_inputs, *widths]))
-    require_capacity(16 * n_weights, torch.device("cpu"), "The heads' weights, gradients and moments", "Narrow `net_arch`.")
-
-
-def check_spaces(
-    observations: ObservationAdapter, actions: ActionAdapter, kwargs: dict[str, Any], options: MemoryOptions
-) -> None:
-    _check_extractor(observations, kwargs)
-    _require_room_for_actions(actions, kwargs.get("net_arch"))
-    if kwargs.get("use_sde") and not isinstance(actions.space, spaces.Box):
-        raise ValueError(f"`use_sde=True` needs a Box action space, got {actions.space}.")
-    is_scaled = all(getattr(part, "is_squashed", True) for part in actions.parts.values())
-    if options.action_momentum is not None and not (options.previous_action and is_scaled):
-        raise ValueError("`action_momentum` needs `previous_action=True` and `scale_actions=True` in `policy_kwargs`.")
-    if options.previous_action or (is_scaled and not kwargs.get("squash_output")):  # SB3's own option takes any bounds.
-        actions.require_scalable()
-    _check_critic_only_keys(options.critic_only_keys, list(observations.parts) if observations.is_dict else [])
-
-
-def _require_room_for_actions(actions: ActionAdapter, net_arch: Any) -> None:
-    widths = net_arch.get("pi") if isinstance(net_arch, dict) else net_arch
-    n_weights = (widths[-1] if widths else 64) * actions.code_size
-    what = f"The last layer for {actions.space}, with its gradients and moments,"
-    fix = "Narrow `net_arch`, or split the action into parts with `MultiDiscrete`."
-    require_capacity(16 * n_weights, torch.device("cpu"), what, fix)
-
-
-def _check_extractor(observations: ObservationAdapter, kwargs: dict[str, Any]) -> None:
-    extractor, space = kwargs["features_extractor_class"], observations.space
-    if extractor in (FlattenExtractor, NatureCNN) and observations.is_dict:
-        raise ValueError(f"Dict and Tuple observations need `MultiInputLstmPolicy`; got {observations.user_space}.")
-    if extractor is CombinedExtractor and not observations.is_dict:
-        raise ValueError(
-            f"`MultiInputLstmPolicy` is for Dict observations. For {space} use `MlpLstmPolicy` or `CnnLstmPolicy`."
-        )
-    if extractor not in (NatureCNN, CombinedExtractor):
-        return
-    extractor_kwargs = kwargs.get("features_extractor_kwargs") or {}
-    is_normalized = bool(extractor_kwargs.get("normalized_image")) or not kwargs.get("normalize_images", True)
-    shown = [part.network_space for part in observations.parts.values()]
-    images = [part for part in shown if is_image_space(part, normalized_image=is_normalized)]
-    if extractor is NatureCNN and not images:
-        raise ValueError(
-            f"`CnnLstmPolicy` needs uint8 images from 0 to 255, got {space}. Use `MlpLstmPolicy`, or for scaled images with "
-            "the channels first pass `policy_kwargs=dict(normalize_images=False)`."
-        )
-    for image in images:
-        if min((image.shape or ())[1:]) < SMALLEST_CNN_IMAGE:
-            raise ValueError(
-                f"SB3's NatureCNN needs images of at least {SMALLEST_CNN_IMAGE} pixels a side, got {image}. Flatten the "
-                "observation and use `MlpLstmPolicy`, or pass a smaller network as `features_extractor_class`."
-            )
-
-
-def _check_critic_only_keys(hidden: tuple[str, ...], keys: list[str]) -> None:
-    for key in hidden:
-        if key not in keys:
-            raise ValueError(
-                f"`critic_only_keys` names {key!r}, but the observation's keys are {keys}.{suggestion(key, keys)}"
-            )
-    if keys and set(keys) <= set(hidden):
-        raise ValueError("`critic_only_keys` names every key of the observation. Leave the actor at least one.")

@@ -12,11 +12,12 @@ from sb3_recurrent.kernels.autograd import Stack, is_compilable, unroll_stacks
 from sb3_recurrent.kernels.layers import Layers, Stage
 from sb3_recurrent.memory import Memory, State
 from sb3_recurrent.memory.base import check_lengths
+from sb3_recurrent.policies.actor import RecurrentActor
+from sb3_recurrent.policies.sb3_base import ActorCriticBase
 from sb3_recurrent.spaces.distributions import ActionDistribution, Categorical, Gaussian, Joint, StateDependentGaussian
-from sb3_recurrent.stock import NotStock, is_all_stock, is_ours, is_stock, is_unpatched, require
+from sb3_recurrent.stock import NotStock, Watch, has_stock_methods, is_all_stock, is_stock, is_unpatched, require
 
 ACTOR, CRITIC = 0, 1
-_HEAD_METHODS = ("action_distribution", "_distribution", "_critic_input", "_values")
 DISTRIBUTIONS = (Categorical, Gaussian, Joint, StateDependentGaussian)
 """Those that kernels stand in for."""
 
@@ -44,17 +45,32 @@ class Head(NamedTuple):
         return cls(stages + layers.stages(last), len(stages))
 
 
-def has_stock_heads(policy: Any) -> bool:
-    """Return whether the heads are only their modules, called one after another."""
-    has_stock_methods = all(is_ours(getattr(policy, name)) for name in _HEAD_METHODS)
-    return has_stock_methods and is_stock(policy.mlp_extractor, MlpExtractor) and not policy._has_own_distribution()
+def watch_policy(watch: Watch, policy: RecurrentActor, *modules: Any) -> None:
+    """Have the watch notice a change to the policy itself, to its distributions, or to these of its modules."""
+    watch.add(policy)
+    for kind in DISTRIBUTIONS:
+        watch.add_classes(kind)
+    if isinstance(policy, ActorCriticBase):
+        watch.add_classes(type(policy.action_dist))
+        watch.add_sizes(vars(policy.action_dist))
+    watch.add_trees(*modules)
 
 
-def actor_head(policy: Any, layers: Layers) -> Head:
+def has_stock_actor_head(policy: RecurrentActor) -> bool:
+    """Return whether the head is only its modules, called one after another."""
+    has_stock_method = policy.is_plain() and has_stock_methods(policy, "action_distribution")
+    return has_stock_method and is_stock(policy.mlp_extractor, MlpExtractor)
+
+
+def has_stock_heads(policy: ActorCriticBase) -> bool:
+    return has_stock_actor_head(policy) and has_stock_methods(policy, "distribution_from", "_critic_input", "_values")
+
+
+def actor_head(policy: RecurrentActor, layers: Layers) -> Head:
     return Head.of(layers, [policy.mlp_extractor.policy_net], policy.action_net)
 
 
-def critic_head(policy: Any, layers: Layers) -> Head:
+def critic_head(policy: ActorCriticBase, layers: Layers) -> Head:
     instead_of_memory = [] if policy.critic is None else [policy.critic]
     return Head.of(layers, [*instead_of_memory, policy.mlp_extractor.value_net], policy.value_net)
 
@@ -70,11 +86,11 @@ def memory_stage(memory: Memory, layers: Layers) -> Stage | None:
 class Stacks:
     """Replays sequences through a policy's memories and heads, in as few nodes of autograd as its modules allow."""
 
-    def __init__(self, policy: Any, layers: Layers) -> None:
+    def __init__(self, policy: ActorCriticBase, layers: Layers) -> None:
         self._memories = policy.memories
         self._memory_stages = [memory_stage(memory, layers) for memory in self._memories]
         self._heads = [actor_head(policy, layers), critic_head(policy, layers)] if has_stock_heads(policy) else None
-        self._critic_has_memory, self._is_detached = policy.critic is None, policy._options.critic == "detached"
+        self._critic_has_memory, self._is_detached = policy.critic is None, policy.critic_mode == "detached"
         self._distributions = None
         with suppress(NotStock):
             require(self._heads and is_all_stock(policy.action_adapter) and all(map(is_unpatched, DISTRIBUTIONS)))

@@ -259,6 +259,10 @@ class ActionAdapter(nn.Module):
             env_actions[env] = unflatten(self.space, row)
         return env_actions
 
+    def unbatched(self, env_actions: np.ndarray) -> Any:
+        """Return the action in `to_env`'s result for one environment."""
+        return env_actions[0] if self.is_mixed else env_actions.squeeze(0)
+
     def encode(self, values: dict[str, Tensor]) -> Tensor:
         """Return the environment's values, given by path, as the network's actions `[N, A]`: the inverse of `decode`."""
         return torch.cat([part.encode(values[key].reshape(-1, part.width)) for key, part in self.parts.items()], dim=1)

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from sb3_recurrent.batches import RNNStates, as_tensors
-from sb3_recurrent.contrib.adapter import for_collection
 from sb3_recurrent.fast.act import FastActing, Move
 from sb3_recurrent.memory import State
 from sb3_recurrent.policies import RecurrentActorCriticPolicy
@@ -27,7 +26,7 @@ class ActorCriticActing:
     def __init__(
         self, policy: RecurrentActorCriticPolicy, n_envs: int, seed: int, sde_sample_freq: int, is_watched: bool
     ) -> None:
-        self.policy = for_collection(policy)  # Itself, unless it was written for sb3-contrib.
+        self.policy = policy.for_collection()  # Itself, unless it was written for sb3-contrib.
         self.is_watched = is_watched
         self._n_envs, self._sde_sample_freq, self._device = n_envs, sde_sample_freq, policy.device
         self._generator = torch.Generator(self._device).manual_seed(seed)

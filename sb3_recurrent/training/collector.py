@@ -85,7 +85,7 @@ class Collector:
     def __init__(self, acting: Acting, env: VecEnv, position: Position) -> None:
         self.env, self.is_watched = env, acting.is_watched
         self._acting, self._policy, self._reader = acting, acting.policy, StepReader(env)
-        self._observation_adapter, self._is_cleaned = self._policy.observation_adapter, self._policy._has_finite_features
+        self._observation_adapter, self._is_cleaned = self._policy.observation_adapter, self._policy.has_finite_features
         self.position = position._replace(obs=self._reader.observations(position.obs))
         self.was_stopped = False
         """Whether a callback has stopped training."""

@@ -10,7 +10,6 @@ from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtr
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_recurrent.checks import TrainingWarning, warn_user
-from sb3_recurrent.contrib.methods import own_methods
 from sb3_recurrent.distributed.connection import connection
 from sb3_recurrent.policies import RecurrentActorCriticPolicy
 from sb3_recurrent.policies.extractors import DenseExtractor
@@ -144,7 +143,7 @@ class Diagnosis:
         if policy.value_scale is not None:
             return
         fix = _new_model(policy.action_adapter, 'normalize_value="balanced"')
-        if own_methods(policy):  # Such a policy refuses that option.
+        if policy.for_training() is not policy:  # A policy that needs an adapter refuses that option.
             fix = "Train a new model under `VecNormalize`."
         if size > _LARGEST_RETURN:
             figure = f"their typical size is {_figure(size)}, which the critic needs very many updates to reach"

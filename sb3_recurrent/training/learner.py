@@ -15,12 +15,9 @@ from torch.optim import Optimizer
 
 from sb3_recurrent.batches import RNNStates, SequenceBatch
 from sb3_recurrent.checks import number, warn_user
-from sb3_recurrent.contrib.adapter import ContribAdapter, refuse_own_methods
-from sb3_recurrent.contrib.methods import own_methods
 from sb3_recurrent.distributed.ranks import Ranks
 from sb3_recurrent.fast.optimizers import CompiledStep, compiled_step
 from sb3_recurrent.hooks import was_changed_in_place
-from sb3_recurrent.memory import Memory
 from sb3_recurrent.policies import Evaluation, RecurrentActorCriticPolicy
 from sb3_recurrent.policies.auxiliary_losses import RewardPredictor, auxiliary_losses_of
 from sb3_recurrent.rollouts.buffer import RecurrentRolloutBuffer
@@ -121,10 +118,7 @@ class Learner:
 
     def evaluate(self, batch: SequenceBatch) -> Evaluation:
         """Return `policy.evaluate_sequences(batch)`. A policy that overrides sb3-contrib's methods is evaluated by those."""
-        policy = self._model.policy
-        if own_methods(policy):
-            return Evaluation(*ContribAdapter(policy).evaluate_sequences(batch))
-        return policy.evaluate_sequences(batch)
+        return self._model.policy.for_training().evaluate_sequences(batch)
 
     def value_loss(self, values: Tensor, returns: Tensor) -> Tensor:
         """Return the mean squared error. With `normalize_value`, errors are first divided by the returns' deviation.
@@ -161,16 +155,10 @@ class Learner:
                 of the returns' deviation.
         """
         policy = self._model.policy
-        refuse_own_methods(policy, "Measuring the Fisher matrix, as ACKTR does,")
+        policy.refuse_bypass("Measuring the Fisher matrix, as ACKTR does,")
         noise = policy.draw_noise(len(batch.actions), None)
         with evaluation_mode(policy), without_cudnn():  # cuDNN's recurrences have no gradient in evaluation mode.
-            features = policy._features(batch.observations)
-            outputs = [
-                Memory.unroll(memory, policy._memory_input(x, batch), state, batch.lengths)[0]
-                for memory, x, state in zip(policy.memories, features, batch.states, strict=False)
-            ]
-            distribution = policy.action_distribution(outputs[0], batch.fields.get("action_masks"))
-            values = policy._values(policy._critic_input(features[1], lambda: outputs[-1])).flatten()
+            distribution, values = policy.replay_by_steps(batch)
         values = value_weight * (values if policy.value_scale is None else values / policy.value_scale.std)
         actions, sampled_values = distribution.sample(noise).detach(), values.detach() + torch.randn_like(values)
         return distribution.log_prob(actions) - 0.5 * (sampled_values - values).square()
@@ -222,12 +210,12 @@ class Learner:
     def checking_once(self) -> Iterator[None]:
         """Look the policy and the optimizer over only once in the block. It is for an update that replaces no part of them."""
         policy = self._model.policy
-        if not (hasattr(policy, "_stand_ins") and is_ours(policy.evaluate_sequences)):
+        if not (hasattr(policy, "stand_ins") and is_ours(policy.evaluate_sequences)):
             yield
             return
         self._last_steps = {}
         try:
-            with policy._stand_ins.checked_once():
+            with policy.stand_ins.checked_once():
                 yield
         finally:
             self._last_steps = None

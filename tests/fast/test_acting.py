@@ -58,7 +58,7 @@ def exact_step(exact, obs, starts, states, noise, plain_actions):
     else:
         (actions,) = doubled([plain_actions])
     _, values, _, states = exact.act(obs, states, None, noise_of(exact, len(obs)))
-    return actions, values, distribution.log_prob(actions), list(map(doubled, exact._remember_in_both(states, actions)))
+    return actions, values, distribution.log_prob(actions), list(map(doubled, exact.remember_in_both(states, actions)))
 
 
 def assert_acts_alike(model, n_envs, n_steps=12):

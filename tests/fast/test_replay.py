@@ -32,9 +32,9 @@ def unsettled_batch(model):
 
 def in_torch(policy, batch):
     """The values, log-probabilities and entropies, by loops over `step` and a call of each module."""
-    features = policy._features(batch.observations)
+    features = policy.extract_feature_pair(batch.observations)
     outputs = [
-        Memory.unroll(memory, policy._memory_input(x, batch), state, batch.lengths)[0]
+        Memory.unroll(memory, policy.memory_input(x, batch), state, batch.lengths)[0]
         for memory, x, state in zip(policy.memories, features, batch.states, strict=False)
     ]
     distribution = policy.action_distribution(outputs[0], batch.fields.get("action_masks"))

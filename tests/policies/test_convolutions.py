@@ -42,8 +42,8 @@ def assert_equals_torch(policy, obs):
         exact.vf_features_extractor.register_forward_pre_hook(lambda _, inputs: inputs[0].double())
     results = [
         outputs_and_gradients(policy, fastest_features(policy), obs),
-        outputs_and_gradients(policy, policy._features, obs),
-        outputs_and_gradients(exact, exact._features, obs),
+        outputs_and_gradients(policy, policy.extract_feature_pair, obs),
+        outputs_and_gradients(exact, exact.extract_feature_pair, obs),
     ]
     assert_as_accurate(*results, min_scale=0)
 
@@ -114,7 +114,7 @@ def test_a_changed_extractor_is_left_to_torch(change):
     policy = build()
     chosen_before = fastest_features(policy)
     CHANGES[change](policy.features_extractor)
-    assert fastest_features(policy) == policy._features
+    assert fastest_features(policy) == policy.extract_feature_pair
     assert not is_compiled(chosen_before(images(2))[0])
 
 
@@ -135,7 +135,7 @@ def test_other_inputs_and_more_threads_are_left_to_torch(set_threads):
             return super().extract_features(255 - obs)
 
     for policy in build(normalize_images=False), build(policy_class=Own), build().double():
-        assert fastest_features(policy) == policy._features
+        assert fastest_features(policy) == policy.extract_feature_pair
     policy = build()
     assert not is_compiled(fastest_features(policy)(images(2).float())[0])
     set_threads(3)
