@@ -46,6 +46,10 @@ class KeyValues(argparse.Action):
                 value = {"true": True, "false": False}.get(text, text)
             if self.dest == "hyperparams" and inspect.isfunction(value):
                 value = text  # The run's YAML files could not hold a lambda. The entry evaluates it.
+            if pairs.get(key) == {} and value:  # Merged, the two would keep the keys that the first removes.
+                raise argparse.ArgumentError(
+                    self, f"{key}:{{}} cannot be followed by {pair!r}. Change the entry in a --conf-file"
+                )
             pairs[key] = merged(key, pairs.get(key), value)
         setattr(namespace, self.dest, pairs)
 

@@ -31,6 +31,7 @@ from sb3_recurrent.policies.options import is_memoryless
 _MEMORY = "memory"
 # Where a run either solves the task or fails, two seeds each set equal agents apart by luck one time in eight.
 _FEWEST_SEEDS = 3
+_FEWEST_FRAMES = 4
 _SMALL_MEMORIES = {"previous_action": "their last action", "clock": "the time"}
 _PASSED_ON = ("env", "algo", "conf_file", "hyperparams", "env_kwargs", "gym_packages", "device", "vec_env", "num_threads")
 
@@ -44,7 +45,7 @@ def _parser() -> Parser:
     add("--seed", nargs="+", type=whole_number, default=[0, 100, 200], help="each agent trains on each (default: 0 100 200)")
     add("-o", "--output", type=Path, metavar="FILE", help=".png, .svg or .pdf (default: curves.png, beside the runs)")
     add("-f", "--log-folder", default="logs", metavar="FOLDER", help="the runs go in FOLDER/compare/ID (default: logs)")
-    add("--frames", type=two_or_more, default=4, metavar="N", help="observations to stack (default: 4)")
+    add("--frames", type=two_or_more, metavar="N", help="observations to stack (default: 4, or the entry's if more)")
     add("--episodes", type=two_or_more, default=100, metavar="N", help="to evaluate each run on (default: 100)")
     add("--stochastic", action="store_true", help="evaluate only sampled actions (default: also the likeliest ones)")
     add("-w", "--window", type=whole_above_0, default=100, metavar="N", help="episodes to smooth over (default: 100)")
@@ -70,7 +71,8 @@ def main(argv: Sequence[str]) -> None:
     flags = _training_flags(args)
     entry = train.plan_of([*flags, f"--n-timesteps={args.n_timesteps or -1}"]).entry
     budget = entry.values["n_timesteps"]
-    jobs = _jobs(_agents(entry, args.frames), [*flags, f"--n-timesteps={budget}"], args.seed, root)
+    n_frames = args.frames or max(entry.values.get("frame_stack", 0), _FEWEST_FRAMES)
+    jobs = _jobs(_agents(entry, n_frames), [*flags, f"--n-timesteps={budget}"], args.seed, root)
     # Seed by seed, so that an agent that cannot be trained fails early.
     train_all(itertools.chain(*zip(*jobs.values(), strict=True)), args.n_jobs, train.train)
     # Without a memory, the likeliest actions can get stuck in a loop. A lead over that would not be the memory's.

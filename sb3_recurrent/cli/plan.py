@@ -55,7 +55,7 @@ def make_plan(args: argparse.Namespace, given: set[str]) -> Plan:
     folder = args.resume and Path(args.resume)
     if folder and folder.is_file():
         raise ValueError(f"--resume takes a run's folder, and {folder} is a file. --trained-agent starts a new run from one.")
-    if folder and (settings := Settings.of(folder, args.allow_code, args.env)).flags:
+    if folder and (settings := Settings.of(folder, args.env)).flags:
         return _resumed(folder, settings, args, given)
     if folder and "env" not in given:
         raise FileNotFoundError(f"There is no run in {folder}. Check the path, or add --env to start one there.")

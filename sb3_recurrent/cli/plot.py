@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from sb3_recurrent.analysis.curves import X_AXES, Y_AXES, plot_learning_curves
 from sb3_recurrent.analysis.logs import MONITOR_FILES, count_ranks, read_episodes, visible
 from sb3_recurrent.checks import number, warn_user
-from sb3_recurrent.cli.arguments import add_allow_code, command_parser, whole_above_0
+from sb3_recurrent.cli.arguments import command_parser, whole_above_0
 from sb3_recurrent.cli.settings import Settings
 
 _LONGEST_LABEL = 60
@@ -38,12 +38,12 @@ def main(argv: Sequence[str]) -> None:
     add("--evaluations", action="store_true", help="draw the evaluations instead of the training episodes")
     lines = "a horizontal line at this level, such as 'base stock=-46000'; may be repeated"
     add("-r", "--reference", action="append", type=_reference, default=[], metavar="[LABEL=]LEVEL", help=lines)
-    add_allow_code(parser)
+    add("--allow-code", action="store_true", help="has no effect: `plot` builds nothing from a run")
     args = parser.parse_args(argv)
     if len(levels := dict(args.reference)) < len(args.reference):
         parser.error("give each --reference a label of its own, as in random=22")
 
-    curves = _find_curves(args.folders or [Path("logs")], args.env, args.evaluations, args.allow_code)
+    curves = _find_curves(args.folders or [Path("logs")], args.env, args.evaluations)
     labels = _labels(list(curves))
     if args.labels:
         own = list(dict.fromkeys(labels))
@@ -67,7 +67,7 @@ def _reference(text: str) -> tuple[str, float]:
         raise argparse.ArgumentTypeError(f"expected a number or LABEL=NUMBER, such as random=22.5, got {text!r}") from None
 
 
-def _find_curves(folders: list[Path], envs: list[str] | None, evaluations: bool, allow_code: bool) -> dict[_Curve, list[Path]]:
+def _find_curves(folders: list[Path], envs: list[str] | None, evaluations: bool) -> dict[_Curve, list[Path]]:
     runs: dict[Path, None] = {}
     name = "evaluations.npz" if evaluations else MONITOR_FILES
     for folder in folders:
@@ -76,7 +76,7 @@ def _find_curves(folders: list[Path], envs: list[str] | None, evaluations: bool,
         runs |= dict.fromkeys(file.parent.resolve() for file in files)
     curves: dict[_Curve, list[Path]] = {}
     for run in runs:
-        settings = Settings.of(run, allow_code)
+        settings = Settings.of(run)
         if envs and settings.flags.get("env") not in envs:
             continue
         if not (evaluations or len(read_episodes(run).values)):

@@ -44,7 +44,7 @@ class Run:
             given = Path(f"{given}.zip")
         if not given.exists():
             raise FileNotFoundError(f"There is no run or model at {given}.")
-        self.settings = settings = Settings.of(given, args.allow_code, args.env)
+        self.settings = settings = Settings.of(given, args.env)
         self._algo = choice("--algo", args.algo or self._flag("algo", DEFAULT_ALGORITHM), rl_zoo3.ALGOS)
         self.env_id = args.env or self._flag("env", None if args.run else _DEFAULT_ENV)
         trained_on = settings.folder.name if settings.folder else EnvironmentName(self.env_id or _DEFAULT_ENV)

@@ -15,7 +15,7 @@ _MODEL_OF_ANY_RUN = re.compile(r"best_model\.zip|.+_\d+_steps\.zip")
 class Settings:
     """What a run was started with. All is empty for what is not a run.
 
-    Unless code is allowed, a Python object in them is only a `Tagged` description. `Trust` decides what becomes of it.
+    A Python object in them is only a `Tagged` description. `Trust` decides what becomes of it.
     """
 
     flags: dict[str, Any] = field(default_factory=dict)
@@ -24,7 +24,7 @@ class Settings:
     """Where they lie: in the run's folder, under the environment's name."""
 
     @classmethod
-    def of(cls, path: Path, allow_code: bool = False, env_id: str | None = None) -> "Settings":
+    def of(cls, path: Path, env_id: str | None = None) -> "Settings":
         """Return the settings of a run, given its folder or one of its models. `env_id` chooses where runs share a folder."""
         folders = _settings_folders(path)
         if len(folders) > 1:
@@ -34,8 +34,8 @@ class Settings:
         if not folders:
             return cls()
         (folder,) = folders
-        flags = _read(folder / _FLAGS_FILE, allow_code, needed=("algo", "env"))
-        return cls(flags, {"normalize": False} | _read(folder / _ENTRY_FILE, allow_code, needed=("n_timesteps",)), folder)
+        flags = _read(folder / _FLAGS_FILE, needed=("algo", "env"))
+        return cls(flags, {"normalize": False} | _read(folder / _ENTRY_FILE, needed=("n_timesteps",)), folder)
 
     @property
     def env_kwargs(self) -> dict[str, Any]:
@@ -55,19 +55,19 @@ def _settings_folders(path: Path) -> list[Path]:
 def _is_named_after_its_env(folder: Path) -> bool:
     if not ((folder / _FLAGS_FILE).is_file() and (folder / _ENTRY_FILE).is_file()):
         return False
-    return folder.name == _folder_name(_read(folder / _FLAGS_FILE, allow_code=False).get("env"))
+    return folder.name == _folder_name(_read(folder / _FLAGS_FILE).get("env"))
 
 
 def _folder_name(env_id: Any) -> str:
     return require("huggingface_sb3", "zoo").EnvironmentName(str(env_id))
 
 
-def _read(file: Path, allow_code: bool, needed: tuple[str, ...] = ()) -> dict[str, Any]:
+def _read(file: Path, needed: tuple[str, ...] = ()) -> dict[str, Any]:
     require("yaml", "zoo")  # Only now, since `plot` draws plain logs without it.
     from sb3_recurrent.cli.yaml_file import read_saved_yaml
 
     try:
-        values = dict(read_saved_yaml(file, allow_code))
+        values = dict(read_saved_yaml(file))
         if missing := [key for key in needed if key not in values]:
             raise ValueError(f"it lacks `{missing[0]}`")
     except Exception as error:  # Damage shows as a dozen kinds of exception.

@@ -11,6 +11,7 @@ from typing import Any
 
 import gymnasium as gym
 import rl_zoo3.import_envs  # noqa: F401  It imports the suites that the zoo knows, where they are installed.
+import yaml
 from rl_zoo3.callbacks import SaveVecNormalizeCallback
 from rl_zoo3.utils import SimpleLinearSchedule, get_class_by_name
 from stable_baselines3.common.callbacks import BaseCallback, CheckpointCallback, EvalCallback
@@ -19,7 +20,7 @@ from stable_baselines3.common.utils import ConstantSchedule, LinearSchedule
 from stable_baselines3.common.vec_env import VecEnvWrapper, VecMonitor, VecVideoRecorder
 
 from sb3_recurrent.checks import suggestion
-from sb3_recurrent.cli.yaml_file import Tagged
+from sb3_recurrent.cli.yaml_file import Section, Tagged
 from sb3_recurrent.pickles.classes import find_part
 from sb3_recurrent.pickles.limits import NeedsCode
 from sb3_recurrent.pickles.recipes import Name
@@ -90,10 +91,8 @@ class Trust:
         return found
 
     def built(self, key: str, value: Any) -> Any:
-        """Return the value with each YAML tag in it made into its object, which must be a class or a schedule."""
-        if self.allow_code:  # The reader has built them.
-            return value
-        if isinstance(value, dict):
+        """Return the value with each YAML tag in it made into its object: without code, a class or a schedule."""
+        if type(value) in (dict, Section):
             return {self.built(key, name): self.built(key, item) for name, item in value.items()}
         if type(value) in (list, tuple):
             items = [self.built(key, item) for item in value]
@@ -102,6 +101,8 @@ class Trust:
             return value
         if value.kind == "name":
             return self.find_class(key, value.path)
+        if self.allow_code:
+            return yaml.unsafe_load(yaml.dump(value))
         schedule = {f"{kind.__module__}.{kind.__name__}": kind for kind in _SCHEDULES}.get(value.path)
         if value.kind != "object" or schedule is None:
             raise refusal(key, f"has the YAML tag !!{value.tag}")

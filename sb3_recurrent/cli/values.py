@@ -2,6 +2,7 @@
 
 import argparse
 import ast
+import copy
 import inspect
 import re
 from typing import Any
@@ -71,13 +72,18 @@ def merged(key: str, written: Any, change: Any) -> Any:
     old, new = _as_dict(key, written), _as_dict(key, change)
     if not (isinstance(old, dict) and isinstance(new, dict)):
         return change
-    old = _plain(old)  # A copy.
-    for theirs, ours in _SYNONYMS.items() if key == "policy_kwargs" else ():
+    return _overlaid(_without_synonyms(old, new) if key == "policy_kwargs" else old, new)
+
+
+def _without_synonyms(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
+    """Return the old `policy_kwargs` without the options that the new ones give under their other name."""
+    kept = copy.deepcopy(old)
+    for theirs, ours in _SYNONYMS.items():
         if theirs in new:
-            (old.get("memory_kwargs") or {}).pop(ours, None)
+            (kept.get("memory_kwargs") or {}).pop(ours, None)
         if ours in (new.get("memory_kwargs") or {}):
-            old.pop(theirs, None)
-    return _overlaid(old, new)
+            kept.pop(theirs, None)
+    return kept
 
 
 def _as_dict(key: str, value: Any) -> Any:
@@ -135,14 +141,7 @@ def _arguments_of(functions: list[Any], arguments: Any, key: str) -> dict[str, A
         for name, parameter in inspect.signature(function).parameters.items()
         if isinstance(parameter.default, int | float) or re.search(r"\b(int|float|bool)\b", str(parameter.annotation))
     }
-    return {name: _unquoted(value) if name in numeric else _plain(value) for name, value in (arguments or {}).items()}
-
-
-def _plain(value: Any) -> Any:
-    """Replace the reader's `Section`s by dicts, since the run's own YAML must not name that class."""
-    if isinstance(value, dict):
-        return {name: _plain(item) for name, item in value.items()}
-    return [_plain(item) for item in value] if isinstance(value, list) else value
+    return {name: _unquoted(value) if name in numeric else value for name, value in (arguments or {}).items()}
 
 
 def _class(key: str, value: Any, trust: Trust) -> Any:

@@ -125,10 +125,8 @@ _SavedLoader.add_multi_constructor("tag:yaml.org,2002:python/", _tagged)
 yaml.add_representer(Tagged, _represent_tagged)  # So that it is written back as it was, and compares with the real object.
 
 
-def read_saved_yaml(path: Path, allow_code: bool) -> Any:
-    """Read a file that `yaml.dump` wrote. With `allow_code`, build its objects as the zoo does."""
-    if allow_code:
-        return yaml.unsafe_load(path.read_bytes())
+def read_saved_yaml(path: Path) -> Any:
+    """Read a file that `yaml.dump` wrote, with a `Tagged` for each Python object."""
     values = yaml.load(path.read_bytes(), _SavedLoader)
     check_nesting(path.name, values)  # A few lines of aliases can stand for billions of values.
     return values

@@ -178,9 +178,9 @@ def test_compare_trains_three_agents_and_goes_on_where_it_stopped(command):
 
 def test_compare_carries_masks_and_takes_the_entrys_own_frames_from_the_baseline(command):
     """The environment asserts that every action is legal."""
-    command(f"{COMPARE} --env MaskedNoise-v0 --seed 0 -n 32 --stochastic -params frame_stack:2 policy:MlpLnLstmPolicy")
+    command(f"{COMPARE} --env MaskedNoise-v0 --seed 0 -n 32 --stochastic -params frame_stack:5 policy:MlpLnLstmPolicy")
     shapes = [RecurrentPPO.load(path).observation_space.shape[0] for path in sorted(Path().glob("logs/**/*-v0.zip"))]
-    assert shapes == [n_frames * VECTOR.shape[0] for n_frames in (4, 2, 1)]
+    assert shapes == [n_frames * VECTOR.shape[0] for n_frames in (5, 5, 1)]
 
 
 def test_the_baselines_keep_autos_clock_last_action_and_momentum(command):
@@ -201,6 +201,10 @@ def test_no_lead_comes_from_a_baseline_whose_likeliest_actions_get_stuck(command
     monkeypatch.setattr("sb3_recurrent.cli.compare._returns", returns)
     printed = command(f"{COMPARE} --env CueRecall-v0")
     assert "is not clearly different from no memory or 4 frames" in printed and "the likeliest: no memory." in printed
+
+
+def test_the_baselines_do_not_get_back_the_options_that_a_flag_has_emptied(command):
+    assert "cannot be followed" in command(f"{COMPARE} --env CueRecall-v0 -params policy_kwargs:{{}}", exit_code=2)
 
 
 def test_compare_needs_a_memory(command):

@@ -180,6 +180,22 @@ def test_the_users_own_file_may_hold_code_also_when_its_job_runs_again(command):
     assert "lambda" in command("train --resume run -n 96", exit_code=1)
 
 
+def test_a_run_plays_although_a_merge_has_left_a_function_in_its_settings(command):
+    Path("tiny.yml").write_text(
+        TINY.replace("dict(lstm_hidden_size=8, net_arch=[])", "'dict(activation_fn=lambda: nn.ELU())'")
+    )
+    job = "train --env CueRecall-v0 -conf tiny.yml --eval-freq -1 --resume run -params policy_kwargs:dict(lstm_hidden_size=4)"
+    command(f"{job} -n 32")
+    command(f"{PLAY} --allow-code")
+    assert "Resuming at step 32" in command(f"{job} -n 64 --allow-code")
+
+
+def test_allow_code_builds_any_tag(command, plant):
+    plant("config.yml", env_kwargs={"delay": Marker()})
+    command(f"{PLAY} --allow-code", exit_code=1)  # The delay is what `mkdir` returns.
+    assert Path("marker").exists()
+
+
 def test_the_zoos_other_algorithms_run_no_code_from_their_files(command):
     Path("dqn.yml").write_text("default: {policy: MlpPolicy, n_timesteps: 8, buffer_size: 32, normalize: true}")
     command("train --algo dqn --env CueRecall-v0 -conf dqn.yml --eval-freq -1 --save-replay-buffer --resume run")
