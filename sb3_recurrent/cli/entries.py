@@ -19,8 +19,7 @@ from rl_zoo3.hyperparams_opt import HYPERPARAMS_CONVERTER
 from sb3_recurrent.algorithms.auto import N_ENVS
 from sb3_recurrent.algorithms.building import refuse_policy_options
 from sb3_recurrent.checks import flag, known_names, suggestion, warn_user
-from sb3_recurrent.cli.registration import ALGORITHMS, DEFAULT_ALGORITHM
-from sb3_recurrent.cli.search import chosen_memory
+from sb3_recurrent.cli.registration import ALGORITHMS, DEFAULT_ALGORITHM, chosen_memory
 from sb3_recurrent.cli.trust import OWN, Trust
 from sb3_recurrent.cli.values import evaluated, merged, tidied, with_memory
 from sb3_recurrent.cli.yaml_file import Section, read_yaml

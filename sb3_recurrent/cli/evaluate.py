@@ -28,7 +28,7 @@ from sb3_recurrent.cli.arguments import (
 from sb3_recurrent.cli.intervals import Estimate, cells, decimals_for, mean_of, mean_of_runs, table
 from sb3_recurrent.cli.runs import Player, Run
 from sb3_recurrent.extras import require
-from sb3_recurrent.vec_env.seeding import pending_seed, seed_for_evaluation
+from sb3_recurrent.vec_env.seeding import first_evaluation_seed
 
 _TRIAL_LENGTH = 50
 
@@ -38,8 +38,6 @@ class Result(NamedTuple):
     run: Run
     steps: int
     returns: np.ndarray
-    first_seed: int | None
-    """Episode `i` began with `env.reset(seed=first_seed + i)`."""
 
 
 def parser() -> Parser:
@@ -64,7 +62,7 @@ def main(argv: Sequence[str]) -> None:
     groups = _seeds_of_one_setting(results)
     for group in groups:
         _warn_if_unequally_trained(group)
-    print(json.dumps(_report(results, groups)) if args.json else _table(results, groups))
+    print(json.dumps(_report(results, groups, args.seed)) if args.json else _table(results, groups))
 
 
 def evaluate(args: argparse.Namespace) -> list[Result]:
@@ -82,8 +80,7 @@ def _play(name: str, run: Run, args: argparse.Namespace) -> Result:
         n_in_a_row = args.trial_length or (1 if getattr(player.model.policy, "reset_memory", True) else _TRIAL_LENGTH)
         firsts = range(0, args.episodes, env.num_envs)
         returns = np.concatenate([player.returns(args.seed, first, n_in_a_row, args.max_steps) for first in firsts])
-        seed_for_evaluation(env, args.seed)
-        return Result(name, run, player.model.num_timesteps, returns[: args.episodes], pending_seed(env))
+        return Result(name, run, player.model.num_timesteps, returns[: args.episodes])
 
 
 def _seeds_of_one_setting(results: list[Result]) -> list[list[Result]]:
@@ -126,11 +123,11 @@ def _table(results: list[Result], groups: list[list[Result]]) -> str:
     return table(rows)
 
 
-def _report(results: list[Result], groups: list[list[Result]]) -> dict[str, Any]:
+def _report(results: list[Result], groups: list[list[Result]], seed: int) -> dict[str, Any]:
     def of_run(result: Result) -> dict[str, Any]:
         facts = {"run": result.name, "model": str(result.run.model_path), "env": result.run.env_id}
         facts |= {"seed": result.run.settings.flags.get("seed"), "steps": result.steps}
         return facts | mean_of(result.returns)._asdict() | {"returns": result.returns.tolist()}
 
     over_seeds = [{"runs": [result.name for result in group]} | _over_seeds(group)._asdict() for group in groups]
-    return {"first_episode_seed": results[0].first_seed, "runs": list(map(of_run, results)), "over_seeds": over_seeds}
+    return {"first_episode_seed": first_evaluation_seed(seed), "runs": list(map(of_run, results)), "over_seeds": over_seeds}

@@ -28,12 +28,11 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 from sb3_recurrent.algorithms.auto import auto_arguments
 from sb3_recurrent.analysis.logs import RANKS_FILE
 from sb3_recurrent.checkpoints.other_files import read_pickle_file
-from sb3_recurrent.checks import warn_user
+from sb3_recurrent.checks import known_names, warn_user
 from sb3_recurrent.cli.environments import ExactMonitor, OneHotParts, ReportCutEpisodes, close_environment
 from sb3_recurrent.cli.plan import Plan
 from sb3_recurrent.cli.registration import ALGORITHMS
-from sb3_recurrent.cli.run_statistics import apply_options, find_statistics, has_normalizing_wrapper, statistics_file
-from sb3_recurrent.cli.runs import latest_run_number, load_model
+from sb3_recurrent.cli.runs import find_statistics, has_normalizing_wrapper, latest_run_number, load_model, statistics_file
 from sb3_recurrent.cli.saves import (
     Checkpoints,
     SaveBest,
@@ -56,6 +55,9 @@ from sb3_recurrent.vec_env.seeding import seed_for_evaluation, seed_for_training
 
 _FIRST_EPISODE_FOR_CHOOSING = 2**27
 """The best model is chosen on episodes far beyond those that `evaluate` then measures it on."""
+# The options of `VecNormalize` that may change between runs, and those that say which observations the network gets scaled.
+_ADJUSTABLE = ("training", "norm_reward", "clip_obs", "clip_reward", "gamma", "epsilon")
+_LEARNT_WITH = ("norm_obs", "norm_obs_keys")
 
 
 class Experiment(ExperimentManager):
@@ -307,7 +309,7 @@ class Experiment(ExperimentManager):
             print(f"Loading the statistics of {self._statistics.source}")
             normalizer = self._statistics.around(env)
             both = {"norm_obs": True, "norm_reward": True} if self._entry_normalizes else {}
-            apply_options(normalizer, both | self.normalize_kwargs)  # The zoo has added the entry's `gamma`.
+            _apply_options(normalizer, both | self.normalize_kwargs)  # The zoo has added the entry's `gamma`.
         if eval_env:
             normalizer.training = normalizer.norm_reward = False
         return normalizer
@@ -323,6 +325,16 @@ class FollowingExperiment(Experiment):
         pass
 
     create_log_folder = create_callbacks = _save = _save_config = _leave_to_main_rank
+
+
+def _apply_options(normalizer: VecNormalize, options: dict[str, Any]) -> None:
+    """Give saved statistics the options of an entry's `normalize`. Warn about those that the network could not follow."""
+    known_names("key of `normalize`", options, _ADJUSTABLE + _LEARNT_WITH)
+    for name, value in options.items():
+        if name in _ADJUSTABLE:
+            setattr(normalizer, name, value)
+        elif value is not None and value != (saved := getattr(normalizer, name)):
+            warn_user(f"`normalize` has `{name}={value}`, but the model was trained with {saved}, which stays.")
 
 
 def claim_folder(runs: Path, env_id: str, is_unique: bool) -> Path:

@@ -1,6 +1,5 @@
 """Write a trained agent as one ONNX file, with the run's observation normalisation built in."""
 
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -34,22 +33,22 @@ def main(argv: Sequence[str]) -> None:
             tensor = port.type.tensor_type
             shape = ", ".join(size.dim_param or str(size.dim_value) for size in tensor.shape.dim)
             print(f"  {direction:<7}{port.name}: {onnx.TensorProto.DataType.Name(tensor.elem_type)} [{shape}]")
-    wrappers = _wrappers(run.settings.hyperparams)
-    if statistics and not run.settings.hyperparams.get("normalize"):  # Then they are a listed wrapper's.
-        wrappers = [wrapper for wrapper in wrappers if not re.search(r"\b(NormalizeObservation|VecNormalize)\(", wrapper)]
+    has_wrappers_statistics = statistics and not run.settings.hyperparams.get("normalize")
+    wrappers = _wrappers(run.settings.hyperparams, ("NormalizeObservation", "VecNormalize") if has_wrappers_statistics else ())
     if wrappers:
         print("These wrappers of the run are not in the file. Do what they do, to observations and to actions, yourself:")
         print("\n".join(f"  {wrapper}" for wrapper in wrappers))
 
 
-def _wrappers(hyperparams: dict[str, Any]) -> list[str]:
-    """Describe each of an entry's wrappers, from the environment outwards."""
+def _wrappers(hyperparams: dict[str, Any], built_in: tuple[str, ...]) -> list[str]:
+    """Describe each of an entry's wrappers, from the environment outwards, except those whose names are `built_in`."""
     described = []
     for key in "env_wrapper", "vec_env_wrapper":
         for item in listed(hyperparams, key):
             for wrapper, arguments in item.items() if isinstance(item, dict) else [(item, None)]:
                 text = ", ".join(f"{name}={value!r}" for name, value in (arguments or {}).items())
-                described.append(f"{key}: {getattr(wrapper, '__name__', wrapper)}({text})")
+                if str(wrapper).rpartition(".")[2] not in built_in:
+                    described.append(f"{key}: {wrapper}({text})")
     if n_frames := hyperparams.get("frame_stack"):
         described.append(f"frame_stack: VecFrameStack(n_stack={n_frames}), of observations with any discrete parts one-hot")
     return described

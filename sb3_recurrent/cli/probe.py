@@ -8,7 +8,7 @@ from sb3_recurrent import probe_memory, trace
 from sb3_recurrent.cli.arguments import add_playing_arguments, add_run_arguments, command_parser, whole_above_0, whole_number
 from sb3_recurrent.cli.runs import Run
 from sb3_recurrent.extras import require
-from sb3_recurrent.vec_env.seeding import pending_seed, seed_for_evaluation
+from sb3_recurrent.vec_env.seeding import first_evaluation_seed
 
 
 def main(argv: Sequence[str]) -> None:
@@ -43,8 +43,6 @@ def main(argv: Sequence[str]) -> None:
             probe.plot(args.output)
             print(f"Wrote {args.output}")
         if args.trace:
-            seed_for_evaluation(env, args.seed)  # The probe's first episode.
-            trace(model, env, args.trial_length or 1, seed=pending_seed(env) or 0, names=args.names, **options).plot(
-                args.trace
-            )
+            seed = first_evaluation_seed(args.seed)  # The probe's first episode.
+            trace(model, env, args.trial_length or 1, seed=seed, names=args.names, **options).plot(args.trace)
             print(f"Wrote {args.trace}")

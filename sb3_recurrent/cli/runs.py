@@ -1,6 +1,11 @@
-"""Opening and playing what `train` or rl-zoo left behind: the model, its statistics and its environment."""
+"""Opening and playing what `train` or rl-zoo left behind: the model, its statistics and its environment.
+
+Our zips hold their `VecNormalize` statistics. Other models have a file in their run's folder: the zoo keeps one, which the
+final model's statistics overwrite, and `train` adds one for each checkpoint and the best model.
+"""
 
 import argparse
+import copy
 import glob
 import itertools
 import re
@@ -11,16 +16,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import rl_zoo3
 import torch
+from gymnasium.wrappers import NormalizeObservation
 from huggingface_sb3 import EnvironmentName
 from rl_zoo3.exp_manager import ExperimentManager
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecFrameStack, VecNormalize, unwrap_vec_normalize
 
-from sb3_recurrent.checkpoints.other_files import load_other_model
+from sb3_recurrent.checkpoints.other_files import load_other_model, read_statistics, saved_statistics
 from sb3_recurrent.checks import choice, warn_user
 from sb3_recurrent.cli.environments import ExactMonitor, OneHotParts
 from sb3_recurrent.cli.registration import ALGORITHMS, DEFAULT_ALGORITHM, register
-from sb3_recurrent.cli.run_statistics import Statistics, find_statistics, has_normalizing_wrapper
 from sb3_recurrent.cli.settings import Settings
 from sb3_recurrent.cli.trust import Trust, listed
 from sb3_recurrent.cli.values import merged, tidied
@@ -31,6 +36,53 @@ from sb3_recurrent.vec_env.masks import read_masks
 from sb3_recurrent.vec_env.seeding import seed_for_evaluation
 
 _DEFAULT_ENV = "CartPole-v1"
+
+
+class Statistics(NamedTuple):
+    normalizer: VecNormalize
+    """It has no environment."""
+    source: Path
+
+    @classmethod
+    def of_file(cls, path: Path, allow_code: bool) -> "Statistics":
+        return cls(read_statistics(path, allow_code), path)
+
+    def around(self, env: VecEnv) -> VecNormalize:
+        """Wrap an environment in a copy of them."""
+        normalizer = object.__new__(type(self.normalizer))  # `copy` fails on a wrapper that wraps nothing.
+        vars(normalizer).update(copy.deepcopy(vars(self.normalizer)))
+        try:
+            normalizer.set_venv(env)
+        except (AssertionError, ValueError) as error:
+            raise ValueError(f"The statistics in {self.source} are for other observations ({error}).") from error
+        return normalizer
+
+
+def has_normalizing_wrapper(entry: dict[str, Any], trust: Trust) -> bool:
+    """Return whether an entry lists a wrapper that normalises. `load` gives the zip's copy of the statistics to that one."""
+    classes = [trust.component(key, item)[0] for key in ("env_wrapper", "vec_env_wrapper") for item in listed(entry, key)]
+    return any(isinstance(kind, type) and issubclass(kind, (NormalizeObservation, VecNormalize)) for kind in classes)
+
+
+def find_statistics(model_path: Path, settings_folder: Path | None, allow_code: bool, use_zip: bool) -> Statistics | None:
+    """Return the zip's copy; or else the model's own file; or else its run's, with a warning; or else `None`."""
+    if use_zip and (in_zip := saved_statistics(model_path, allow_code)) is not None:
+        return Statistics(in_zip, model_path)
+    if (own := statistics_file(model_path)).is_file():
+        return Statistics.of_file(own, allow_code)
+    if settings_folder is None or not (of_run := settings_folder / "vecnormalize.pkl").is_file():
+        return None
+    warn_user(f"{model_path} has no {own.name}, so {of_run} is used. It may be from another time in the run.")
+    return Statistics.of_file(of_run, allow_code)
+
+
+def statistics_file(model_path: Path) -> Path:
+    """Return where a run keeps the statistics of one of its models."""
+    if model_path.name == "best_model.zip":
+        return model_path.with_name("best_model_vecnormalize.pkl")
+    if checkpoint := re.fullmatch(r"(.+)_(\d+_steps)\.zip", model_path.name):  # As `CheckpointCallback` names them.
+        return model_path.with_name(f"{checkpoint[1]}_vecnormalize_{checkpoint[2]}.pkl")
+    return model_path.with_suffix("") / "vecnormalize.pkl"
 
 
 class Run:
@@ -157,11 +209,10 @@ def _chosen_model(given: Path, env_name: str, args: argparse.Namespace) -> Path:
 
 def _model_in(folder: Path, env_name: str, args: argparse.Namespace) -> Path:
     if args.load_last_checkpoint:
-        matches = filter(
-            None, (re.fullmatch(r"(rl_model|checkpoint)_(\d+)_steps\.zip", path.name) for path in folder.iterdir())
+        checkpoints = [path for path in folder.iterdir() if re.fullmatch(r"(rl_model|checkpoint)_\d+_steps\.zip", path.name)]
+        path = max(
+            checkpoints, key=lambda path: (int(path.name.split("_")[-2]), path), default=folder / "rl_model_*_steps.zip"
         )
-        last = max(matches, key=lambda match: (int(match[2]), match[1]), default=["rl_model_*_steps.zip"])
-        path = folder / last[0]
     elif args.load_checkpoint is not None:
         finished = folder / f"finished_{args.load_checkpoint}_steps.zip"
         path = finished if finished.is_file() else folder / f"rl_model_{args.load_checkpoint}_steps.zip"

@@ -21,7 +21,7 @@ from stable_baselines3.common.monitor import ResultsWriter
 from sb3_recurrent.analysis.logs import damage_named, monitor_files, read_episodes
 from sb3_recurrent.checkpoints.other_files import write_statistics
 from sb3_recurrent.checks import warn_user
-from sb3_recurrent.cli.run_statistics import statistics_file
+from sb3_recurrent.cli.runs import statistics_file
 from sb3_recurrent.cli.signals import StopSignals
 from sb3_recurrent.files import write_file
 from sb3_recurrent.pickles import limits

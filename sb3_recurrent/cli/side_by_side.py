@@ -81,18 +81,15 @@ def _launch(job: Job, n_threads: int) -> subprocess.Popen:
     # With `-m`, the run would also import from the working folder, which may be a stranger's run.
     script = f"import sys; sys.path[:] = {list(map(str, sys.path))!r}; from sb3_recurrent.cli import main; sys.exit(main())"
     command = [sys.executable, "-c", script, "train", *job.argv, *threads]
+    flags = subprocess.CREATE_NEW_PROCESS_GROUP if sys.platform == "win32" else 0  # Only a group can be sent a Ctrl-Break.
     with _started(job) as output:
-        if sys.platform == "win32":  # Only a group of its own can be sent a Ctrl-Break.
-            return subprocess.Popen(command, stdout=output, creationflags=subprocess.CREATE_NEW_PROCESS_GROUP)
-        return subprocess.Popen(command, stdout=output)
+        return subprocess.Popen(command, stdout=output, creationflags=flags, env=os.environ | {"PYTHONIOENCODING": "utf-8"})
 
 
 def _ask_to_stop(process: subprocess.Popen) -> None:
     """Send a signal at which the run saves its model. On Windows, `terminate` would kill it at once."""
-    if sys.platform == "win32":
-        process.send_signal(signal.CTRL_BREAK_EVENT)
-    else:
-        process.terminate()
+    if process.poll() is None:  # Windows would send the event although the group is gone.
+        process.send_signal(signal.CTRL_BREAK_EVENT if sys.platform == "win32" else signal.SIGTERM)
 
 
 def _started(job: Job) -> IO[str]:

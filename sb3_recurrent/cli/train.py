@@ -15,19 +15,19 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from functools import partial
 from pathlib import Path
-from types import ModuleType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any
+from unittest.mock import patch
 
 import yaml
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_recurrent.algorithms.auto import auto_arguments
-from sb3_recurrent.cli import search
 from sb3_recurrent.cli.arguments import KeyValues, Parser, add_allow_code, command_parser, whole_number
 from sb3_recurrent.cli.entries import load_trial
 from sb3_recurrent.cli.experiment import Experiment, FollowingExperiment, claim_folder
 from sb3_recurrent.cli.plan import Plan, make_plan
-from sb3_recurrent.cli.registration import ALGORITHMS, DEFAULT_ALGORITHM, register
+from sb3_recurrent.cli.registration import ALGORITHMS, DEFAULT_ALGORITHM, chosen_memory, memory_space, register
 from sb3_recurrent.cli.side_by_side import Job, train_all
 from sb3_recurrent.cli.signals import StopSignals
 from sb3_recurrent.cli.values import evaluated, memory_name, with_memory
@@ -188,18 +188,8 @@ class _ZooFlags:
 def _run_script(parser: Any, **names: Any) -> None:
     """Run the zoo's script. It builds its parser and its manager inside one function, so ours are patched in."""
     script = importlib.import_module("rl_zoo3.train")
-    with _replaced(script, argparse=SimpleNamespace(ArgumentParser=lambda: parser), **names):
+    with patch.multiple(script, argparse=SimpleNamespace(ArgumentParser=lambda: parser), **names):
         script.train()
-
-
-@contextmanager
-def _replaced(module: ModuleType, **names: Any) -> Iterator[None]:
-    originals = {name: getattr(module, name) for name in names}
-    vars(module).update(names)
-    try:
-        yield
-    finally:
-        vars(module).update(originals)
 
 
 def _remove_if_empty(folder: Path) -> None:
@@ -208,6 +198,8 @@ def _remove_if_empty(folder: Path) -> None:
 
 
 class Tuning(Experiment):
+    """The zoo's search, which may also draw the memory, and ends by printing the best trial as an entry."""
+
     _study: Any = None
 
     def _preprocess_action_noise(self, hyperparams: dict[str, Any], saved: dict[str, Any], env: VecEnv) -> dict[str, Any]:
@@ -218,9 +210,9 @@ class Tuning(Experiment):
         self._study = trial.study
         own = copy.copy(self)  # Trials may run side by side, in threads.
         if self.args.optimize_memory is not None:
-            search.memory_space(trial, self.args.optimize_memory)
+            memory_space(trial, self.args.optimize_memory)
             values = self._entry.values
-            changes = with_memory(values, *search.chosen_memory(trial.params))
+            changes = with_memory(values, *chosen_memory(trial.params))
             changes["policy_kwargs"] = evaluated("policy_kwargs", changes["policy_kwargs"])
             if self._entry.is_auto:  # Some of its options depend on the memory.
                 given = {key: self._hyperparams[key] for key in ("policy", "use_sde") if key in values} | changes

@@ -25,7 +25,11 @@ def seed_for_training(env: VecEnv, seed: int, *, rank: int = 0, timestep: int = 
 
 def seed_for_evaluation(env: VecEnv, seed: int, first: int = 0) -> None:
     """Seed the next reset, so that environment `e` plays episode number `first + e` of those that belong to `seed`."""
-    env.seed(int(np.random.default_rng(seed).integers(*_EVALUATION_SEEDS)) + first)
+    env.seed(first_evaluation_seed(seed) + first)
+
+
+def first_evaluation_seed(seed: int) -> int:
+    return int(np.random.default_rng(seed).integers(*_EVALUATION_SEEDS))
 
 
 def spread_pending_seed(env: VecEnv) -> None:

@@ -13,7 +13,7 @@ import torch
 
 import sb3_recurrent
 from sb3_recurrent import RecurrentPPO
-from sb3_recurrent.cli import main, search
+from sb3_recurrent.cli import main, registration
 from sb3_recurrent.cli.registration import ALGORITHMS
 
 TRAIN = "train --conf-file tiny.yml --seed 0"
@@ -167,7 +167,7 @@ def test_a_search_keeps_the_memory_and_the_masks_and_its_trials_can_be_trained(c
 @pytest.mark.parametrize("algo", ALGORITHMS)
 def test_every_draw_of_a_search_is_a_valid_model(algo):
     study, (model_class, space) = optuna.create_study(sampler=optuna.samplers.RandomSampler(0)), ALGORITHMS[algo]
-    draws = [search.sample(space, study.ask()) for _ in range(10)]
+    draws = [registration.sample(space, study.ask()) for _ in range(10)]
     models = [model_class("MlpPolicy", "CueRecall-v0", policy_kwargs={"lstm_hidden_size": 2}, **draw) for draw in draws]
     assert all(model.sequence_length <= model.n_steps for model in models)
     assert len({model.sequence_length for model in models}) > 2
