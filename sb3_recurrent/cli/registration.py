@@ -78,7 +78,7 @@ def _gradient_space(trial: Any) -> None:
     trial.suggest_float("max_grad_norm", 0.3, 2)
 
 
-def _sample(space: Callable[[Any], None], trial: Any, *_: Any) -> dict[str, Any]:
+def sample(space: Callable[[Any], None], trial: Any, *_: Any) -> dict[str, Any]:
     space(trial)
     arguments = to_arguments(trial.params)
     for name in sorted(arguments.keys() - trial.params.keys()):
@@ -130,7 +130,7 @@ def register() -> None:
 
     for name, algorithm in ALGORITHMS.items():
         algorithms[name] = algorithm.model_class
-        hyperparams_opt.HYPERPARAMS_SAMPLER[name] = partial(_sample, algorithm.search_space)
+        hyperparams_opt.HYPERPARAMS_SAMPLER[name] = partial(sample, algorithm.search_space)
         hyperparams_opt.HYPERPARAMS_CONVERTER[name] = to_arguments
 
     class TrialEvalCallback(callbacks.TrialEvalCallback, EvalCallback):

@@ -210,9 +210,8 @@ def _chosen_model(given: Path, env_name: str, args: argparse.Namespace) -> Path:
 def _model_in(folder: Path, env_name: str, args: argparse.Namespace) -> Path:
     if args.load_last_checkpoint:
         checkpoints = [path for path in folder.iterdir() if re.fullmatch(r"(rl_model|checkpoint)_\d+_steps\.zip", path.name)]
-        path = max(
-            checkpoints, key=lambda path: (int(path.name.split("_")[-2]), path), default=folder / "rl_model_*_steps.zip"
-        )
+        checkpoints.sort(key=lambda path: (int(path.name.split("_")[-2]), path))
+        path = checkpoints[-1] if checkpoints else folder / "rl_model_*_steps.zip"
     elif args.load_checkpoint is not None:
         finished = folder / f"finished_{args.load_checkpoint}_steps.zip"
         path = finished if finished.is_file() else folder / f"rl_model_{args.load_checkpoint}_steps.zip"

@@ -68,6 +68,11 @@ def _normalizer(model: Any, statistics: Statistics, allow_code: bool) -> VecNorm
     kept = kept_statistics(model)
     if kept is None:
         return None
+    if isinstance(kept, dict) and kept["norm_obs"] and kept.get("followed_by"):
+        raise ValueError(
+            f"The model was trained with `{kept['followed_by']}` around its normalising wrapper. If that changes "
+            "observations, apply both yourself, and pass `vec_normalize=False`. If not, pass the `VecNormalize` or its file."
+        )
     if isinstance(kept, dict):
         return as_vec_normalize(kept)
     raise ValueError(

@@ -1,7 +1,7 @@
 """The statistics that an environment normalises with: reading and applying them, and the model's copy of them.
 
 The copy is the attribute `_normalization`, which is saved with the rest. It is a dict of plain values, with the attributes of
-a `VecNormalize`. Where no copy could be made it is the name of the wrapper, and without a wrapper it is `None`.
+a `VecNormalize` and `followed_by`. Where no copy could be made it is the wrapper's name, and without a wrapper it is `None`.
 """
 
 from collections.abc import Iterator
@@ -15,11 +15,23 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorActionWrapper,
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.running_mean_std import RunningMeanStd
-from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecNormalize, unwrap_vec_normalize
+from stable_baselines3.common.vec_env import (
+    DummyVecEnv,
+    SubprocVecEnv,
+    VecCheckNan,
+    VecEnv,
+    VecEnvWrapper,
+    VecMonitor,
+    VecNormalize,
+    VecTransposeImage,
+    VecVideoRecorder,
+    unwrap_vec_normalize,
+)
 
 from sb3_recurrent.checks import warn_user
 from sb3_recurrent.envs.nested import FlattenNestedObservation
 from sb3_recurrent.vec_env.gymnasium_vector import GymnasiumVecEnv
+from sb3_recurrent.vec_env.wrapping import _VecFlattenNested
 
 Kept = dict[str, Any] | str | None
 
@@ -31,6 +43,7 @@ _LEAVE_OBSERVATIONS = (
     *(gym.wrappers.TimeLimit, gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker, gym.wrappers.RecordVideo),
     *(gym.wrappers.NormalizeReward, gym.wrappers.RecordEpisodeStatistics),
     *(gym.wrappers.vector.NormalizeReward, gym.wrappers.vector.RecordEpisodeStatistics, gym.wrappers.vector.DictInfoToList),
+    *(VecMonitor, VecCheckNan, VecVideoRecorder, VecTransposeImage, _VecFlattenNested, VecNormalize),
 )
 _HANDED_OVER: WeakKeyDictionary[Any, float] = WeakKeyDictionary()
 """The statistics that a wrapper was given, with their count at that time. While that stays, they are not its own."""
@@ -197,6 +210,7 @@ def _copy_from(env: VecEnv) -> Kept:
     return {name: vars(normalizer).get(name) for name in _ATTRIBUTES} | {
         "obs_rms": {key: _moments(part) for key, part in statistics.items()},
         "ret_rms": _moments(normalizer.ret_rms),
+        "followed_by": _later_wrapper(env, normalizer),
     }
 
 
@@ -219,7 +233,17 @@ def _copy_of_gymnasiums(wrappers: list[Any], env: VecEnv) -> Kept:
         "action_space": env.action_space,
         "obs_rms": {"": _moments(pooled)},
         "ret_rms": _moments(RunningMeanStd()),
+        "followed_by": _later_wrapper(env, env.unwrapped),
     }
+
+
+def _later_wrapper(env: VecEnv, normalized: VecEnv) -> str | None:
+    """Return the name of a `VecEnv` wrapper that may change observations after they have been normalised."""
+    while isinstance(env, VecEnvWrapper) and env is not normalized:
+        if not isinstance(env, _LEAVE_OBSERVATIONS):
+            return type(env).__name__
+        env = env.venv
+    return None
 
 
 def _may_change_observations(wrapper: Any) -> bool:

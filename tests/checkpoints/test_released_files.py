@@ -232,14 +232,14 @@ def test_a_model_of_0_2_with_its_vecnormalize_file():
 
 
 def test_a_policy_of_0_2():
-    assert_plays_as_in_0_2(RecurrentActorCriticPolicy.load(RELEASE_0_2 / "autos_policy.pt", "cpu"), "autos_policy")
+    assert_plays_as_in_0_2(RecurrentActorCriticPolicy.load(RELEASE_0_2 / "autos_policy.pt", "cpu"), "autos_policy", False)
 
 
 def test_an_extractor_of_the_users_script_of_0_2():
     # The file names `__main__.Squares`, and this program has it from `make_release_files`.
     assert_plays_as_in_0_2(RecurrentPPO.load(RELEASE_0_2 / "own_extractor", device="cpu", allow_code=False), "own_extractor")
     policy = RecurrentActorCriticPolicy.load(RELEASE_0_2 / "own_extractors_policy.pt", "cpu")
-    assert_plays_as_in_0_2(policy, "own_extractors_policy")
+    assert_plays_as_in_0_2(policy, "own_extractors_policy", False)
 
 
 def test_a_run_of_0_2_earns_the_same_and_resumes(tmp_path, monkeypatch):

@@ -6,7 +6,7 @@ import pytest
 from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 from stable_baselines3.common.callbacks import CheckpointCallback
-from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnvWrapper, VecFrameStack, VecMonitor, VecNormalize
 
 from sb3_recurrent import Agent, EvalCallback, RecurrentPPO, evaluate_policy, export_onnx
 from sb3_recurrent.checkpoints.other_files import saved_statistics
@@ -146,6 +146,22 @@ def test_without_a_usable_copy_nothing_goes_on_in_silence(trained):
         for use in Agent, lambda it: it.learn(16), lambda it: evaluate_policy(it, it.env):
             with pytest.raises(ValueError, match=message):
                 use(model)
+
+
+class VecDoubling(VecEnvWrapper):
+    def reset(self):
+        return 2 * self.venv.reset()
+
+    def step_wait(self):
+        obs, *rest = self.venv.step_wait()
+        return 2 * obs, *rest
+
+
+def test_a_wrapper_that_may_change_normalised_observations_is_named():
+    with pytest.raises(ValueError, match="`VecDoubling` around"):
+        Agent(RecurrentPPO.load(saved(make_model(VecDoubling(VecNormalize(far_env()))).learn(16))))
+    model = make_model(VecMonitor(VecNormalize(VecDoubling(far_env())))).learn(16)
+    np.testing.assert_array_equal(Agent(model).act(RAW), action_for(model, model.env.normalize_obs(RAW)))
 
 
 def normalized_noise():
