@@ -5,6 +5,7 @@ import pytest
 
 # A class or function that each former module defined, and where it is today.
 MOVES = [
+    ("algorithms.base", "RecurrentOnPolicyAlgorithm", "algorithms.on_policy"),
     ("algorithms.cloning", "CloningLosses", "cloning.cloner"),
     ("algorithms.collection", "Position", "training.collector"),
     ("algorithms.demonstrations", "Demonstration", "cloning.demonstrations"),

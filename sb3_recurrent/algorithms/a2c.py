@@ -9,13 +9,51 @@ from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedul
 from sb3_recurrent.algorithms.losses import policy_gradient_loss
 from sb3_recurrent.algorithms.model import DEFAULT_TIMESTEPS
 from sb3_recurrent.algorithms.on_policy import RecurrentOnPolicyAlgorithm, shared_arguments
+from sb3_recurrent.batches import SequenceBatch
 from sb3_recurrent.rollouts.buffer import RecurrentRolloutBuffer
 from sb3_recurrent.training.optimizers import require_trainable
 
-SelfA2C = TypeVar("SelfA2C", bound="RecurrentA2C")
+SelfA2C = TypeVar("SelfA2C", bound="AdvantageActorCritic")
 
 
-class RecurrentA2C(RecurrentOnPolicyAlgorithm):
+class AdvantageActorCritic(RecurrentOnPolicyAlgorithm):
+    """What A2C and ACKTR share: one step on the same loss for each short rollout."""
+
+    normalize_advantage: bool | str
+
+    def _step_on(self, batch: SequenceBatch) -> None:
+        learner = self.learner
+        ent_coef = learner.scheduled("ent_coef")
+        advantages = learner.normalized(batch.advantages) if self.normalize_advantage else batch.advantages
+        values, log_prob, entropy = evaluation = learner.evaluate(batch)
+
+        policy_loss = policy_gradient_loss(log_prob, advantages)
+        value_loss = learner.value_loss(values, batch.returns)
+        entropy_loss = -entropy.mean()
+        loss = policy_loss + self.vf_coef * value_loss + learner.auxiliary_loss(evaluation)
+        if ent_coef:  # Without weight, the entropy is not worth a backward pass.
+            loss = loss + ent_coef * entropy_loss
+        learner.step(loss)
+
+        self._n_updates += 1
+        self.logger.record("train/policy_loss", policy_loss.item())
+        self.logger.record("train/value_loss", value_loss.item())
+        self.logger.record("train/entropy_loss", entropy_loss.item())
+
+    def learn(
+        self: SelfA2C,
+        total_timesteps: int = DEFAULT_TIMESTEPS,
+        callback: MaybeCallback = None,
+        log_interval: int = 100,
+        tb_log_name: str | None = None,
+        reset_num_timesteps: bool = True,
+        progress_bar: bool = False,
+    ) -> SelfA2C:
+        """Train for `total_timesteps` steps, by default 100,000, rounded up to whole rollouts."""
+        return super().learn(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)
+
+
+class RecurrentA2C(AdvantageActorCritic):
     """A2C with a memory. It takes the arguments of SB3's `A2C`, in the same order and with the same defaults.
 
     No gradient crosses more than `n_steps` steps, so raise it to the span that must be remembered. `ent_coef` may be a
@@ -63,23 +101,8 @@ class RecurrentA2C(RecurrentOnPolicyAlgorithm):
     def update(self) -> None:
         """Take one gradient step on the whole rollout."""
         require_trainable(self.policy.parameters(), "The policy")
-        learner = self.learner
-        (batch,) = learner.minibatches(batch_size=None)
-        advantages = learner.normalized(batch.advantages) if self.normalize_advantage else batch.advantages
-        values, log_prob, entropy = evaluation = learner.evaluate(batch)
-
-        policy_loss = policy_gradient_loss(log_prob, advantages)
-        value_loss = learner.value_loss(values, batch.returns)
-        entropy_loss = -entropy.mean()
-        loss = policy_loss + self.vf_coef * value_loss + learner.auxiliary_loss(evaluation)
-        if ent_coef := learner.scheduled("ent_coef"):  # Without weight, the entropy is not worth a backward pass.
-            loss = loss + ent_coef * entropy_loss
-        learner.step(loss)
-
-        self._n_updates += 1
-        self.logger.record("train/policy_loss", policy_loss.item())
-        self.logger.record("train/value_loss", value_loss.item())
-        self.logger.record("train/entropy_loss", entropy_loss.item())
+        (batch,) = self.learner.minibatches(batch_size=None)
+        self._step_on(batch)
 
     def _check_arguments(self) -> None:
         super()._check_arguments()
@@ -92,15 +115,3 @@ class RecurrentA2C(RecurrentOnPolicyAlgorithm):
             return options
         settings = {"alpha": 0.99, "eps": self.rms_prop_eps} | (options.get("optimizer_kwargs") or {})
         return options | {"optimizer_class": torch.optim.RMSprop, "optimizer_kwargs": settings}
-
-    def learn(
-        self: SelfA2C,
-        total_timesteps: int = DEFAULT_TIMESTEPS,
-        callback: MaybeCallback = None,
-        log_interval: int = 100,
-        tb_log_name: str = "RecurrentA2C",
-        reset_num_timesteps: bool = True,
-        progress_bar: bool = False,
-    ) -> SelfA2C:
-        """Train for `total_timesteps` steps, by default 100,000, rounded up to whole rollouts."""
-        return super().learn(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)

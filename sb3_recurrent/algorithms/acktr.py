@@ -1,26 +1,23 @@
 """Actor-critic using a Kronecker-factored trust region (Wu et al., 2017, arXiv:1708.05144) with memory."""
 
 import math
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from gymnasium import spaces
 from stable_baselines3.common.policies import BasePolicy
-from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
+from stable_baselines3.common.type_aliases import GymEnv, Schedule
 
-from sb3_recurrent.algorithms.losses import policy_gradient_loss
-from sb3_recurrent.algorithms.model import DEFAULT_TIMESTEPS
-from sb3_recurrent.algorithms.on_policy import RecurrentOnPolicyAlgorithm, shared_arguments
+from sb3_recurrent.algorithms.a2c import AdvantageActorCritic
+from sb3_recurrent.algorithms.on_policy import shared_arguments
 from sb3_recurrent.batches import SequenceBatch
 from sb3_recurrent.checks import count, number, positive
 from sb3_recurrent.optimizers.kfac import Kfac
 from sb3_recurrent.rollouts.buffer import RecurrentRolloutBuffer
 from sb3_recurrent.training.optimizers import require_trainable
 
-SelfACKTR = TypeVar("SelfACKTR", bound="RecurrentACKTR")
 
-
-class RecurrentACKTR(RecurrentOnPolicyAlgorithm):
+class RecurrentACKTR(AdvantageActorCritic):
     """ACKTR with a memory: A2C's losses, minimised by `Kfac`. The defaults follow Stable Baselines 2's `ACKTR`.
 
     The other arguments are those of `RecurrentA2C`. `optimizer_kwargs` in `policy_kwargs` takes `Kfac`'s `damping`,
@@ -69,9 +66,9 @@ class RecurrentACKTR(RecurrentOnPolicyAlgorithm):
         action_std: float | Schedule | None = None,
         bootstrap_time_limits: bool | str = True,
     ) -> None:
-        self.vf_fisher_coef = number("vf_fisher_coef", vf_fisher_coef, low=0)
-        self.kfac_clip = positive("kfac_clip", kfac_clip)
-        self.kfac_update = count("kfac_update", kfac_update)
+        self.vf_fisher_coef = vf_fisher_coef
+        self.kfac_clip = kfac_clip
+        self.kfac_update = kfac_update
         self.normalize_advantage = False if normalize_advantage is None else normalize_advantage
         if isinstance(policy_kwargs, dict) and {"kl_clip", "refresh_every"} & set(policy_kwargs.get("optimizer_kwargs") or ()):
             raise ValueError("Give `kl_clip` and `refresh_every` as `kfac_clip` and `kfac_update`, not in `optimizer_kwargs`.")
@@ -81,22 +78,10 @@ class RecurrentACKTR(RecurrentOnPolicyAlgorithm):
 
     def update(self) -> None:
         """Take one natural-gradient step on the whole rollout."""
-        learner = self.learner
         require_trainable(self.policy.parameters(), "The policy")
-        ((_, batch),) = learner.epochs(1, batch_size=None)
+        (batch,) = self.learner.minibatches(batch_size=None)
         self.measure_fisher(batch)
-        advantages = learner.normalized(batch.advantages) if self.normalize_advantage else batch.advantages
-        values, log_prob, entropy = evaluation = self.policy.evaluate_sequences(batch)
-
-        policy_loss = policy_gradient_loss(log_prob, advantages)
-        value_loss = learner.value_loss(values, batch.returns)
-        entropy_loss = -entropy.mean()
-        loss = policy_loss + self.vf_coef * value_loss + learner.scheduled("ent_coef") * entropy_loss
-        learner.step(loss + learner.auxiliary_loss(evaluation))
-
-        self.logger.record("train/policy_loss", policy_loss.item())
-        self.logger.record("train/value_loss", value_loss.item())
-        self.logger.record("train/entropy_loss", entropy_loss.item())
+        self._step_on(batch)
 
     def measure_fisher(self, batch: SequenceBatch) -> None:
         """Give the optimizer the batch's Fisher matrix, and the model's present settings."""
@@ -111,15 +96,3 @@ class RecurrentACKTR(RecurrentOnPolicyAlgorithm):
             group["refresh_every"] = count("kfac_update", self.kfac_update)
         value_weight = 2 * number("vf_fisher_coef", self.vf_fisher_coef, low=0)
         optimizer.measure(lambda: self.learner.sampled_log_likelihood(batch, value_weight), self.learner.mean_over_ranks)
-
-    def learn(
-        self: SelfACKTR,
-        total_timesteps: int = DEFAULT_TIMESTEPS,
-        callback: MaybeCallback = None,
-        log_interval: int = 100,
-        tb_log_name: str = "RecurrentACKTR",
-        reset_num_timesteps: bool = True,
-        progress_bar: bool = False,
-    ) -> SelfACKTR:
-        """Train for `total_timesteps` steps, by default 100,000, rounded up to whole rollouts."""
-        return super().learn(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)

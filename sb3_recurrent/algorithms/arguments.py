@@ -3,7 +3,7 @@
 import inspect
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -86,6 +86,9 @@ _CHECKS: dict[str, Check] = {
     "target_kl": _optional(_limit(_non_negative)),
     "rms_prop_eps": positive,
     "use_rms_prop": flag,
+    "vf_fisher_coef": _non_negative,
+    "kfac_clip": positive,
+    "kfac_update": count,
     "cg_max_steps": count,
     "cg_damping": _non_negative,
     "line_search_shrinking_factor": lambda name, value: fraction(name, positive(name, value)),
@@ -110,14 +113,6 @@ _CHECKS: dict[str, Check] = {
 def checked(name: str, value: Any) -> Any:
     """Return an attribute's value, checked if it is an argument."""
     return _CHECKS[name](name.lstrip("_"), value) if name in _CHECKS else value
-
-
-def checked_arguments(attributes: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the checked value of each argument among a model's attributes."""
-    arguments = {name: checked(name, attributes[name]) for name in _CHECKS if name in attributes}
-    for name in {"use_sde", "normalize_value"} & arguments["policy_kwargs"].keys():
-        raise TypeError(f"`{name}` is an argument of the algorithm itself. Move it out of `policy_kwargs`.")
-    return arguments
 
 
 def check_buffer_kwargs(buffer_class: type, kwargs: dict[str, Any]) -> None:

@@ -15,9 +15,10 @@ from stable_baselines3.common.utils import check_for_correct_spaces, update_lear
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 from torch.optim import Optimizer
 
-from sb3_recurrent.algorithms.arguments import SCHEDULES, checked_arguments
+from sb3_recurrent.algorithms.arguments import SCHEDULES, checked
 from sb3_recurrent.algorithms.assignments import Assignments
 from sb3_recurrent.algorithms.callback_checks import check_callbacks, describe_schedules, end_timed_evaluations, evaluators_in
+from sb3_recurrent.batches import RNNStates
 from sb3_recurrent.checkpoints.savable import RunState, Savable
 from sb3_recurrent.checks import number, verbosity, warn_user
 from sb3_recurrent.contrib.foreign_policies import adopt
@@ -26,7 +27,7 @@ from sb3_recurrent.distributed.parallel import DataParallel, SingleProcess
 from sb3_recurrent.distributed.ranks import Ranks
 from sb3_recurrent.envs.nested import is_nested
 from sb3_recurrent.fast.predict import fastest_predict
-from sb3_recurrent.policies import RecurrentActorCriticPolicy
+from sb3_recurrent.policies.actor import RecurrentActor
 from sb3_recurrent.spaces.actions import ActionAdapter
 from sb3_recurrent.spaces.observations import ObservationAdapter, flat_space
 from sb3_recurrent.torch_modes import reseed, without_tf32
@@ -60,7 +61,7 @@ class RecurrentModel(Savable):
     The algorithm supplies `_build_policy`, and steps the environments with `_collecting` and `_play`.
     """
 
-    policy: RecurrentActorCriticPolicy
+    policy: RecurrentActor
     _schedule_names = SCHEDULES
     _of_this_process = (
         *Savable._of_this_process,
@@ -110,15 +111,13 @@ class RecurrentModel(Savable):
         reseed(self._rng, np.random.randint(2**31))
         self.set_random_seed(self.seed)
         self.policy = self._build_policy()
-        if self.use_sde:
-            self.policy.reset_noise()  # On the policy's device.
         self._last_lstm_states = self.policy.initial_states(self.n_envs)
         self._assignments = Assignments(vars(self))
 
     def _check_arguments(self) -> None:
-        vars(self).update(checked_arguments(vars(self)))
+        vars(self).update({name: checked(name, value) for name, value in vars(self).items()})
 
-    def _build_policy(self) -> RecurrentActorCriticPolicy:
+    def _build_policy(self) -> RecurrentActor:
         raise NotImplementedError
 
     @cached_property
@@ -201,17 +200,18 @@ class RecurrentModel(Savable):
         total_timesteps: int = DEFAULT_TIMESTEPS,
         callback: MaybeCallback = None,
         log_interval: int = 1,
-        tb_log_name: str = "OnPolicyAlgorithm",
+        tb_log_name: str | None = None,
         reset_num_timesteps: bool = True,
         progress_bar: bool = False,
     ) -> SelfModel:
         """Train for `total_timesteps` steps, by default 100,000, rounded up to whole rollouts.
 
-        Under `torchrun` all ranks train one model.
+        `tb_log_name` is by default the algorithm's name. Under `torchrun` all ranks train one model.
         """
         self._check_ready_to_train()
         if self.env is None:
             raise ValueError("The model has no environment to learn in. Pass one to `load(path, env)` or `set_env(env)`.")
+        tb_log_name = self._algorithm_name() if tb_log_name is None else tb_log_name
         was_grad_enabled = torch.is_grad_enabled()
         self._data_parallel = DataParallel(self, self._ranks) if connection.size > 1 else SingleProcess()
         try:
@@ -221,7 +221,7 @@ class RecurrentModel(Savable):
                 dead_worker_named(self.env),
                 slips_named(self.env),
             ):
-                super().learn(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)
+                super().learn(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)  # type: ignore[safe-super]
                 end_timed_evaluations(callback)
                 return self
         finally:
@@ -266,7 +266,6 @@ class RecurrentModel(Savable):
             self._assignments.say("`torch.compile` covers `forward`, which training does not call. It is left out.")
             self.policy = self._uncompiled_policy
         adopt(self.policy)
-        self._assignments.report_fixed_settings(self.policy, vars(self))
         if _shapes(self._last_lstm_states) != _shapes(self.policy.initial_states(self.n_envs)):
             self._start_new_episodes()
 
@@ -317,7 +316,7 @@ class RecurrentModel(Savable):
     ) -> Iterator[tuple[Transition, Endings]]:
         """Take `length` steps, or fewer if the callback stops training. Yield each, with the episodes that it ended.
 
-        The callback's `locals` are the step's fields and `variables`.
+        The callback's `locals` are `variables`, and the fields of the step and of its move.
         """
         env = collector.env
         variables = {"self": self, "env": env, "callback": callback, "policy": self.policy, "device": self.device} | variables
@@ -330,7 +329,7 @@ class RecurrentModel(Savable):
             self._small_returns.restore(env, step.rewards, step.dones, step.infos)
             if collector.is_watched:
                 self._reset_watch.pass_over_step()
-                variables.update(zip(step._fields, step, strict=True), n_steps=n_steps)
+                variables.update(zip(step._fields + step.move._fields, step + step.move, strict=True), n_steps=n_steps)
                 callback.update_locals(variables)
                 if not callback.on_step():
                     collector.was_stopped = True
@@ -409,8 +408,6 @@ class RecurrentModel(Savable):
 
     def _restore_run(self, run: RunState) -> None:
         self.policy.requires_masks = bool(run.requires_masks)
-        if self.use_sde:
-            self.policy.reset_noise()  # At the saved deviation.
         if run.random_state is not None:
             run.restore_generator(self._rng)
         self._start_new_episodes()
@@ -435,5 +432,5 @@ class RecurrentModel(Savable):
         return next(parent.__name__ for parent in cls.__mro__ if parent.__module__.startswith(f"{__package__}."))
 
 
-def _shapes(states: Any) -> list[list[tuple[int, ...]]]:
+def _shapes(states: RNNStates) -> list[list[tuple[int, ...]]]:
     return [[part.shape for part in state] for state in states]

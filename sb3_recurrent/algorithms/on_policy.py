@@ -28,6 +28,7 @@ from sb3_recurrent.algorithms.building import (
 )
 from sb3_recurrent.algorithms.callback_checks import warn_if_never_due
 from sb3_recurrent.algorithms.model import RecurrentModel
+from sb3_recurrent.batches import RNNStates, as_array
 from sb3_recurrent.checkpoints.savable import RunState
 from sb3_recurrent.checks import count, positive
 from sb3_recurrent.cloning.cloner import Cloner, CloningLosses, warm_up_critic
@@ -79,6 +80,7 @@ class RecurrentOnPolicyAlgorithm(RecurrentModel, OnPolicyAlgorithm):
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = POLICY_NAMES
     default_optimizer: ClassVar[type[torch.optim.Optimizer] | None] = None
     """The optimizer's class if `policy_kwargs` names none. `None` leaves the choice to the policy."""
+    policy: RecurrentActorCriticPolicy
     rollout_buffer: RecurrentRolloutBuffer
     bootstrap_time_limits: bool | str = True
     _step_size_name: ClassVar[str] = "learning_rate"
@@ -135,27 +137,24 @@ class RecurrentOnPolicyAlgorithm(RecurrentModel, OnPolicyAlgorithm):
         with self._collecting(acting, env, callback) as collector, resetting_steps_marked(env, buffer):
             for step, endings in self._play(collector, callback, n_rollout_steps, variables):
                 time_limits.record(step.starts, step.rewards, endings)
-                rewards = step.rewards
+                move, rewards = step.move, step.rewards
                 if endings.truncated or endings.interrupted:
                     rewards = rewards + self.gamma * _lost_values(step, endings, time_limits, collector, acting)
                 extras = {} if step.action_masks is None else {"action_masks": step.action_masks}
                 if needs_rewards:
                     extras["rewards"] = step.rewards  # Without the values that were just added.
                 # The state that is stored is the one that went into the step, so that a sequence can start here.
-                buffer.add(step.obs, step.actions, rewards, step.starts, step.values, step.log_probs, step.states, **extras)
+                buffer.add(step.obs, move.actions, rewards, step.starts, move.values, move.log_probs, move.states, **extras)
         if not self._data_parallel.finish_rollout(is_complete=not collector.was_stopped):
             return False
 
         if self.policy.value_scale is not None:
             for stored in buffer.rewards, buffer.extras.get("rewards", buffer.rewards):
                 self.policy.value_scale.bound_outliers(stored, buffer.episode_starts)
-        buffer.compute_returns_and_advantage(acting.next_values(*collector.position), dones=collector.position.episode_starts)
+        obs, starts, states = collector.position
+        buffer.compute_returns_and_advantage(acting.values(obs, states, starts), dones=starts)
         callback.on_rollout_end()
-        episodes = self.ep_info_buffer or []
-        for key, figure in self._diagnosis.read(
-            buffer, self.policy, self._vec_normalize_env, episodes, self.num_timesteps
-        ).items():
-            self.logger.record(key, figure)
+        self._diagnose(buffer)
         return True
 
     # Learning from it.
@@ -201,6 +200,11 @@ class RecurrentOnPolicyAlgorithm(RecurrentModel, OnPolicyAlgorithm):
     @cached_property
     def _diagnosis(self) -> Diagnosis:
         return Diagnosis(self._n_updates == 0, self._step_size_name)
+
+    def _diagnose(self, buffer: RecurrentRolloutBuffer) -> None:
+        figures = self._diagnosis.read(buffer, self.policy, self._vec_normalize_env, self.ep_info_buffer, self.num_timesteps)
+        for name, figure in figures.items():
+            self.logger.record(f"diagnosis/{name}", float(figure))
 
     def _log_update(self) -> None:
         buffer = self.rollout_buffer
@@ -264,7 +268,7 @@ class RecurrentOnPolicyAlgorithm(RecurrentModel, OnPolicyAlgorithm):
         self.policy.requires_masks |= self._env_has_masks() or demonstrations[0].masks is not None
         self._critic_warmup = critic_warmup
         self._start_new_episodes()  # The live memory was written by other weights.
-        self._diagnosis.start_over(self.ep_info_buffer or [])
+        self._diagnosis.start_over(self.ep_info_buffer)
         return cloner.fit(demonstrations, self.verbose)
 
     # Building the policy and the buffer, and following what scripts and callbacks assign afterwards.
@@ -273,16 +277,16 @@ class RecurrentOnPolicyAlgorithm(RecurrentModel, OnPolicyAlgorithm):
         super()._setup_model()
         refuse_bypassing_settings(self)
         check_policy(self.policy)
+        if self.use_sde:
+            self.policy.reset_noise()  # On the policy's device.
         check_action_std(self.action_std, has_deviation=hasattr(self.policy, "log_std") and not self.use_sde)
         prepare_optimizer(self.policy.optimizer, [] if self.critic_learning_rate is None else self.policy.critic_parameters())
         self.rollout_buffer = self._new_buffer(self.n_envs)
         self._apply_action_std()
 
-    def _check_arguments(self) -> None:
-        super()._check_arguments()
-        check_buffer_kwargs(self.rollout_buffer_class or RecurrentRolloutBuffer, self.rollout_buffer_kwargs)
-
     def _build_policy(self) -> RecurrentActorCriticPolicy:
+        for name in {"use_sde", "normalize_value"} & self.policy_kwargs.keys():
+            raise TypeError(f"`{name}` is an argument of {type(self).__name__} itself. Move it out of `policy_kwargs`.")
         options, n_steps = {"use_sde": self.use_sde} | self._policy_options(), self.n_steps * self.n_envs
         batch_size = min(getattr(self, "batch_size", None) or n_steps, n_steps)
         require_room_for_actions(self.action_space, n_steps, batch_size, bool(options.get("previous_action")), self.device)
@@ -301,6 +305,7 @@ class RecurrentOnPolicyAlgorithm(RecurrentModel, OnPolicyAlgorithm):
 
     def _new_buffer(self, n_envs: int) -> RecurrentRolloutBuffer:
         kind: Any = self.rollout_buffer_class or RecurrentRolloutBuffer
+        check_buffer_kwargs(kind, self.rollout_buffer_kwargs)
         return kind(
             self.n_steps,
             self.policy.observation_adapter.space,
@@ -319,16 +324,9 @@ class RecurrentOnPolicyAlgorithm(RecurrentModel, OnPolicyAlgorithm):
         self.rollout_buffer.gamma, self.rollout_buffer.gae_lambda = old.gamma, old.gae_lambda
 
     def _setup_learn(
-        self,
-        total_timesteps: int,
-        callback: MaybeCallback = None,
-        reset_num_timesteps: bool = True,
-        tb_log_name: str = "run",
-        progress_bar: bool = False,
+        self, total_timesteps: int, callback: MaybeCallback = None, reset_num_timesteps: bool = True, *args: Any, **kwargs: Any
     ) -> tuple[int, BaseCallback]:
-        total_timesteps, callback = super()._setup_learn(
-            total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar
-        )
+        total_timesteps, callback = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, *args, **kwargs)
         if reset_num_timesteps:
             self._returns_by_ending: dict[str, Any] = {}  # What `TimeLimits` has seen. A new run may have a new task.
         if self.num_timesteps < total_timesteps < math.inf:
@@ -345,6 +343,7 @@ class RecurrentOnPolicyAlgorithm(RecurrentModel, OnPolicyAlgorithm):
         policy, kind = self.policy, type(self.rollout_buffer)
         refuse_bypassing_settings(self)
         check_policy(policy)
+        self._assignments.report_fixed_settings(policy, vars(self))
         check_autoreset(self.env, policy, self.n_steps, self._ranks.size)
         if self.critic_learning_rate is not None and not critic_groups(policy.optimizer, policy.critic_parameters()):
             prepare_optimizer(policy.optimizer, policy.critic_parameters())
@@ -385,17 +384,19 @@ class RecurrentOnPolicyAlgorithm(RecurrentModel, OnPolicyAlgorithm):
             self.rollout_buffer = self._new_buffer(env.num_envs)
         if self.num_timesteps:
             self._returns_by_ending = {}
-            self._diagnosis.start_over(self.ep_info_buffer or [])
+            self._diagnosis.start_over(self.ep_info_buffer)
         super()._prepare_for(env)
 
     # Saving and loading.
 
     def _after_new_weights(self) -> None:
         super()._after_new_weights()
-        self._diagnosis.start_over(self.ep_info_buffer or [])
+        self._diagnosis.start_over(self.ep_info_buffer)
 
     def _restore_run(self, run: RunState) -> None:
         super()._restore_run(run)
+        if self.use_sde:
+            self.policy.reset_noise()  # At the saved deviation.
         self._apply_action_std()
 
     def _excluded_save_params(self) -> list[str]:
@@ -421,8 +422,8 @@ def _lost_values(
     envs = truncated + endings.interrupted
     if envs:
         # The final observation belongs to the old episode, so the critic reads it with a state that has not been reset.
-        state = select_states(step.lstm_states.vf, np.array(envs))
-        values[envs] = acting.final_values(collector.final_observations(step, envs), state)
+        state = select_states(step.move.lstm_states.vf, np.array(envs))
+        values[envs] = as_array(acting.values(collector.final_observations(step, envs), RNNStates(state, state))).ravel()
         values[truncated] = values[truncated].clip(max=time_limits.highest_value)
     return values
 

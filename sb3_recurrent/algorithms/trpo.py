@@ -3,17 +3,16 @@
 import copy
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from sb3_contrib.common.utils import conjugate_gradient_solver
 from stable_baselines3.common.policies import BasePolicy
-from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
+from stable_baselines3.common.type_aliases import GymEnv, Schedule
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from sb3_recurrent.algorithms.losses import surrogate
-from sb3_recurrent.algorithms.model import DEFAULT_TIMESTEPS
 from sb3_recurrent.algorithms.on_policy import RecurrentOnPolicyAlgorithm, shared_arguments
 from sb3_recurrent.batches import SequenceBatch
 from sb3_recurrent.checks import positive
@@ -25,7 +24,6 @@ from sb3_recurrent.torch_modes import draw_seed, global_torch_seed, without_cudn
 from sb3_recurrent.training.learner import non_finite_error
 from sb3_recurrent.training.optimizers import frozen, require_trainable, trainable
 
-SelfTRPO = TypeVar("SelfTRPO", bound="RecurrentTRPO")
 _SMALLEST_GRADIENT = 1e-2
 
 
@@ -195,24 +193,13 @@ class RecurrentTRPO(RecurrentOnPolicyAlgorithm):
                 "Override its halves too: `replay_actor`, `replay_critic` or both."
             )
 
-    def learn(
-        self: SelfTRPO,
-        total_timesteps: int = DEFAULT_TIMESTEPS,
-        callback: MaybeCallback = None,
-        log_interval: int = 1,
-        tb_log_name: str = "RecurrentTRPO",
-        reset_num_timesteps: bool = True,
-        progress_bar: bool = False,
-    ) -> SelfTRPO:
-        """Train for `total_timesteps` steps, by default 100,000, rounded up to whole rollouts."""
-        return super().learn(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)
-
 
 def _require_derivative(gradient: Tensor) -> None:
     """Raise an error if the gradient has no derivative. `autograd.grad` would silently pass over such an operation."""
     waiting, seen = [gradient.grad_fn], set()
     while waiting:
-        if (node := waiting.pop()) is None or node in seen:
+        node = waiting.pop()
+        if node is None or node in seen:
             continue
         if node.name() in ("torch::autograd::Error", "torch::autograd::NotImplemented"):
             raise ValueError(

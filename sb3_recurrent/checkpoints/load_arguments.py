@@ -3,7 +3,6 @@
 import inspect
 import os
 from collections.abc import Iterable
-from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
@@ -21,17 +20,6 @@ from sb3_recurrent.vec_env.wrapping import refuse_other_count, wrap_env
 _ESSENTIALS = {"policy_class": object, "observation_space": spaces.Space, "action_space": spaces.Space, "n_envs": object}
 # The parts that SB3 makes. An `env` given as text, for one, would import a module of the file's choosing.
 _SB3S_PARTS = ("env", "policy", "rollout_buffer", "_vec_normalize_env", "_logger", "_custom_logger")
-
-
-def given_values(algorithm: type[BaseAlgorithm], custom_objects: Any, keywords: dict[str, Any]) -> dict[str, Any]:
-    """Return the values that replace the file's. A keyword such as `alow_code` is refused before any of its code can run."""
-    if not isinstance(custom_objects, dict | None):
-        raise TypeError(f"`custom_objects` must be a dict of values by attribute, got {custom_objects!r}.")
-    options = list(inspect.signature(algorithm.load).parameters)
-    for name in keywords:
-        if get_close_matches(name, options, cutoff=0.8) and name not in argument_names(algorithm):
-            known_names("argument of `load`", [name], options)
-    return (custom_objects or {}) | {name: value for name, value in keywords.items() if name != "policy_kwargs"}
 
 
 def refuse_shadowing(algorithm: type[BaseAlgorithm], names: Iterable[str], own_parts: tuple[str, ...] = ()) -> None:
@@ -65,7 +53,8 @@ def merged_attributes(
 ) -> dict[str, Any]:
     """Return the attributes of the model to be. As in SB3, `custom_objects` may hold names that mean nothing to it."""
     known = argument_names(algorithm) | saved.keys() | _ESSENTIALS.keys()
-    known_names("argument of `load`", keywords, known)
+    options = inspect.signature(algorithm.load).parameters.keys() - {"kwargs"}  # To suggest for a misspelt one.
+    known_names("argument of `load`", keywords, known | options)
     if (keywords.get("policy_kwargs", saved.get("policy_kwargs")) or {}) != (saved.get("policy_kwargs") or {}):
         raise ValueError(
             f"`policy_kwargs={keywords['policy_kwargs']}` differs from the saved {saved.get('policy_kwargs')}. Leave it "

@@ -15,16 +15,9 @@ from stable_baselines3.common.utils import get_system_info, set_random_seed
 from sb3_recurrent.batches import RNNStates
 from sb3_recurrent.checkpoints.archive import Checkpoint, read_checkpoint, read_parameters, write_checkpoint
 from sb3_recurrent.checkpoints.attributes import Withheld
-from sb3_recurrent.checkpoints.load_arguments import (
-    argument_names,
-    given_values,
-    merged_attributes,
-    refuse_shadowing,
-    set_aside,
-    take_env,
-)
+from sb3_recurrent.checkpoints.load_arguments import argument_names, merged_attributes, refuse_shadowing, set_aside, take_env
 from sb3_recurrent.checkpoints.parameters import fitting_optimizer_state, fitting_weights, misfit_named, with_names
-from sb3_recurrent.checks import count, flag, known_names, warn_user
+from sb3_recurrent.checks import count, dictionary, flag, known_names, warn_user
 from sb3_recurrent.contrib.foreign_policies import adopt
 from sb3_recurrent.devices import faster_device
 from sb3_recurrent.distributed.connection import connection
@@ -110,7 +103,7 @@ class Savable(BaseAlgorithm):
     def _checkpoint(self, exclude: Iterable[str] | None, include: Iterable[str] | None) -> Checkpoint:
         adopt(self.policy)  # A script may have assigned one of sb3-contrib's.
         state_dict_names, variable_names = self._get_torch_save_params()
-        data = vars(self) | dict(zip(_RUN_ENTRIES, self._run_state(), strict=True))
+        data: dict[str, Any] = vars(self) | dict(zip(_RUN_ENTRIES, self._run_state(), strict=True))
         data |= {name: value for name, value in data.get("_set_aside", {}).items() if data.get(name) is None}
         left_out = {*_names(exclude), *self._excluded_save_params()} - _names(include)
         left_out |= {name.split(".")[0] for name in state_dict_names + variable_names}
@@ -156,7 +149,9 @@ class Savable(BaseAlgorithm):
             kwargs: Constructor arguments to change, such as `n_steps`.
         """
         force_reset, allow_code = flag("force_reset", force_reset), flag("allow_code", allow_code)
-        given = given_values(cls, custom_objects, kwargs)
+        given = dictionary("custom_objects", custom_objects) | {
+            name: kwargs[name] for name in kwargs.keys() - {"policy_kwargs"}
+        }
         if print_system_info:
             print("== CURRENT SYSTEM INFO ==")
             get_system_info()
@@ -177,7 +172,7 @@ class Savable(BaseAlgorithm):
 
         if device == "auto":
             device = faster_device(data["observation_space"], data.get("policy_kwargs"), data["policy_class"])
-        model = cls(policy=data.pop("policy_class"), env=env, device=device, _init_setup_model=False)
+        model = cls(policy=data.pop("policy_class"), env=env, device=device, _init_setup_model=False)  # type: ignore[call-arg]
         vars(model).update(data, _set_aside=aside)
         model._setup_loaded_model("seed" in given, force_reset)
         with misfit_named(path):

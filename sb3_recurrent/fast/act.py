@@ -26,7 +26,7 @@ _CPU = torch.device("cpu")
 
 
 class Move(NamedTuple):
-    """The policy's part in one step of `E` environments. The fields are those of the collector's `Transition`.
+    """The policy's part in one step of `E` environments. Callbacks read the fields, by sb3-contrib's names.
 
     In a rollout that nobody watches only the buffer reads them, and all but `lstm_states` may be arrays instead of tensors.
     """

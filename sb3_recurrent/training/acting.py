@@ -9,7 +9,6 @@ from torch import Tensor
 
 from sb3_recurrent.batches import RNNStates, as_tensors
 from sb3_recurrent.fast.act import FastActing, Move
-from sb3_recurrent.memory import State
 from sb3_recurrent.policies import RecurrentActorCriticPolicy
 from sb3_recurrent.spaces.distributions import Noise
 from sb3_recurrent.spaces.masks import refuse_illegal
@@ -63,21 +62,14 @@ class ActorCriticActing:
         )
 
     @torch.no_grad()
-    def next_values(self, obs: Any, starts: np.ndarray, states: RNNStates) -> Tensor:
-        """Return the values `[E, 1]` of the observations that the next move would get."""
+    def values(self, obs: Any, states: RNNStates, starts: np.ndarray | None = None) -> Tensor:
+        """Return the critic's values `[B, 1]`, after resetting the states where an episode `starts`."""
         values = self._fast.values(obs, states.vf, starts)
         if values is not None:
             return values
-        states = self.policy.reset_states(states, starts, self._initial_states)
+        if starts is not None:
+            states = self.policy.reset_states(states, starts, self._initial_states)
         return self.policy.step_critic(as_tensors(obs, self._device), states.vf)
-
-    @torch.no_grad()
-    def final_values(self, obs: Any, state: State) -> np.ndarray:
-        """Return the values `[B]` of episodes' final observations, given the critic's states, which are not reset."""
-        values = self._fast.values(obs, state)
-        if values is None:
-            values = self.policy.step_critic(as_tensors(obs, self._device), state)
-        return values.cpu().numpy().ravel()
 
     def final_states(self, states: RNNStates) -> RNNStates:
         return self._fast.cleared(states)

@@ -33,21 +33,8 @@ class Transition(NamedTuple):
     starts: np.ndarray
     """Whether each environment's episode starts with `obs`."""
     action_masks: np.ndarray | None
-    obs_tensor: Any
-    episode_starts: Tensor
-    masks: Tensor | None
-    """The first three again, on the policy's device."""
-    states: RNNStates
-    """The memories' states that went into the step."""
-    lstm_states: RNNStates
-    """Those that came out of it."""
-    sampled: Tensor
-    actions: np.ndarray
-    """The same, in the action space's shape."""
-    clipped_actions: np.ndarray
-    """As the environments took them."""
-    values: Tensor
-    log_probs: Tensor
+    move: Move
+    """The agent's part: its `actions`, and the memories' `states` that went into the step and `lstm_states` that came out."""
     new_obs: Any
     rewards: np.ndarray
     dones: np.ndarray
@@ -68,7 +55,7 @@ class Acting(Protocol):
     """The agent's part in collection."""
 
     policy: Any
-    """It has the spaces' adapters, and says whether it `requires_masks`."""
+    """A `RecurrentActor`, or what stands in for one."""
     is_watched: bool
     """Whether a user's code is handed each step. If not, a `Move` may hold arrays in place of tensors."""
 
@@ -109,7 +96,7 @@ class Collector:
         new_obs, rewards, dones, infos = self._reader.step(env.step(move.clipped_actions))
         check_step(env, self._observation_adapter, timestep, new_obs, rewards, self._is_cleaned)
         self.position = Position(new_obs, dones, move.lstm_states)
-        return Transition(obs, starts, masks, *move, new_obs, rewards, dones, infos)
+        return Transition(obs, starts, masks, move, new_obs, rewards, dones, infos)
 
     def interrupt(self) -> None:
         """End all episodes with the last step, and reset the environments."""

@@ -42,13 +42,13 @@ class Diagnosis:
     def __init__(self, is_untrained: bool, step_size_name: str) -> None:
         self._step_size_name = step_size_name
         self._said: set[str] = set()
-        self.start_over([])
+        self.start_over(None)
         self._began_untrained = is_untrained
 
-    def start_over(self, earlier_episodes: Episodes) -> None:
+    def start_over(self, earlier_episodes: Episodes | None) -> None:
         """Forget the run so far, since the model has been given other weights or another environment."""
         self._began_untrained = False
-        self._history = ReturnHistory(earlier_episodes)
+        self._history = ReturnHistory(earlier_episodes or [])
         self._figures: dict[str, float] = {}
         self._fields: dict[str, list[np.ndarray]] = defaultdict(list)
         self._observations: dict[str, list[np.ndarray]] = defaultdict(list)
@@ -62,7 +62,7 @@ class Diagnosis:
         buffer: RecurrentRolloutBuffer,
         policy: RecurrentActorCriticPolicy,
         normalizer: VecNormalize | None,
-        episodes: Episodes,
+        episodes: Episodes | None,
         timestep: int,
     ) -> dict[str, float]:
         """Take in a whole rollout, before the update. Return the figures to log, if it is time for a check."""
@@ -85,7 +85,7 @@ class Diagnosis:
         self._fields, self._observations, self._n_steps_checked = defaultdict(list), defaultdict(list), self._n_steps
         self._figures = {}
         with np.errstate(all="ignore"):  # Under an "error" filter, an overflow in a figure would end the run.
-            has_new_block = self._history.add(episodes, timestep)
+            has_new_block = self._history.add(episodes or [], timestep)
             self._check_actions(policy.action_adapter, fields["actions"], is_untrained)
             self._check_observations(policy, observations)
             self._check_returns(policy, fields["returns"], fields["rewards"], is_untrained)
@@ -98,8 +98,11 @@ class Diagnosis:
         coverages, shares = [], []
         by_part = np.split(actions, np.cumsum(adapter.widths)[:-1], axis=1)
         for (key, part), values in zip(adapter.parts.items(), by_part, strict=True):
-            for index in [] if part.choices else np.flatnonzero(part.space.high > part.space.low):
-                low, high = float(part.space.low.flat[index]), float(part.space.high.flat[index])
+            box = part.space
+            if not isinstance(box, spaces.Box):
+                continue
+            for index in np.flatnonzero(box.high > box.low):
+                low, high = float(box.low.flat[index]), float(box.high.flat[index])
                 name = f"{_entry('action', key, index, part.shape)}, whose range is {low:g} to {high:g},"
                 low, high = (-1, 1) if part.is_squashed else (low, high)
                 kept = values[:, index].clip(low, high)
@@ -108,7 +111,7 @@ class Diagnosis:
         if not coverages:
             return
         (coverage, narrowest, *narrowest_range), (share, most_clipped, *clipped_range) = min(coverages), max(shares)
-        self._log(action_coverage=coverage, action_clipping=share)
+        self._figures.update(action_coverage=coverage, action_clipping=share)
         if is_untrained and share > _MOST_CLIPPED:
             fix = _fix_for_range(adapter, clipped_range, std_change="Lower")
             self._warn("actions", f"The untrained policy's {most_clipped} is clipped in {share:.0%} of steps. {fix}")
@@ -125,7 +128,7 @@ class Diagnosis:
         if not sizes:
             return
         size, name = max(sizes)
-        self._log(observation_size=size)
+        self._figures.update(observation_size=size)
         is_whole_observation = len(sizes) == len(policy.observation_adapter.parts)
         if size > _LARGEST_OBSERVATION or (0 < size < _SMALLEST and is_whole_observation):
             fix = _new_model(policy.action_adapter, "policy_kwargs=dict(normalize_observations=True)")
@@ -139,7 +142,7 @@ class Diagnosis:
         self, policy: RecurrentActorCriticPolicy, returns: np.ndarray, rewards: np.ndarray, is_untrained: bool
     ) -> None:
         size = np.sqrt(np.square(returns).mean())
-        self._log(return_size=size)
+        self._figures.update(return_size=size)
         if policy.value_scale is not None:
             return
         fix = _new_model(policy.action_adapter, 'normalize_value="balanced"')
@@ -161,7 +164,7 @@ class Diagnosis:
         self._n_starts += int(episode_starts.sum())
         n_ended = self._n_starts - n_envs
         if history.n_episodes:
-            self._log(return_spread=history.highest - history.lowest)
+            self._figures.update(return_spread=history.highest - history.lowest)
         is_too_early = self._n_steps < _PATIENCE or (n_ended < n_envs and self._n_steps < _LONG_EPISODE * n_envs)
         if not self._began_untrained or is_too_early:
             return
@@ -185,7 +188,7 @@ class Diagnosis:
             exploration = float(np.exp((entropy - first) / sum(adapter.widths)))  # For a Gaussian, the deviations' ratio.
         else:
             exploration = abs(entropy) / first if first > 0 else 1.0
-        self._log(exploration=exploration)
+        self._figures.update(exploration=exploration)
         is_settled = exploration < _LEAST_EXPLORATION
         self._n_settled_blocks = self._n_settled_blocks + has_new_block if is_settled else 0
         # The first block that ends after the policy has settled still holds episodes from before.
@@ -206,7 +209,7 @@ class Diagnosis:
         history, best = self._history, self._history.best
         if best is None:
             return
-        self._log(best_return=best.mean)
+        self._figures.update(best_return=best.mean)
         if history.has_collapsed(self._began_untrained):
             self._warn(
                 "collapse",
@@ -214,9 +217,6 @@ class Diagnosis:
                 f"{_figure(history.recent[-1].mean)} at {timestep:,}. Take smaller steps, with "
                 f"a lower `{self._step_size_name}`. `EvalCallback(best_model_save_path=...)` keeps the best model.",
             )
-
-    def _log(self, **figures: float) -> None:
-        self._figures |= {f"diagnosis/{name}": float(value) for name, value in figures.items()}
 
     def _warn(self, topic: str, text: str) -> None:
         if topic not in self._said:
@@ -238,7 +238,7 @@ def _fix_for_range(adapter: ActionAdapter, bounds: list[float], std_change: str)
 def _may_have_placeholders(adapter: ActionAdapter) -> bool:
     """Return whether some bounds may only stand for "unbounded". An agent whose actions are scaled to those is lost."""
     for part in adapter.parts.values():
-        if not part.choices:
+        if isinstance(part.space, spaces.Box):
             reach = np.array([-1.0 * part.space.low, part.space.high], dtype=float)
             if reach.min(0).max() >= _PLACEHOLDER or reach.max() >= _ONE_SIDED_PLACEHOLDER:
                 return True

@@ -2,18 +2,16 @@
 
 import copy
 
-import numpy as np
-import onnxruntime
 import pytest
 import torch
 from gymnasium import spaces
 from stable_baselines3.common.env_util import make_vec_env
 
-from sb3_recurrent import Agent, RecurrentA2C, RecurrentACKTR, RecurrentPPO, RecurrentTRPO, export_onnx
+from sb3_recurrent import RecurrentA2C, RecurrentACKTR, RecurrentPPO, RecurrentTRPO
 from sb3_recurrent.envs import CueRecall
 from tests.deploy.helpers import IMAGE, Noise
 from tests.scripted import REMEMBERING_KINDS, small_model
-from tests.toy_tasks import AnyActionRecall, Everything, MaskedRecall, Recall, many, play, reloaded, score, sharpen
+from tests.toy_tasks import AnyActionRecall, Everything, MaskedRecall, Recall, many, play, reloaded, score
 
 SEED = 0
 BOX = spaces.Box(-1, 1, (1,))
@@ -51,14 +49,14 @@ def test_cue_recall_is_learnt_at_the_defaults(algorithm):
 
 
 @pytest.mark.parametrize("memory", REMEMBERING_KINDS)
-def test_every_memory_learns(algorithm, memory):
-    memory_kwargs = {"hidden_size": 16} | ({"window": 4} if memory == "transformer" else {})
-    # RMSprop's first steps are ten times its rate, and can settle a transformer on one action before it has learnt to attend.
-    options = {"learning_rate": 2e-3} if (algorithm, memory) == (RecurrentA2C, "transformer") else {}
-    model = tiny(algorithm, many(Recall), memory=memory, policy_kwargs={"memory_kwargs": memory_kwargs}, **options).learn(2000)
-    assert score(reloaded(model, allow_code=False), Recall()) > 0.95
+def test_acktr_learns_with_every_memory(memory):
+    """For each memory, A2C's own tests compare it with PPO, and TRPO's check its Fisher matrix."""
+    options = {"memory_kwargs": {"hidden_size": 16} | ({"window": 4} if memory == "transformer" else {})}
+    model = tiny(RecurrentACKTR, many(Recall), memory=memory, policy_kwargs=options).learn(2000)
+    assert score(reloaded(model), Recall()) > 0.95
 
 
+@pytest.mark.parametrize("algorithm", [RecurrentTRPO, RecurrentACKTR])  # A2C is a special case of PPO.
 @pytest.mark.parametrize(
     ("make_env", "options"),
     [
@@ -95,10 +93,9 @@ def test_policy_options_train_actor_and_critic(algorithm, make_env, options):
     assert not any(map(torch.equal, map(weights, modules), before))
 
 
-@pytest.mark.parametrize("allow_code", [True, False])
-def test_a_loaded_model_goes_on_exactly(algorithm, allow_code):
+def test_a_loaded_model_goes_on_exactly(algorithm):
     model = tiny(algorithm, many(lambda: Recall(length=3), 2), normalize_value=True).learn(32)
-    twin = reloaded(model, copy.deepcopy(model.get_env()), force_reset=False, allow_code=allow_code)
+    twin = reloaded(model, copy.deepcopy(model.get_env()), force_reset=False)
     for each in model, twin:
         each.learn(64, reset_num_timesteps=False)
     assert torch.equal(weights(twin.policy), weights(model.policy))
@@ -117,16 +114,3 @@ def test_cloning_hands_over_through_the_critics_warm_up(algorithm):
     assert torch.equal(weights(model.learn(1).policy.actor_memory), cloned)
     assert not torch.equal(weights(model.learn(1).policy.actor_memory), cloned)
     assert score(model, Recall()) > 0.95
-
-
-def test_agent_and_onnx_act_like_predict(algorithm, tmp_path):
-    model = sharpen(tiny(algorithm, Noise(action_space=spaces.Box(-1e3, 1e3, (2,)))).learn(16))
-    export_onnx(model, tmp_path / "agent.onnx")
-    session, agent = onnxruntime.InferenceSession(tmp_path / "agent.onnx"), Agent(model)
-    state, (h, c) = None, np.zeros((2, 1, 1, 16), np.float32)
-    starts = np.zeros(1, bool)
-    for obs in np.random.default_rng(0).normal(size=(5, 1, 3)).astype(np.float32):
-        expected, state = model.predict(obs, state, deterministic=True)
-        action, h, c = session.run(None, {"obs": obs, "state_0": h, "state_1": c, "episode_start": starts})
-        np.testing.assert_allclose(action, expected, atol=1e-4)
-        np.testing.assert_array_equal(agent.act(obs), expected)

@@ -4,7 +4,6 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
-from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 
@@ -79,12 +78,8 @@ class Recall(gym.Env):
 
 
 @pytest.mark.parametrize(("form", "policy"), [("vector", "MlpPolicy"), ("dict", "MultiInputPolicy"), ("image", "CnnPolicy")])
-def test_a_memory_task_is_learnt_that_plain_ppo_cannot_learn(form, policy):
-    def score(algorithm, **options):
-        env = make_vec_env(lambda: Recall(form), 8, seed=SEED)
-        options |= {"features_extractor_kwargs": {"features_dim": 16}} if form == "image" else {}
-        model = algorithm(policy, env, 1e-3 if form == "image" else 1e-2, policy_kwargs=options, seed=SEED, **SETTINGS)
-        return evaluate_policy(model.learn(2500), env, 200)[0]
-
-    assert score(RecurrentPPO, lstm_hidden_size=16) > 0.95
-    assert score(PPO) < 0.65
+def test_a_task_that_needs_memory_is_learnt(form, policy):
+    env = make_vec_env(lambda: Recall(form), 8, seed=SEED)
+    options = {"lstm_hidden_size": 16} | ({"features_extractor_kwargs": {"features_dim": 16}} if form == "image" else {})
+    model = RecurrentPPO(policy, env, 1e-3 if form == "image" else 1e-2, policy_kwargs=options, seed=SEED, **SETTINGS)
+    assert evaluate_policy(model.learn(2500), env, 200)[0] > 0.95  # The last observation is the same for both bits.

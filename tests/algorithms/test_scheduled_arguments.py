@@ -6,7 +6,6 @@ from stable_baselines3.common.logger import KVWriter, Logger
 from stable_baselines3.common.utils import LinearSchedule
 
 from sb3_recurrent import StepSchedule
-from sb3_recurrent.memory import MEMORY_KINDS
 from tests.toy_tasks import AnyActionRecall, Recall, many, reloaded, score, tiny_model
 
 BOX = spaces.Box(-1, 1, (1,))
@@ -43,9 +42,8 @@ def test_each_schedule_is_logged():
 
 
 @pytest.mark.parametrize("allow_code", [True, False])
-@pytest.mark.parametrize("memory", MEMORY_KINDS)
-def test_a_resumed_run_takes_up_the_schedules_where_they_were(memory, allow_code):
-    model = tiny_model(AnyActionRecall(BOX), memory, **SCHEDULES)
+def test_a_resumed_run_takes_up_the_schedules_where_they_were(allow_code):
+    model = tiny_model(AnyActionRecall(BOX), **SCHEDULES)
     model.learn(64, callback=lambda *_: model.num_timesteps <= 32)
     model.num_timesteps = 32  # The step at which it was stopped was never learnt from.
     log = logged(reloaded(model, AnyActionRecall(BOX), allow_code=allow_code), 32, reset_num_timesteps=False)

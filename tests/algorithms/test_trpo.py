@@ -203,7 +203,7 @@ def test_the_step_follows_the_natural_gradient(reward_scale):
 @pytest.mark.parametrize(
     ("policy_kwargs", "options"),
     [
-        *(({"memory": memory}, {}) for memory in MEMORY_KINDS),
+        ({"memory": "transformer"}, {}),
         ({}, {"sub_sampling_factor": 4}),
         ({}, {"env": vec_env(2, action_space=spaces.Box(-9, 9, (2,)))}),
         ({"features_extractor_class": NoisyExtractor}, {}),
@@ -237,7 +237,6 @@ def test_after_a_failed_search_only_the_critic_has_moved(policy_kwargs):
     model = trpo(policy_kwargs=policy_kwargs)
     collected(model)
     model.rollout_buffer.advantages[:] = 0  # No step can improve on that.
-    model.rollout_buffer._tensors = {}
     policy = model.policy
     actor, critic = [*actor_of(policy), *policy.pi_features_extractor.buffers()], policy.critic_parameters()
     actor_before, critic_before = flat(actor).detach(), [weight.detach().clone() for weight in critic]

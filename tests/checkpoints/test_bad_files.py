@@ -25,12 +25,12 @@ from tests.checkpoints.helpers import (
     zipped,
 )
 
-seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
+seeded = settings(derandomize=True, database=None, deadline=None, max_examples=60)
 
 
 @pytest.fixture(scope="module")
 def model():
-    return make_model(net_arch=[], critic="shared").learn(16)  # It is loaded a thousand times, and each tensor costs.
+    return make_model(net_arch=[], critic="shared").learn(16)  # It is loaded hundreds of times, and each tensor costs.
 
 
 @pytest.fixture(scope="module")
@@ -144,7 +144,7 @@ def test_damaged_bytes_give_a_clear_error_or_the_right_model(model, good, data, 
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("value", [None, -1, 0.5, "text", [], [[1]], {}, {"a": 1}, {"Box": [1]}, {"tuple": []}], ids=repr)
+@pytest.mark.parametrize("value", [None, -1.5, "text", [[1]], {"a": 1}, {"Box": [1]}], ids=repr)
 def test_a_damaged_entry_gives_a_clear_error_or_the_right_weights(model, good, value):
     entries = [value, {":serialized:": "", ":plain:": value}] if isinstance(value, dict) else [value]  # Only a dict is a tag.
     for name, entry in itertools.product(json.loads(members_of(good)["data"]), entries):

@@ -190,7 +190,7 @@ def test_a_new_seed_replaces_the_saved_random_state(model, how):
         ({"custom_object": {}}, "Did you mean `custom_objects`"),
         ({"force_rest": False}, "Did you mean `force_reset`"),
         ({"monitor_wrapper": False}, "Unknown argument"),
-        ({"custom_objects": ["gamma"]}, "must be a dict"),
+        ({"custom_objects": ["gamma"]}, "`custom_objects` must be a dict"),
         ({"gamma": 1.5}, "`gamma` must be between"),
         ({"custom_objects": {"batch_size": 0}}, "`batch_size` must be at least 1"),
         ({"n_steps": 10**12}, "would need"),
