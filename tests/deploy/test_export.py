@@ -87,15 +87,22 @@ class Odd(Memory):
         return total[0], (total, ~state[1])
 
 
-# An export takes seconds, so each memory also takes one kind of observation: its space, policy and `channels_last`.
-OBSERVATIONS = {"gru": (IMAGE, "CnnLstmPolicy", True), "linear": (IMAGE, "MlpLstmPolicy", False)}
+IMAGE_READERS = ["gru", "linear", "sums"]
+OTHER_KINDS = [kind for kind in MEMORY_KINDS if kind not in (*IMAGE_READERS, "none")]
 
 
-@pytest.mark.parametrize("memory", MEMORY_KINDS)
-def test_every_memory_at_any_batch_size_and_images_in_either_layout(memory, path):
-    observation_space, policy, channels_last = OBSERVATIONS.get(memory, (VECTOR, "MlpLstmPolicy", True))
+# An export takes seconds, so the memories go side by side, and each export also takes one kind of observation.
+@pytest.mark.parametrize(
+    ("memory", "observation_space", "policy", "channels_last"),
+    [
+        (IMAGE_READERS, IMAGE, "CnnLstmPolicy", True),
+        (OTHER_KINDS, VECTOR, "MlpLstmPolicy", True),
+        ("none", IMAGE, "MlpLstmPolicy", False),
+    ],
+)
+def test_every_memory_at_any_batch_size_and_images_in_either_layout(memory, observation_space, policy, channels_last, path):
     kwargs = {"observation_space": observation_space, "action_space": spaces.Box(np.float32([0.05, -9]), np.float32([0.1, 9]))}
-    sizes = {"hidden_size": 8, "n_layers": 2} | ({"window": 3, "n_heads": 2} if memory == "transformer" else {})
+    sizes = {"hidden_size": 8, "n_layers": 2} | ({"window": 3, "n_heads": 2} if "transformer" in memory else {})
     model = lively_model(Noise(**kwargs), memory, {"memory_kwargs": sizes}, policy=policy)
     export_onnx(model, path, channels_last=channels_last)
     for n_envs in 1, 5:

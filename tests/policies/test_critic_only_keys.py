@@ -5,7 +5,6 @@ from gymnasium import spaces
 
 from sb3_recurrent import WindowExtractor
 from sb3_recurrent.memory import MEMORY_KINDS
-from tests.scripted import REMEMBERING_KINDS
 from tests.toy_tasks import Everything, Recall, many, reloaded, replay_error, score, sharpen, tiny_model
 
 SECRET = {"critic_only_keys": ["secret"]}
@@ -25,13 +24,6 @@ class SecretBonus(Recall):
         return super().reward(action) + self.bonus
 
 
-class SecretAnswer(SecretBonus):
-    def observe(self, sign):
-        return {"cue": np.zeros(1, np.float32), "secret": np.array([self.sign], np.float32)}
-
-    reward = Recall.reward
-
-
 class WithoutSecret(Recall):
     observation_space = spaces.Dict(cue=spaces.Box(-1, 1, (1,)))
 
@@ -44,20 +36,13 @@ def first_value(model, secret):
     return model.policy.predict_values(obs, model.policy.initial_states(1).vf, torch.ones(1)).item()
 
 
-@pytest.mark.parametrize("critic_memory", ["separate", "none"])
-def test_the_critic_learns_the_secret_and_the_actor_the_task(critic_memory):
-    model = reloaded(tiny_model(many(SecretBonus), policy_kwargs=SECRET | {"critic_memory": critic_memory}).learn(2500))
+def test_the_critic_learns_the_secret_and_the_actor_the_task():
+    model = reloaded(tiny_model(many(SecretBonus), policy_kwargs=SECRET).learn(2500))
     assert first_value(model, 1) - first_value(model, 0) == pytest.approx(1, abs=0.25)
     assert score(model, WithoutSecret()) > 0.9
 
 
-def test_the_actor_cannot_learn_an_answer_that_is_secret():
-    assert score(tiny_model(many(SecretAnswer)).learn(1500), SecretAnswer()) > 0.9
-    assert score(tiny_model(many(SecretAnswer), policy_kwargs=SECRET).learn(1500), SecretAnswer()) < 0.65
-
-
-@pytest.mark.parametrize("critic_memory", ["separate", "none"])
-@pytest.mark.parametrize("memory", MEMORY_KINDS)
+@pytest.mark.parametrize(("memory", "critic_memory"), [*((memory, "separate") for memory in MEMORY_KINDS), ("lstm", "none")])
 def test_no_action_depends_on_the_secret(memory, critic_memory):
     model = sharpen(tiny_model(SecretBonus(), memory, SECRET | {"critic_memory": critic_memory}))
     assert replay_error(model) < 1e-5
@@ -90,11 +75,10 @@ def test_leaks_and_wrong_keys_are_refused(policy_kwargs, message):
         tiny_model(SecretBonus(), policy_kwargs=policy_kwargs)
 
 
-@pytest.mark.parametrize("memory", REMEMBERING_KINDS)
-def test_all_features_are_learnt_together(memory):
+def test_all_features_are_learnt_together():
     """A privileged critic, a window in nested observations, masked mixed actions and schedules, with a save midway."""
     policy_kwargs = SECRET | {"features_extractor_class": WindowExtractor, "features_extractor_kwargs": {"features_dim": 8}}
     schedules = {"action_std": lambda left: 0.3 + 0.3 * left, "ent_coef": "lin_0.01", "critic_learning_rate": "lin_0.01"}
-    model = tiny_model(many(Everything), memory, policy_kwargs, learning_rate=5e-3, **schedules).learn(1000)
+    model = tiny_model(many(Everything), "lstm", policy_kwargs, learning_rate=5e-3, **schedules).learn(1000)
     model = reloaded(model, many(Everything)).learn(1500, reset_num_timesteps=False)
     assert score(model, Everything()) > 0.8

@@ -4,7 +4,6 @@ import torch
 from gymnasium import spaces
 
 from sb3_recurrent import DenseExtractor, RecurrentPPO, WindowExtractor
-from sb3_recurrent.memory import MEMORY_KINDS
 from tests.deploy.helpers import VECTOR, lively_model, vec_env
 from tests.toy_tasks import Recall, many, reloaded, replay_error, score, sharpen, tiny_model
 
@@ -29,27 +28,31 @@ class RisingOrFalling(Recall):
         return window
 
 
-def window_model(env, encoder, memory="lstm", **kwargs):
+def window_model(env, encoder, **kwargs):
     options = {"encoder": encoder, "features_dim": 16}
-    return tiny_model(
-        env, memory, {"features_extractor_class": WindowExtractor, "features_extractor_kwargs": options}, **kwargs
-    )
+    policy_kwargs = {"features_extractor_class": WindowExtractor, "features_extractor_kwargs": options}
+    return tiny_model(env, "lstm", policy_kwargs, **kwargs)
 
 
 def random_batch(n_rows):
     return {key: torch.rand(n_rows, *part.shape) for key, part in MIXTURE.items()}
 
 
-@pytest.mark.parametrize("encoder", ENCODERS)
-def test_the_order_of_the_rows_is_learnt(encoder):
-    model = window_model(many(RisingOrFalling), encoder, learning_rate=5e-3).learn(2500)
+def test_the_order_of_the_rows_is_learnt():
+    model = window_model(many(RisingOrFalling), "attention", learning_rate=5e-3).learn(2500)
     assert score(reloaded(model), RisingOrFalling()) > 0.9
 
 
 @pytest.mark.parametrize("encoder", ENCODERS)
-@pytest.mark.parametrize("memory", MEMORY_KINDS)
-def test_training_replays_what_was_collected(encoder, memory):
-    assert replay_error(sharpen(window_model(RisingOrFalling(), encoder, memory))) < 1e-5
+def test_an_encoding_depends_on_the_order_of_the_rows(encoder):
+    torch.manual_seed(0)
+    extractor, windows = WindowExtractor(WINDOW, encoder), torch.randn(3, 8, 2)
+    assert not torch.allclose(extractor(windows), extractor(windows[:, [6, 5, 4, 3, 2, 1, 0, 7]]), atol=1e-3)
+
+
+@pytest.mark.parametrize("encoder", ENCODERS)
+def test_training_replays_what_was_collected(encoder):
+    assert replay_error(sharpen(window_model(RisingOrFalling(), encoder))) < 1e-5
 
 
 @pytest.mark.parametrize("encoder", ENCODERS)

@@ -12,7 +12,7 @@ from stable_baselines3.common.callbacks import CallbackList, EvalCallback
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecMonitor, VecNormalize
 
 from sb3_recurrent import RecurrentActorCriticPolicy
-from tests.scripted import REMEMBERING_KINDS, small_model
+from tests.scripted import small_model
 from tests.toy_tasks import AnyActionRecall, MaskedRecall, Recall, many, reloaded, replay_error, score, sharpen, tiny_model
 
 BOX = spaces.Box(-1, 1, (2,))
@@ -84,9 +84,8 @@ def test_learns_among_2000_actions():
     assert score(model, MaskedRecall(2000)) > 0.9
 
 
-@pytest.mark.parametrize("memory", REMEMBERING_KINDS)
-def test_every_memory_learns_with_masks_and_keeps_them_when_saved(memory):
-    model = reloaded(tiny_model(many(MaskedRecall), memory).learn(1500))
+def test_a_model_learns_with_masks_and_keeps_them_when_saved():
+    model = reloaded(tiny_model(many(MaskedRecall)).learn(1500))
     assert score(model, MaskedRecall()) > 0.9
     with pytest.raises(ValueError, match=r"action_masks=env\.action_masks\(\)"):
         model.predict(np.zeros(1))

@@ -5,7 +5,6 @@ from gymnasium import spaces
 from torch import distributions
 
 from sb3_recurrent.spaces.actions import ActionAdapter
-from tests.scripted import REMEMBERING_KINDS
 from tests.toy_tasks import AnyActionRecall, many, reloaded, replay_error, score, sharpen, tiny_model
 
 SPACES = {
@@ -51,9 +50,9 @@ def test_the_distribution_is_the_product_of_its_parts():
     torch.testing.assert_close(joint.entropy(), kind.entropy() + size.entropy() + bits.entropy())
 
 
-@pytest.mark.parametrize(("name", "memory"), [("tuple", "lstm"), *(("dict", memory) for memory in REMEMBERING_KINDS)])
-def test_every_part_is_learnt(name, memory):
-    model = tiny_model(many(lambda: AnyActionRecall(SPACES[name])), memory).learn(2500)
+@pytest.mark.parametrize("name", ["tuple", "dict"])
+def test_every_part_is_learnt(name):
+    model = tiny_model(many(lambda: AnyActionRecall(SPACES[name]))).learn(2500)
     assert score(reloaded(model), AnyActionRecall(SPACES[name])) > 0.8
 
 

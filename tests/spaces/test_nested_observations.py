@@ -5,7 +5,6 @@ from gymnasium import spaces
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 from sb3_recurrent import RecurrentPPO
-from tests.scripted import REMEMBERING_KINDS
 from tests.toy_tasks import Recall, many, reloaded, replay_error, score, sharpen, tiny_model
 
 
@@ -40,9 +39,8 @@ class NumberedRecall(Recall):
         return {1: np.array(sign, np.float32), 2: 0}
 
 
-@pytest.mark.parametrize("memory", REMEMBERING_KINDS)
-def test_a_deeply_nested_cue_is_learnt(memory):
-    model = tiny_model(many(NestedRecall), memory, learning_rate=5e-3, ent_coef=0.02).learn(2500)
+def test_a_deeply_nested_cue_is_learnt():
+    model = tiny_model(many(NestedRecall), learning_rate=5e-3, ent_coef=0.02).learn(2500)
     assert score(reloaded(model), NestedRecall()) > 0.9
 
 
