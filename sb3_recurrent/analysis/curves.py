@@ -106,16 +106,12 @@ def _levels(reference: float | Mapping[str, float] | None) -> dict[str, float]:
 
 
 def _check_nesting(runs: Any) -> None:
-    def is_filled(value: Any, kind: Any) -> bool:
-        return isinstance(value, kind) and not isinstance(value, str) and len(value) > 0
+    def is_filled(value: Any, kind: type) -> bool:
+        return isinstance(value, kind) and not isinstance(value, str) and bool(value)
 
-    def has_curves(panel: Any) -> bool:
-        return is_filled(panel, Mapping) and all(is_filled(seeds, Sequence) for seeds in panel.values())
-
-    if not (is_filled(runs, Mapping) and all(map(has_curves, runs.values()))):
-        raise TypeError(
-            f"`runs` must look like `{{'title': {{'label': ['folder', ...]}}}}`, with nothing empty; got {runs!r}."
-        )
+    has_curves = is_filled(runs, Mapping) and all(is_filled(curves, Mapping) for curves in runs.values())
+    if not (has_curves and all(is_filled(seeds, Sequence) for curves in runs.values() for seeds in curves.values())):
+        raise TypeError(f"`runs` must look like `{{'title': {{'label': ['folder', ...]}}}}`, none empty; got {runs!r}.")
 
 
 def _episodes(folder: Path, quantity: _Quantity, x_axis: str, window: int) -> tuple[np.ndarray, np.ndarray]:

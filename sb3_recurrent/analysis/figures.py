@@ -18,6 +18,22 @@ LITERAL = {"parse_math": False, "usetex": False}
 _AXIS_HEIGHT, _AXIS_WIDTH = 0.5, 1.2  # Inches for an axis's numbers and label.
 
 
+class Shown:
+    """A result that a notebook shows as its text, and its figure if matplotlib is installed."""
+
+    plot: Callable[..., Any]
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))
+
+    def _repr_html_(self) -> str:
+        text = f"<pre>{html.escape(str(self))}</pre>"
+        if find_spec("matplotlib") is None:
+            return f"{text}<p>Install matplotlib to see the figure.</p>"
+        picture = base64.b64encode(_as_png(self.plot())).decode()
+        return f'{text}<img src="data:image/png;base64,{picture}">'
+
+
 def new_panels(n_rows: int, n_columns: int, size: tuple[float, float], **options: Any) -> tuple[Any, list[Any]]:
     """Return a matplotlib figure of `size` inches, and its axes.
 
@@ -27,7 +43,7 @@ def new_panels(n_rows: int, n_columns: int, size: tuple[float, float], **options
     panels = list(figure.subplots(n_rows, n_columns, squeeze=False, **options).flat)
     for panel in panels:
         panel.spines[["top", "right"]].set_visible(False)
-    figure._repr_png_ = partial(as_png, figure)  # A notebook knows how to show a figure only once pyplot has drawn one.
+    figure._repr_png_ = partial(_as_png, figure)  # A notebook knows how to show a figure only once pyplot has drawn one.
     return figure, panels
 
 
@@ -60,17 +76,10 @@ def wrapped(text: str, width: int) -> str:
     return "\n".join(textwrap.fill(line, width) for line in str(text).splitlines())
 
 
-def as_png(figure: Any) -> bytes:
-    figure.savefig(stream := io.BytesIO(), format="png")
+def _as_png(figure: Any) -> bytes:
+    stream = io.BytesIO()
+    figure.savefig(stream, format="png")
     return stream.getvalue()
-
-
-def as_html(text: str, plot: Callable[[], Any]) -> str:
-    """Return what a notebook shows of a result: its text, and its figure if matplotlib is installed."""
-    if find_spec("matplotlib") is None:
-        return f"<pre>{html.escape(text)}</pre><p>Install matplotlib to see the figure.</p>"
-    picture = base64.b64encode(as_png(plot())).decode()
-    return f'<pre>{html.escape(text)}</pre><img src="data:image/png;base64,{picture}">'
 
 
 def saved(figure: Any, path: str | os.PathLike | None) -> Any:

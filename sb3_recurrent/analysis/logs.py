@@ -68,9 +68,7 @@ def _rows(table: str, column: str) -> Iterator[list[float]]:
         return
     names = [name.strip() for name in rows[0][1]]
     if not {"r", "l", "t"} <= set(names):
-        raise ValueError(
-            f"line {rows[0][0]} should name the columns r,l,t with commas between, and is {','.join(names)[:60]!r}"
-        )
+        raise ValueError(f"line {rows[0][0]} should name the columns r,l,t with commas between, not {names[:9]}")
     if column not in names:
         raise ValueError(f"it has no column `{column}`; give `Monitor` `info_keywords=('{column}',)`")
     positions = [names.index(name) for name in ("t", "l", column)]

@@ -13,7 +13,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
 from torch import Tensor
 
-from sb3_recurrent.analysis.figures import as_html, new_panels, saved
+from sb3_recurrent.analysis.figures import Shown, new_panels, saved
 from sb3_recurrent.analysis.playing import Player, playing
 from sb3_recurrent.checks import count, warn_user
 from sb3_recurrent.deploy.models import policy_of
@@ -28,7 +28,7 @@ _TRIAL_LENGTH = 50
 
 
 @dataclass(frozen=True)
-class MemoryProbe:
+class MemoryProbe(Shown):
     """Returns against memory. Printing it gives a table, and a notebook adds the figure.
 
     Episode `i` has the same seed in every row.
@@ -64,12 +64,6 @@ class MemoryProbe:
             for k, returns in rows.items()
         ]
         return "\n".join(["steps remembered  mean return  standard error", *lines, self._verdict()])
-
-    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
-        printer.text(str(self))
-
-    def _repr_html_(self) -> str:
-        return as_html(str(self), self.plot)
 
     def _verdict(self) -> str:
         if self.horizon is None:

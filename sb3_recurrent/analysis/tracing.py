@@ -14,7 +14,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 from torch import Tensor
 
-from sb3_recurrent.analysis.figures import LITERAL, as_html, new_panels, saved, wrapped
+from sb3_recurrent.analysis.figures import LITERAL, Shown, new_panels, saved, wrapped
 from sb3_recurrent.analysis.playing import Player, playing
 from sb3_recurrent.batches import RNNStates
 from sb3_recurrent.checks import count, known_names, warn_user
@@ -29,7 +29,7 @@ _MOST_FRAMES = 10
 
 
 @dataclass(frozen=True)
-class Trace:
+class Trace(Shown):
     """`T` steps of one environment. Every array has time on axis 0. A notebook shows the figure."""
 
     observations: np.ndarray | dict[str, np.ndarray]
@@ -61,15 +61,29 @@ class Trace:
         n_episodes = int(self.episode_starts.sum())
         return f"A trace of {len(self):,} step(s) in {n_episodes} episode(s). Its rewards add up to {self.rewards.sum():,.6g}."
 
-    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
-        printer.text(str(self))
-
-    def _repr_html_(self) -> str:
-        return as_html(str(self), self.plot)
-
     def plot(self, path: str | os.PathLike | None = None) -> Any:
         """Draw everything against time. Returns the matplotlib figure, and saves it if `path` is given."""
-        return _plot_trace(self, path)
+        observations = self.observations if self.raw_observations is None else self.raw_observations
+        drawings = [*_drawings("observation", observations, self.names or {}), *_drawings("action", self.actions, {})]
+        if self.probabilities is not None:
+            draw_options = partial(_heat_map, rows=self.probabilities.T, cmap="Blues", vmin=0, vmax=1)
+            drawings += [("probability\nof each option", draw_options)]
+        label, values = ("value, as learnt", self.values) if self.raw_values is None else ("value", self.raw_values)
+        if values is not None:
+            drawings += [(label, partial(_series, values=values))]
+        drawings += [("reward", partial(_series, values=self.rewards))]
+        drawings += [(f"state {index}", partial(_units, values=part)) for index, part in enumerate(self.states)]
+
+        figure, panels = new_panels(len(drawings), 1, (10, 0.4 + 1.15 * len(drawings)), sharex=True)
+        for panel, (label, draw) in zip(panels, drawings, strict=True):
+            draw(panel)
+            panel.set_ylabel(wrapped(label, 20), rotation=0, ha="right", va="center", **LITERAL)
+            for start in np.flatnonzero(self.episode_starts)[1:]:
+                panel.axvline(start - 0.5, color="black", linewidth=0.8, linestyle=":")
+        panels[-1].set(xlabel="step", xlim=(-0.5, len(self) - 0.5))
+        panels[-1].locator_params(axis="x", integer=True)
+        figure.align_ylabels()
+        return saved(figure, path)
 
 
 def trace(
@@ -122,9 +136,11 @@ def _checked_names(names: Names, observations: Any) -> dict[str, list[str | None
         raise TypeError(f"For this observation, `names` must be {form}; got {names!r}.")
     checked = {}
     for key, given in names.items() if isinstance(names, Mapping) else [("", names)]:
-        known_names("key of `names`", [key := str(key)], parts)
+        key = str(key)
+        known_names("key of `names`", [key], parts)
         checked[key] = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-        if (n_names := len(checked[key])) != (n_columns := parts[key][0].size):
+        n_names, n_columns = len(checked[key]), parts[key][0].size
+        if n_names != n_columns:
             part = f"observation[{key!r}]" if key else "the observation"
             raise ValueError(f"`names` has {n_names} name(s), but {part} has {n_columns} column(s). `None` hides a column.")
     return checked
@@ -196,31 +212,6 @@ def _stacked(rows: Any) -> Any:
     if isinstance(rows[0], tuple):
         return tuple(map(_stacked, zip(*rows, strict=True)))
     return None if rows[0] is None else np.stack(rows)
-
-
-def _plot_trace(trace: Trace, path: str | os.PathLike | None) -> Any:
-    """Draw a trace as panels over one time axis."""
-    observations = trace.observations if trace.raw_observations is None else trace.raw_observations
-    drawings = [*_drawings("observation", observations, trace.names or {}), *_drawings("action", trace.actions, {})]
-    if trace.probabilities is not None:
-        draw_options = partial(_heat_map, rows=trace.probabilities.T, cmap="Blues", vmin=0, vmax=1)
-        drawings += [("probability\nof each option", draw_options)]
-    label, values = ("value, as learnt", trace.values) if trace.raw_values is None else ("value", trace.raw_values)
-    if values is not None:
-        drawings += [(label, partial(_series, values=values))]
-    drawings += [("reward", partial(_series, values=trace.rewards))]
-    drawings += [(f"state {index}", partial(_units, values=part)) for index, part in enumerate(trace.states)]
-
-    figure, panels = new_panels(len(drawings), 1, (10, 0.4 + 1.15 * len(drawings)), sharex=True)
-    for panel, (label, draw) in zip(panels, drawings, strict=True):
-        draw(panel)
-        panel.set_ylabel(wrapped(label, 20), rotation=0, ha="right", va="center", **LITERAL)
-        for start in np.flatnonzero(trace.episode_starts)[1:]:
-            panel.axvline(start - 0.5, color="black", linewidth=0.8, linestyle=":")
-    panels[-1].set(xlabel="step", xlim=(-0.5, len(trace) - 0.5))
-    panels[-1].locator_params(axis="x", integer=True)
-    figure.align_ylabels()
-    return saved(figure, path)
 
 
 def _drawings(title: str, field: Any, names: dict[str, list[str | None]]) -> Iterator[tuple[str, Callable[[Any], None]]]:

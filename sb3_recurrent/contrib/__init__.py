@@ -1,4 +1,5 @@
-"""Everything that exists for sb3-contrib's scripts and files. A model that uses none of them needs nothing from here.
+"""Everything that exists for sb3-contrib's scripts and files.
 
-The policy inherits sb3-contrib's methods from `methods`. The algorithm calls `models` when it is built and before it learns.
+The policy inherits sb3-contrib's methods from `methods`, and answers for any override of them through `adapter`. The
+algorithm calls `models` before it learns. Loading uses `zips` and `names`.
 """

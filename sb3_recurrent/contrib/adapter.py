@@ -12,7 +12,7 @@ from gymnasium import spaces
 from torch import Tensor
 
 from sb3_recurrent.batches import Decision, Evaluation, RNNStates, SequenceBatch
-from sb3_recurrent.contrib.buffers import in_contrib_layout
+from sb3_recurrent.contrib.buffers import in_contrib_layout, padded_rows
 from sb3_recurrent.hooks import may_have_own_hooks
 from sb3_recurrent.memory import State
 from sb3_recurrent.prediction import check_action_masks, check_episode_start, check_state, count_envs
@@ -118,7 +118,9 @@ class ContribAdapter:
         padded = in_contrib_layout(batch)
         is_real = padded.mask != 0
         actions = padded.actions.flatten() if isinstance(self._policy.action_space, spaces.Discrete) else padded.actions
-        masks = _in_padded_rows(batch.fields.get("action_masks"), is_real)
+        masks = batch.fields.get("action_masks")
+        if masks is not None:
+            masks = ~padded_rows(~masks, batch.lengths)  # Every action is legal in the padding.
         values, log_prob, entropy = self._policy.evaluate_actions(
             padded.observations, actions, padded.lstm_states, padded.episode_starts, **_as_keyword(masks)
         )
@@ -152,15 +154,6 @@ class ContribAdapter:
         starts, self._starts = self._starts, None
         flags = np.zeros(state[0].shape[1]) if starts is None else starts
         return torch.tensor(flags, dtype=torch.float32, device=state[0].device)
-
-
-def _in_padded_rows(masks: Tensor | None, is_real: Tensor) -> Tensor | None:
-    """Spread action masks over a padded batch. Every action is legal in the padding."""
-    if masks is None:
-        return None
-    padded = masks.new_ones(len(is_real), masks.shape[1])
-    padded[is_real] = masks
-    return padded
 
 
 def _as_keyword(masks: Tensor | None) -> dict[str, Tensor]:

@@ -1,7 +1,9 @@
 """sb3-contrib's padded batches, and its buffer classes."""
 
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from sb3_contrib.common.recurrent.buffers import RecurrentDictRolloutBuffer, RecurrentRolloutBuffer
 from sb3_contrib.common.recurrent.type_aliases import RecurrentDictRolloutBufferSamples, RecurrentRolloutBufferSamples
@@ -23,9 +25,10 @@ def in_contrib_layout(batch: SequenceBatch) -> Any:
     """Return a rollout's batch as sb3-contrib's samples: `[B * T, ...]`, each sequence padded with zeros to the longest."""
     fields = {"episode_starts": torch.zeros_like(batch.returns)} | batch.fields | {"mask": torch.ones_like(batch.returns)}
     kind = RecurrentDictRolloutBufferSamples if isinstance(batch.observations, dict) else RecurrentRolloutBufferSamples
-
-    def padded(part: Tensor) -> Tensor:
-        return pad(part, batch.lengths).transpose(0, 1).flatten(0, 1)
-
+    padded = partial(padded_rows, lengths=batch.lengths)
     padded_fields = {name: map_parts(padded, fields[name]) for name in kind._fields if name != "lstm_states"}
     return kind(**padded_fields, lstm_states=batch.states)  # type: ignore[arg-type]
+
+
+def padded_rows(steps: Tensor, lengths: np.ndarray) -> Tensor:
+    return pad(steps, lengths).transpose(0, 1).flatten(0, 1)

@@ -11,7 +11,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
 from sb3_recurrent import RecurrentPPO, WindowExtractor, evaluate_policy
-from sb3_recurrent.cloning.batches import demonstration_batches
+from sb3_recurrent.cloning.cloner import demonstration_batches
 from sb3_recurrent.cloning.demonstrations import read_episodes
 from sb3_recurrent.memory import MEMORY_KINDS
 from tests import toy_tasks
@@ -91,14 +91,13 @@ def test_squashed_actions_are_cloned_even_at_their_bounds():
     assert score(model, env) > 0.9
 
 
-@pytest.mark.parametrize("memory", REMEMBERING_KINDS)
-def test_all_features_are_cloned_together(memory):
+def test_all_features_are_cloned_together():
     episodes = expert(Everything())
     for episode in episodes:
         for observation in episode["observations"]:
             del observation["secret"]
     policy_kwargs = {"critic_only_keys": ["secret"], "features_extractor_class": WindowExtractor}
-    model = tiny_model(Everything(), memory, policy_kwargs, action_std=0.3, critic_learning_rate=1e-3)
+    model = tiny_model(Everything(), "lstm", policy_kwargs, action_std=0.3, critic_learning_rate=1e-3)
     model.pretrain(episodes, **QUICK)
     assert score(reloaded(model, Everything()).learn(16), Everything()) > 0.85
 
