@@ -1,10 +1,11 @@
 """Taking what environments return as `DummyVecEnv` would, and naming what cannot be taken."""
 
+import linecache
+import re
 import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -25,18 +26,20 @@ from sb3_recurrent.envs.nested import leaves
 
 STEP_RULE = "`step` must return `(observation, reward, terminated, truncated, info)`"
 RESET_RULE = "`reset` must return `(observation, info)`"
-_GYM_RULES = f"{STEP_RULE}, and {RESET_RULE}"
-_TYPES_RULE = "The reward is one number, `info` is a dict, and `terminated` and `truncated` are each true or false."
-# The modules that take an environment's results apart before they reach us.
-_BATCHING = ("stable_baselines3.common.vec_env.dummy_vec_env", "gymnasium.vector.sync_vector_env")
-_STACKING = ("stable_baselines3.common.vec_env.subproc_vec_env", "gymnasium.vector.utils.space_utils")
-_WRAPPING = (
+_RULES = (
+    f"{STEP_RULE}, and {RESET_RULE}. The observation must fit its space, the reward must be one number, `info` must be a "
+    "dict, and `terminated` and `truncated` must each be true or false."
+)
+# The code that takes an environment's results apart before they reach us.
+_LIBRARIES = (
     "stable_baselines3.common.monitor",
+    "stable_baselines3.common.vec_env",
     "gymnasium.core",
+    "gymnasium.vector",
     "gymnasium.wrappers",
-    "gymnasium.vector.vector_env",
     "rl_zoo3",
 )
+_UNPACKING = re.compile(r"step|step_wait|reset|_save_obs|_stack_obs|_add_info|_?concatenate\w*")
 
 
 class Slip(ValueError):
@@ -177,17 +180,20 @@ def slips_named(env: VecEnv) -> Iterator[None]:
     try:
         yield
     except (TypeError, ValueError, LookupError, AttributeError, RuntimeError, OverflowError) as error:
-        slip = _find_slip(error)
-        if slip is None:
+        line = _unpacking_line(error)
+        if line is None:
             raise
-        raise Slip(slip) from error
+        raise Slip(f"The environment's results could not be taken, in `{line}`: {error}. {_RULES}") from error
     finally:
         if is_watching:
             del vars(inner)["_save_obs"]
 
 
 def _save_whole_numbers(env: Any, index: int, obs: Any) -> None:
-    """Stand in for the method in which `DummyVecEnv` casts an observation, after which its fractions are gone."""
+    """Stand in for the method in which `DummyVecEnv` casts an observation, after which its fractions are gone.
+
+    A wrapper around each environment would see them too, but would hide the environment's attributes from callbacks.
+    """
     type(env)._save_obs(env, index, obs)
     if type(obs) is int:
         return
@@ -198,35 +204,15 @@ def _save_whole_numbers(env: Any, index: int, obs: Any) -> None:
             _check_nothing_is_lost(key, space, _numbers(_name(key), value))
 
 
-def _find_slip(error: Exception) -> str | None:
-    """Return what was wrong with the results that a library failed on; or `None` if the error arose anywhere else.
-
-    The results are read from the failed call. Checking them beforehand would take wrappers inside the user's environments.
-    """
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    frame = next(frame for frame in reversed(frames) if not _module(frame).startswith(("numpy", "torch")))
-    module, function, values = _module(frame), frame.f_code.co_name, frame.f_locals
-    if module in _STACKING and "concatenate" not in function and function not in ("_stack_obs", "<dictcomp>", "<listcomp>"):
-        return None
-    if module in _STACKING:
-        return f"An observation does not fit its space, in shape, keys or type: {error}. {_GYM_RULES}."
-    if module in _BATCHING and function == "_save_obs":
-        space = values["self"].observation_space
-        return f"The observation does not fit its space {space}; got {_described(values['obs'])}. {_GYM_RULES}."
-    if not module.startswith(_BATCHING + _WRAPPING) or function not in ("step", "step_wait", "reset", "_add_info"):
-        return None
-    info = values.get("info", values.get("env_info", {}))
-    if not isinstance(info, dict):
-        return f"The environment's `info` must be a dict; got {_described(info)}. {_GYM_RULES}."
-    if "reward" in values and not isinstance(values["reward"], int | float | np.number):
-        return f"The environment's reward must be one number, such as a float; got {_described(values['reward'])}."
-    if isinstance(error, TypeError | ValueError) or module in _BATCHING:
-        return f"The environment does not follow Gymnasium's interface: {error}. {_GYM_RULES}. {_TYPES_RULE}"
+def _unpacking_line(error: Exception) -> str | None:
+    """Return the line at which a library failed to unpack an environment's results; `None` if the error arose elsewhere."""
+    for frame, number in reversed(list(traceback.walk_tb(error.__traceback__))):
+        module, code = frame.f_globals.get("__name__", ""), frame.f_code
+        if not (module.startswith(("numpy", "torch")) or code.co_name.startswith("<")):
+            line = linecache.getline(code.co_filename, number).strip()
+            is_unpacking = module.startswith(_LIBRARIES) and _UNPACKING.fullmatch(code.co_name)
+            return line if is_unpacking and not line.startswith("raise") else None
     return None
-
-
-def _module(frame: FrameType) -> str:
-    return frame.f_globals.get("__name__", "")
 
 
 def _described(value: Any) -> str:

@@ -68,7 +68,7 @@ def test_a_slip_is_named(slip, way):
 
 
 def test_evaluation_names_a_slip_too():
-    with pytest.raises(ValueError, match="reward must be one number"):
+    with pytest.raises(ValueError, match=r"in `.*reward.*`.* reward must be one number"):
         evaluate_policy(small_model(), make_vec_env(lambda: Slipping(**giving(1, None))))
 
 
