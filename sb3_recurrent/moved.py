@@ -19,6 +19,7 @@ _MOVED = {
     "cli.monitor": ["cli.environments"],
     "cli.stacking": ["cli.environments"],
     "deploy.normalization": ["deploy.models"],
+    "fast.predict": ["stock"],
     "policies.actions": ["spaces.actions"],
     "policies.called_memory": ["contrib.called_memory"],
     "policies.contrib": ["contrib.methods"],
@@ -33,6 +34,7 @@ _MOVED = {
     "policies.reward_predictor": ["policies.auxiliary_losses"],
     "policies.window": ["policies.extractors"],
 }
+_RENAMED = {"FastPredict": "StandIns"}
 
 
 class _MovedModules(MetaPathFinder, Loader):
@@ -46,6 +48,7 @@ class _MovedModules(MetaPathFinder, Loader):
         for home in _MOVED[module.__name__.partition(".")[2]]:
             members = vars(import_module(f"{__package__}.{home}"))
             vars(module).update({name: value for name, value in members.items() if not name.startswith("__")})
+            vars(module).update({old: members[new] for old, new in _RENAMED.items() if new in members})
 
 
 def keep_importable() -> None:

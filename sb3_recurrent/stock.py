@@ -128,10 +128,10 @@ class Watch:
         self._types.append(type(module))
         self.add_classes(type(module))
         self.add_sizes(*hook_tables(module))
-        self._add_values(vars(module), vars(module).keys() - BOOKKEEPING)
+        self.add_values(vars(module), vars(module).keys() - BOOKKEEPING)
         for table in module._modules, module._parameters, module._buffers:
             if table or table is module._modules:
-                self._add_values(table, table)
+                self.add_values(table, table)
         for tensor in filter(_has_address, [*module._parameters.values(), *module._buffers.values()]):
             self._tensors.append(tensor)  # type: ignore[arg-type]
             self._aliases.append(tensor.detach())  # type: ignore[union-attr]  # It keeps the address from being used again.
@@ -140,14 +140,15 @@ class Watch:
     def add_classes(self, kind: type) -> None:
         for parent in set(classes_of(kind)) - self._classes:
             self._classes.add(parent)
-            self._add_values(vars(parent), [name for name in vars(parent) if not name.startswith("__")])
+            self.add_values(vars(parent), [name for name in vars(parent) if not name.startswith("__")])
 
     def add_sizes(self, *tables: Mapping[Any, Any]) -> None:
         """Notice if one of these dicts gains or loses an entry."""
         self._counted += tables
         self._sizes += map(len, tables)
 
-    def _add_values(self, table: Mapping[Any, Any], keys: Collection[Any]) -> None:
+    def add_values(self, table: Mapping[Any, Any], keys: Collection[Any]) -> None:
+        """Notice if a dict gains or loses an entry, or gets another object under one of these keys."""
         self.add_sizes(table)
         self._tables += [table] * len(keys)
         self._keys += keys

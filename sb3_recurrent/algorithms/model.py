@@ -26,7 +26,7 @@ from sb3_recurrent.distributed.connection import connection
 from sb3_recurrent.distributed.parallel import DataParallel, SingleProcess
 from sb3_recurrent.distributed.ranks import Ranks
 from sb3_recurrent.envs.nested import is_nested
-from sb3_recurrent.fast.predict import fastest_predict
+from sb3_recurrent.fast.prediction import fastest_predict
 from sb3_recurrent.policies.actor import RecurrentActor
 from sb3_recurrent.spaces.actions import ActionAdapter
 from sb3_recurrent.spaces.observations import ObservationAdapter, flat_space

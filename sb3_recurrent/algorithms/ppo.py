@@ -121,9 +121,13 @@ class RecurrentPPO(RecurrentOnPolicyAlgorithm):
 
             surrogate = clipped_surrogate(log_ratio, advantages, clip_range)
             value_loss = learner.value_loss(values, batch.returns)
-            loss = self.vf_coef * value_loss - surrogate + learner.auxiliary_loss(evaluation)
-            if ent_coef:  # Without weight, the entropy is not worth a backward pass.
-                loss = loss - ent_coef * entropy.mean()
+            auxiliary_loss = learner.auxiliary_loss(evaluation)
+            loss = self.vf_coef * value_loss - surrogate
+            # A term that is 0 is not worth a node in the backward pass.
+            if ent_coef:
+                loss = loss.sub(entropy.mean(), alpha=ent_coef)
+            if isinstance(auxiliary_loss, Tensor):
+                loss = loss + auxiliary_loss
 
             history.append(_Metrics(epoch, *(term.detach() for term in (loss, surrogate, value_loss, entropy, log_ratio))))
             kl_over_limit = None if self.target_kl is None else approximate_kl(log_ratio.detach()) - 1.5 * self.target_kl

@@ -7,7 +7,7 @@ import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
 
 from sb3_recurrent.deploy.models import Normalization, Statistics, policy_of
-from sb3_recurrent.fast.predict import fastest_predict
+from sb3_recurrent.fast.prediction import fastest_predict
 from sb3_recurrent.memory.base import reset_where
 
 

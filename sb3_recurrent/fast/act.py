@@ -15,7 +15,7 @@ from sb3_recurrent.fast.network import Actor, ArrayMemory, Arrays, Critic, as_fe
 from sb3_recurrent.kernels import load_compiled
 from sb3_recurrent.kernels.layers import Layers, Rollout
 from sb3_recurrent.memory import State
-from sb3_recurrent.policies.convolutions import fastest_features
+from sb3_recurrent.policies.convolutions import convolved_features
 from sb3_recurrent.policies.policy import RecurrentActorCriticPolicy
 from sb3_recurrent.policies.stacks import watch_policy
 from sb3_recurrent.rollouts.buffer import RecurrentRolloutBuffer
@@ -146,7 +146,7 @@ class FastActing:
         def build(watch: Watch) -> _Network:
             watch_policy(watch, policy, *policy.children())
             actor = Actor(policy, Layers(load_compiled))
-            return _Network(actor, Critic(policy, actor, Layers(load_compiled)), fastest_features(policy))
+            return _Network(actor, Critic(policy, actor, Layers(load_compiled)), convolved_features(policy))
 
         self._last_states, self._last_arrays, self._rollout = None, (None, None), Rollout(self._n_envs, self._is_watched)
         is_ours_policy = isinstance(policy, RecurrentActorCriticPolicy)

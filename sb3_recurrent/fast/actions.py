@@ -7,16 +7,13 @@ from typing import Any
 import numpy as np
 import torch
 from numpy import ndarray
-from stable_baselines3.common.distributions import StateDependentNoiseDistribution
 from torch import Tensor, from_numpy
 
 from sb3_recurrent.kernels.layers import Layers, Rollout
 from sb3_recurrent.policies.actor import RecurrentActor
-from sb3_recurrent.policies.sb3_base import ActorCriticBase
-from sb3_recurrent.policies.stacks import DISTRIBUTIONS
-from sb3_recurrent.spaces.actions import _Categories, _Continuous
-from sb3_recurrent.spaces.distributions import ILLEGAL_LOGIT, Noise, positive_uniform
-from sb3_recurrent.stock import NotStock, has_stock_methods, is_all_stock, is_unpatched, require, view, weight_view
+from sb3_recurrent.policies.head_layers import distribution_kind
+from sb3_recurrent.spaces.distributions import ILLEGAL_LOGIT, Categorical, Gaussian, Joint, Noise, positive_uniform
+from sb3_recurrent.stock import NotStock, view, weight_view
 
 _STEPS_DRAWN_AHEAD, _MOST_DRAWN_AHEAD = 32, 2**16
 _Fill = Callable[[Tensor, Noise], Any]
@@ -50,18 +47,11 @@ class Actions:
 
 def actions_of(policy: RecurrentActor, layers: Layers) -> Actions:
     """Return the fastest `Actions` for the policy."""
-    if not (isinstance(policy, ActorCriticBase) and has_stock_methods(policy, "distribution_from")):
-        return Actions(policy)
-    adapter, sde = policy.action_adapter, policy.action_dist
     try:
-        require(is_all_stock(adapter) and not adapter.is_mixed and all(map(is_unpatched, DISTRIBUTIONS)))
-        if type(adapter.parts[""]) is _Categories:
+        kind, width = distribution_kind(policy), policy.action_adapter.code_size
+        if kind in (Categorical, Joint):
             return _Discrete(policy, layers)
-        require(type(adapter.parts[""]) is _Continuous)
-        if not isinstance(sde, StateDependentNoiseDistribution):
-            return _Box(policy, layers, adapter.code_size)
-        require(is_unpatched(type(sde)))
-        return _StateDependent(policy, layers, sde.latent_sde_dim or 0, adapter.code_size)
+        return _Box(policy, layers, width) if kind is Gaussian else _StateDependent(policy, layers, -1, width)
     except NotStock:
         return Actions(policy)
 
@@ -69,7 +59,7 @@ def actions_of(policy: RecurrentActor, layers: Layers) -> Actions:
 class _Discrete(Actions):
     """For one column of categories, or several."""
 
-    def __init__(self, policy: ActorCriticBase, layers: Layers) -> None:
+    def __init__(self, policy: Any, layers: Layers) -> None:
         super().__init__(policy)
         self._part = part = policy.action_adapter.parts[""]
         self._start = view(part.start, part.width, dtype=torch.int64)
@@ -105,7 +95,7 @@ class _Discrete(Actions):
 class _Box(Actions):
     """For independent normals, whose `log_std` has the shape `std_shape`. It is a matrix under gSDE."""
 
-    def __init__(self, policy: ActorCriticBase, layers: Layers, *std_shape: int) -> None:
+    def __init__(self, policy: Any, layers: Layers, *std_shape: int) -> None:
         super().__init__(policy)
         self._part: Any = policy.action_adapter.parts[""]
         self._low, self._high = view(self._part.low, self._part.width), view(self._part.high, self._part.width)
@@ -130,26 +120,17 @@ class _StateDependent(_Box):
     """For gSDE."""
 
     def draw_noise(self, n_envs: int, generator: torch.Generator, rollout: Rollout) -> Noise:
-        if not self._is_plain():
-            return super().draw_noise(n_envs, generator, rollout)
         (normal,) = _draw(_normal, Noise(generator), rollout, [(n_envs, *self._log_std.shape)])
         return Noise(generator, from_numpy(normal * np.exp(self._log_std)))
 
     def choose(
         self, outputs: ndarray, latent: ndarray, masks: ndarray | None, noise: Noise | None, rollout: Rollout
     ) -> tuple[ndarray, ndarray]:
-        sde: Any = self._policy.action_dist
-        if sde.bijector is not None or not self._is_plain():
-            return Actions.choose(self, outputs, latent, masks, noise, rollout)
-        exploration = np.zeros_like(self._log_std) if noise is None else noise.exploration.numpy(force=True)
+        exploration = np.zeros_like(self._log_std) if noise is None else noise.exploration.detach().numpy()
         if exploration.ndim == 2:
             exploration = exploration[None].repeat(len(outputs), 0)
-        return self._kernel.sample_state_dependent(outputs, np.exp(self._log_std), latent, float(sde.epsilon), exploration)
-
-    def _is_plain(self) -> bool:
-        """Return whether the deviations are `exp(log_std)`."""
-        sde: Any = self._policy.action_dist
-        return sde.full_std and not sde.use_expln
+        epsilon = float(self._policy.action_dist.epsilon)
+        return self._kernel.sample_state_dependent(outputs, np.exp(self._log_std), latent, epsilon, exploration)
 
 
 def _draw(fill: _Fill, noise: Noise, rollout: Rollout, shapes: Sequence[tuple[int, ...]]) -> list[ndarray]:

@@ -1,40 +1,27 @@
 """One step of the actor and the critic on arrays, through the layers that training replays them with."""
 
-from collections.abc import Callable
 from operator import attrgetter
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy import ndarray
-from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor
-from torch import nn
 
 from sb3_recurrent.fast.actions import actions_of
 from sb3_recurrent.kernels.layers import Layers, Pass, Rollout
 from sb3_recurrent.memory import Memory
 from sb3_recurrent.policies.actor import RecurrentActor
+from sb3_recurrent.policies.features import flat_features
+from sb3_recurrent.policies.head_layers import momentum_stage, values_layer
 from sb3_recurrent.policies.policy import RecurrentActorCriticPolicy
 from sb3_recurrent.policies.stacks import Head, actor_head, critic_head, has_stock_actor_head, has_stock_heads, memory_stage
-from sb3_recurrent.policies.value_scale import ValueScale
-from sb3_recurrent.spaces import observations
 from sb3_recurrent.spaces.distributions import Noise
-from sb3_recurrent.spaces.running_moments import LIMIT, exact_type
-from sb3_recurrent.stock import NotStock, has_stock_methods, is_all_stock, is_stock, require, view, weight_view
+from sb3_recurrent.stock import has_stock_methods, require
 
 Arrays = tuple[ndarray, ...]
 # The policy's methods that are not called. A policy that replaces one is not stock.
 _ACTOR_METHODS = ("step_actor", "memories", "initial_states", "reset_memory", "remember_action", "_with_momentum")
-_ACT_METHODS = (
-    "act",
-    "step_critic",
-    "reset_states",
-    "draw_noise",
-    "_step_memories",
-    "remember_in_both",
-    "_in_reward_units",
-)
-_FEATURE_METHODS = ("extract_features", "extract_feature_pair", "extract_actor_features")
+_ACT_METHODS = ("act", "step_critic", "reset_states", "draw_noise", "_step_memories", "remember_in_both")
 _STATE_TYPES = (torch.float32, torch.float64, torch.int64, torch.int32, torch.bool)
 _form_of = attrgetter("shape", "dtype")
 
@@ -98,19 +85,19 @@ class Actor:
     def __init__(self, policy: RecurrentActor, layers: Layers) -> None:
         require(has_stock_actor_head(policy) and has_stock_methods(policy, *_ACTOR_METHODS))
         require(all(weight.is_cpu for weight in policy.parameters()))
-        self.features = _stock_features(policy, layers)
+        self.features = flat_features(policy, layers)
         """A function from a batch of arrays to the actor's and the critic's features, or `None` if torch must compute them."""
         self.memory, self._head = ArrayMemory(policy.memories[0], layers), actor_head(policy, layers)
         self.actions = actions_of(policy, layers)
         self.remembers_action, self.resets_memory = policy.remembers_action, policy.reset_memory
-        self._momentum = weight_view(policy.action_momentum, -1) if policy.has_momentum else None
+        self._momentum = momentum_stage(policy).layer if policy.has_momentum else None
 
     def step(self, features: ndarray, state: Arrays, masks: ndarray | None, noise: Noise | None, rollout: Rollout) -> Choice:
         """Sample actions, or without `noise` take the likeliest."""
         memory_output, state = self.memory.step(features, state, rollout)
         latent, outputs = _through(self._head, memory_output, rollout)
         if self._momentum is not None:
-            outputs = outputs + self._momentum * memory_output[:, -outputs.shape[1] :]
+            outputs, _ = self._momentum(outputs, None, memory_output)
         actions, log_probs = self.actions.choose(outputs, latent, masks, noise, rollout)
         if self.remembers_action:
             state = (*state[:-1], self.actions.code(actions)[None])
@@ -124,14 +111,12 @@ class Critic:
         require(has_stock_heads(policy) and has_stock_methods(policy, *_ACT_METHODS))
         self.has_own_memory, self.reads_memory = policy.critic_memory is not None, policy.critic is None
         self.memory = ArrayMemory(policy.memories[-1], layers) if self.has_own_memory else actor.memory
-        self._head, scale = critic_head(policy, layers), policy.value_scale
-        require(scale is None or is_stock(scale, ValueScale))
-        self._scale = None if scale is None else (view(scale.mean), view(scale.std))
+        self._head, self._values = critic_head(policy, layers), values_layer(policy)
 
     def values(self, features: ndarray, memory_output: Any, rollout: Rollout) -> ndarray:
         """Return the values `[E, 1]`, in reward units."""
-        _, values = _through(self._head, memory_output if self.reads_memory else features, rollout)
-        return values if self._scale is None else self._scale[0] + values * self._scale[1]
+        _, outputs = _through(self._head, memory_output if self.reads_memory else features, rollout)
+        return self._values(outputs, None)[0].reshape(outputs.shape)
 
 
 def as_features(features: Any, n_rows: int) -> ndarray | None:
@@ -146,41 +131,3 @@ def _through(head: Head, x: ndarray, rollout: Rollout) -> tuple[ndarray, ndarray
     for stage in head.stages:
         outputs.append(stage.step(outputs[-1], run))
     return outputs[head.n_hidden], outputs[-1]
-
-
-def _stock_features(policy: RecurrentActor, layers: Layers) -> Callable[[Any], ndarray] | None:
-    """Return `extractor(adapter.encode(obs))` as a function of a batch, for an extractor that only flattens."""
-    adapter, extractor = policy.observation_adapter, cast(Any, policy.features_extractor)
-    try:
-        require(policy.share_features_extractor and has_stock_methods(policy, *_FEATURE_METHODS))
-        require(type(extractor) is (CombinedExtractor if adapter.is_dict else FlattenExtractor))
-        require(is_all_stock(adapter) and is_all_stock(extractor))
-        if not adapter.is_dict:
-            return _flattened(adapter.parts[""], extractor.flatten, layers)
-        require(extractor.extractors.keys() == adapter.parts.keys())
-        parts = [(key, _flattened(adapter.parts[key], flatten, layers)) for key, flatten in extractor.extractors.items()]
-        return lambda obs: np.concatenate([flattened(obs[key]) for key, flattened in parts], 1)
-    except NotStock:
-        return None
-
-
-def _flattened(part: Any, flatten: Any, layers: Layers) -> Callable[[ndarray], ndarray]:
-    require(type(flatten) is nn.Flatten and (flatten.start_dim, flatten.end_dim) == (1, -1))
-
-    def rows(values: ndarray, dtype: Any = np.float32) -> ndarray:
-        return values.astype(dtype, "C").reshape(len(values), -1)
-
-    if type(part) is observations._Image:
-        return lambda values: rows(values) / 255
-    if type(part) is observations._Categories:
-        columns, symbols = view(part.columns, -1, dtype=torch.int64), view(part.symbols, -1, dtype=torch.int64)
-        one_hot = layers.kernel("inputs").one_hot
-        return lambda values: one_hot(rows(values, np.int64), columns, symbols)
-    if type(part) is observations._Standardized:
-        moments, standardized = part.moments, layers.kernel("inputs").standardized
-        origin, mean, std = (view(tensor, *part.shape) for tensor in (moments.origin, moments.mean, moments.std))
-        settings = mean.reshape(-1), std.reshape(-1)
-        knee = view(moments.knee)
-        return lambda values: standardized(rows(values - origin.astype(exact_type(values.dtype))), *settings, knee[()], LIMIT)
-    require(type(part) in (observations._Part, observations._Scalar))
-    return rows

@@ -21,7 +21,7 @@ _STATE_KEYS = {
     Soap: ("mean", "mean_square", "rows_basis", "rows_covariance", "columns_basis", "columns_covariance"),
 }
 _NOT_ROTATED = torch.empty(0, 0, dtype=torch.float32)
-_SOAP_SIZE_WORTH_TWO_THREADS = 10_000
+_SIZE_WORTH_TWO_THREADS = {torch.optim.Adam: 100_000, Soap: 10_000}
 
 
 class _Checked(NamedTuple):
@@ -52,6 +52,11 @@ class CompiledStep:
         self._used = [weight for weight in self._weights if weight.grad is not None]
         self._is_used = [weight.grad is not None for weight in self._weights]
         self._gradients, self._is_outdated = [entry.gradient for entry in entries], False
+        self._shares = [list(range(len(entries)))]
+        """For each thread, the entries that it steps."""
+        if torch.get_num_threads() > 1 and self._table[:, 0].sum() >= _SIZE_WORTH_TWO_THREADS[type(optimizer)]:
+            views = [entry.checked.views for entry in entries]
+            self._shares = _halves([it[0].size * (1 + len(it[3]) + len(it[5]) if self._is_soap else 1) for it in views])
 
     def renew(self) -> bool:
         """Take the present gradients, and return whether they fit. Nobody else may have touched the optimizer since."""
@@ -69,25 +74,28 @@ class CompiledStep:
         return load_compiled("adam").gradient_norm(self._table)
 
     def take(self, gradient_scale: float) -> None:
-        if self._is_soap:
-            self._take_soap_step(gradient_scale)
-            return
-        for group in self._groups:
-            table = self._table if len(self._groups) == 1 else self._table[[it.group is group for it in self._entries]]
-            settings = (gradient_scale, float(group["lr"]), *map(float, group["betas"]), group["eps"])
-            load_compiled("adam").step(table, *settings)
+        step = self._step_soap if self._is_soap else self._step_adam
+        run_jobs([partial(step, share, gradient_scale) for share in self._shares], len(self._shares) > 1)
 
-    def _take_soap_step(self, gradient_scale: float) -> None:
-        kernel, calls, costs = load_compiled("soap").step, [], []
-        for (group, state, _, (_, views)), gradient in zip(self._entries, self._gradients, strict=True):
+    def _step_adam(self, share: list[int], gradient_scale: float) -> None:
+        for group in self._groups:
+            rows = share if len(self._groups) == 1 else [row for row in share if self._entries[row].group is group]
+            table = self._table if len(rows) == len(self._table) else self._table[rows]
+            load_compiled("adam").step(table, gradient_scale, float(group["lr"]), *map(float, group["betas"]), group["eps"])
+
+    def _step_soap(self, share: list[int], gradient_scale: float) -> None:
+        # All arguments come first, since the kernel pushes this code out of the cache.
+        calls = []
+        for row in share:
+            group, state, _, (_, views) = self._entries[row]
             state["step"] += 1
             rates = 1 - float(group["lr"]) * group["weight_decay"], float(step_size(group, state["step"]))
-            gradient_view = gradient.numpy().reshape(views[0].shape)
-            calls.append(partial(kernel, gradient_view, *views, gradient_scale, *group["betas"], group["eps"], *rates))
-            costs.append(views[0].size * (1 + len(views[3]) + len(views[5])))
-        shares = _halves(costs) if self._table[:, 0].sum() >= _SOAP_SIZE_WORTH_TWO_THREADS else [range(len(calls))]
-        run_jobs([lambda share=share: [calls[index]() for index in share] for share in shares])
-        for group, state, *_ in self._entries:
+            gradient = self._gradients[row].numpy().reshape(views[0].shape)
+            calls.append((gradient, *views, gradient_scale, *group["betas"], group["eps"], *rates))
+        kernel = load_compiled("soap")
+        for arguments in calls:
+            kernel.step(*arguments)
+        for group, state, *_ in map(self._entries.__getitem__, share):
             if state["step"] % group["refresh_every"] == 0:
                 refresh_bases(state)
                 self._is_outdated = True  # The state has new tensors.
@@ -153,7 +161,7 @@ def _is_readable(tensor: Tensor) -> bool:
     return tensor.is_cpu and tensor.dtype is torch.float32 and tensor.is_contiguous()
 
 
-def _halves(costs: list[int]) -> list[Any]:
+def _halves(costs: list[int]) -> list[list[int]]:
     """Divide the indices of `costs` into two lists of about equal cost."""
     shares: list[list[int]] = [[], []]
     totals = [0, 0]

@@ -53,9 +53,9 @@ def load_cached(name: str) -> Any:
     return LOADED.get(name)
 
 
-def run_jobs(jobs: Sequence[Callable[[], T]]) -> list[T]:
+def run_jobs(jobs: Sequence[Callable[[], T]], is_worth_threads: bool = True) -> list[T]:
     """Run the jobs and return their results: side by side where torch's threads can be borrowed, and otherwise in turn."""
-    threads = load_compiled("threads")
+    threads = is_worth_threads and load_compiled("threads")
     return threads.run_side_by_side(jobs) if threads else [job() for job in jobs]
 
 

@@ -11,7 +11,6 @@ import numpy as np
 from llvmlite import ir
 from numba.extending import intrinsic
 
-from sb3_recurrent.kernels.activations import ONE
 from sb3_recurrent.kernels.compiler import compiled
 
 _TABLE = numba.int64[:, ::1]
@@ -44,7 +43,7 @@ def step(table: np.ndarray, scale: float, learning_rate: float, beta1: float, be
     for row in range(len(table)):
         gradient, values = _floats_at(table[row, _GRADIENT]), _floats_at(table[row, _VALUES])
         mean, square, n_steps = _floats_at(table[row, _MEAN]), _floats_at(table[row, _SQUARE]), _floats_at(table[row, _STEP])
-        n_steps[0] += ONE
+        n_steps[0] += 1
         step_size = np.float32(learning_rate / (1 - beta1 ** n_steps[0]))
         unbias = np.float32((1 - beta2 ** n_steps[0]) ** -0.5)
         for i in range(table[row, _SIZE]):

@@ -4,6 +4,7 @@ import numba
 import numpy as np
 
 from sb3_recurrent.kernels.compiler import INDICES, MATRIX, compiled
+from sb3_recurrent.kernels.vectors import lanes
 
 _WRONG_SHAPE = (
     "A weight, a bias or a state does not have the shape that its layer needs. If you replaced one, or a whole module, "
@@ -24,7 +25,7 @@ def gather(matrix: np.ndarray, rows: np.ndarray) -> np.ndarray:
     out = np.empty((len(rows), matrix.shape[1]), np.float32)
     for i in range(len(rows)):
         row = rows[i]
-        for j in range(matrix.shape[1]):
+        for j in lanes(matrix.shape[1]):
             out[i, j] = matrix[row, j]
     return out
 
@@ -35,6 +36,28 @@ def scatter(matrix: np.ndarray, rows: np.ndarray) -> np.ndarray:
     out = np.empty(matrix.shape, np.float32)
     for i in range(len(matrix)):
         row = rows[i]
-        for j in range(matrix.shape[1]):
+        for j in lanes(matrix.shape[1]):
             out[row, j] = matrix[i, j]
     return out
+
+
+@compiled(INDICES)
+def layout(lengths: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Return `(*pack(lengths), step_numbers(lengths))`, for positive lengths."""
+    longest = n_steps = 0
+    for length in lengths:
+        longest, n_steps = max(longest, length), n_steps + length
+    sizes = np.zeros(longest + 1, np.int64)
+    for length in lengths:
+        for time in range(length):
+            sizes[time] += 1
+    order, rows, times = np.empty(len(lengths), np.int64), np.empty(n_steps, np.int64), np.empty(n_steps, np.int64)
+    n_seen, row = np.zeros(longest + 1, np.int64), 0
+    for sequence, length in enumerate(lengths):
+        place = sizes[length] + n_seen[length]  # After the longer ones, and the earlier ones that are as long.
+        n_seen[length] += 1
+        order[place] = sequence
+        for time in range(length):
+            rows[place], times[row] = row, time
+            place, row = place + sizes[time], row + 1
+    return order, rows, sizes[:longest], times

@@ -17,20 +17,10 @@ from numpy import ndarray
 from numpy.lib.stride_tricks import as_strided
 
 from sb3_recurrent.kernels.arrays import check_fit
-from sb3_recurrent.kernels.attention_math import (
-    LANES,
-    clear,
-    load,
-    multiply_add,
-    padded,
-    softmax,
-    softmax_backward,
-    splat,
-    store,
-    sum_of_lanes,
-)
+from sb3_recurrent.kernels.attention_math import clear, multiply_add, padded, softmax, softmax_backward
 from sb3_recurrent.kernels.compiler import BLOCKS, INDICES, MATRIX, PACKING, STRIDED, compiled, inlined
 from sb3_recurrent.kernels.products import transposed
+from sb3_recurrent.kernels.vectors import LANES, lanes, splat, sum_of_lanes
 
 # The cache comes first, so that `backward` is told whether it needs a gradient. In training it does not.
 _INPUTS = (BLOCKS, MATRIX, INDICES, BLOCKS, BLOCKS, BLOCKS)
@@ -45,7 +35,7 @@ def _resized_heads(matrix: ndarray, size: int, new_size: int) -> ndarray:
     out = np.zeros((len(matrix), n_heads * new_size), np.float32)
     for row in range(len(matrix)):
         for head in range(n_heads):
-            for i in range(min(size, new_size)):
+            for i in lanes(min(size, new_size)):
                 out[row, head * new_size + i] = matrix[row, head * size + i]
     return out
 
@@ -57,7 +47,7 @@ def _resized_table(table: ndarray, size: int, window: int) -> ndarray:
     for head in range(len(table)):
         for i in range(min(size, table.shape[1])):
             target, source = out[head, i, window - n_slots :], table[head, i, table.shape[2] - n_slots :]
-            for j in range(n_slots):
+            for j in lanes(n_slots):
                 target[j] = source[j]
     return out
 
@@ -65,8 +55,8 @@ def _resized_table(table: ndarray, size: int, window: int) -> ndarray:
 @compiled(STRIDED, STRIDED, numba.float32)
 def _copy(target: ndarray, source: ndarray, factor: float) -> None:
     for i in range(len(source)):
-        for j in range(0, source.shape[1], LANES):
-            store(target, i, j, splat(factor) * load(source, i, j))
+        for j in lanes(source.shape[1]):
+            target[i, j] = factor * source[i, j]
 
 
 @compiled(STRIDED, STRIDED)
@@ -217,33 +207,23 @@ def _attend(y: ndarray, query: ndarray, entries: ndarray, slot_keys: ndarray, sl
     """Write one sequence's output `[1, H]`. `entries` and the tables have a row for each slot in use."""
     (n_used, hidden), (n_heads, window) = slot_keys.shape, biases.shape
     head_size, n_unused = hidden // n_heads, padded(n_used) - n_used
-    n_whole, scale = head_size - head_size % LANES, np.float32(head_size**-0.5)
-    weights = np.zeros((n_heads, n_unused + n_used), np.float32)
+    weights, scale = np.empty((n_heads, n_unused + n_used), np.float32), np.float32(head_size**-0.5)
+    weights[:, :n_unused] = -np.inf
     for head in range(n_heads):
         first, weight, bias = head * head_size, weights[head, n_unused:], biases[head, window - n_used :]
-        for i in range(first, first + n_whole, LANES):
-            part = load(query, 0, i)
-            for slot in range(n_used):
-                weight[slot] += sum_of_lanes(part * (load(entries, slot, i) + load(slot_keys, slot, i)))
-        for i in range(first + n_whole, first + head_size):
-            for slot in range(n_used):
-                weight[slot] += query[0, i] * (entries[slot, i] + slot_keys[slot, i])
         for slot in range(n_used):
-            weight[slot] = scale * weight[slot] + bias[slot]
-    weights[:, :n_unused] = -np.inf
+            products = splat(0)
+            for i in lanes(head_size):
+                products += query[0, first + i] * (entries[slot, first + i] + slot_keys[slot, first + i])
+            weight[slot] = scale * sum_of_lanes(products) + bias[slot]
     softmax(weights, weights)
     for head in range(n_heads):
         first, weight = head * head_size, weights[head, n_unused:]
-        for i in range(first, first + n_whole, LANES):
-            totals = splat(0)
+        for i in lanes(head_size):
+            total = splat(0)
             for slot in range(n_used):
-                totals += splat(weight[slot]) * (load(entries, slot, hidden + i) + load(slot_values, slot, i))
-            store(y, 0, i, totals)
-        for i in range(first + n_whole, first + head_size):
-            total = np.float32(0)
-            for slot in range(n_used):
-                total += weight[slot] * (entries[slot, hidden + i] + slot_values[slot, i])
-            y[0, i] = total
+                total += weight[slot] * (entries[slot, hidden + first + i] + slot_values[slot, first + i])
+            y[0, first + i] = total
 
 
 @compiled(MATRIX, BLOCKS, numba.intp, INDICES, BLOCKS, BLOCKS, BLOCKS)
@@ -260,7 +240,7 @@ def attend(
     by_head, attended = biases.reshape(n_heads, window), np.empty((n_envs, hidden), np.float32)
     for e in range(n_envs):
         newest, entry = strip[e, end - 1], projected[e, hidden:]
-        for j in range(2 * hidden):
+        for j in lanes(2 * hidden):
             newest[j] = entry[j]
         n_used = min(max(n_filled[e], 1), window)
         _attend(attended[e:], projected[e:], strip[e, end - n_used : end], keys[-n_used:], values[-n_used:], by_head)

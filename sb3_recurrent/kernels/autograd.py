@@ -1,148 +1,180 @@
-"""Compiled code as nodes of torch's autograd: stacks of layers, and single kernels."""
+"""Compiled code as nodes of torch's autograd: whole networks, and single kernels."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Collection, Sequence
+from functools import cache, partial
 from itertools import takewhile
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy import ndarray
 from torch import Tensor
 
-from sb3_recurrent.kernels import NOT_KEPT, run_jobs
-from sb3_recurrent.kernels.layers import Backward, Pass, Stage
-from sb3_recurrent.sequences import Packing, pack
+from sb3_recurrent.kernels import NOT_KEPT, load_compiled, run_jobs
+from sb3_recurrent.kernels.layers import Pass, Stage
+from sb3_recurrent.sequences import Packing
 
-T = TypeVar("T")
 # In multiplications: a minibatch's steps times the weights that they pass.
 _WORK_WORTH_A_THREAD, _WORK_WORTH_HALVING = 1_000_000, 5_000_000
+_NOTHING = np.empty(0, np.float32)
 
 
-class Stack(NamedTuple):
-    """Stages that follow each other, with their input `[N, F]` and the state of any memory among them."""
+class Link(NamedTuple):
+    """A stage in a network, with the names of the value that it reads and of those that it gives."""
 
-    stages: Sequence[Stage]
-    x: Tensor
-    state: Sequence[Tensor] = ()
+    stage: Stage
+    source: str
+    targets: tuple[str, ...]
+    constants: tuple[str, ...] = ()
+    """Further values that its layer is given. They get no gradient."""
+    is_detached: bool = False
+    """Whether the source gets none either."""
 
 
-def unroll_stacks(stacks: Sequence[Stack], lengths: ndarray) -> list[list[Tensor]]:
-    """Return for each stack its input, and then the output of each of its stages.
+class Network:
+    """Runs links in as few nodes of autograd as possible: a node ends only at a stage that runs in torch.
 
-    The layers up to the next stage in torch make one node for all the stacks. Its work goes to two threads: one stack each, or
-    half of the sequences each. No gradient reaches a state.
+    Args:
+        branches: Lists of links, in order. No branch reads what another gives, so each can have a thread. A lone branch gives
+            half of the sequences to each of two threads.
+        outputs: The names of the values that are wanted.
     """
-    outputs = [[stack.x] for stack in stacks]
-    while True:
-        runs = []
-        for stack, own in zip(stacks, outputs, strict=True):
-            while len(own) <= len(stack.stages) and not (stack.stages[len(own) - 1].layer and is_compilable(own[-1])):
-                own.append(stack.stages[len(own) - 1].in_torch(own[-1]))
-            if layers := list(takewhile(lambda stage: stage.layer, stack.stages[len(own) - 1 :])):
-                runs.append((Stack(layers, own[-1], stack.state), own))
-        if not runs:
-            return outputs
-        parts = [stack for stack, _ in runs]
-        weights = [weight for stack in parts for stage in stack.stages for weight in stage.weights]
-        results = iter(_Stacks.apply(parts, lengths, *[stack.x for stack in parts], *weights))
-        for stack, own in runs:
-            own += [next(results) for _ in stack.stages]
+
+    def __init__(self, branches: list[list[Link]], outputs: Collection[str]) -> None:
+        self._branches, self._node_at = branches, cache(partial(_Node, branches, outputs))
+
+    def run(self, values: dict[str, Tensor], states: Sequence[Sequence[Tensor]], lengths: ndarray) -> None:
+        """Add the outputs to `values`, which holds the inputs. `states` has that of each branch's memory, and is constant."""
+        starts = (0,) * len(self._branches)
+        while True:
+            node = self._node_at(
+                tuple([_run_in_torch(links, start, values) for links, start in zip(self._branches, starts, strict=True)])
+            )
+            if not node.parts:
+                return
+            outputs = _RunNode.apply(node, states, lengths, *[values[name] for name in node.inputs], *node.weights)
+            values.update(zip(node.outputs, outputs, strict=True))
+            if node.is_last:
+                return
+            starts = node.ends
 
 
 def is_compilable(x: Tensor) -> bool:
     return x.is_cpu and x.dtype is torch.float32 and x.ndim == 2 and not torch.is_autocast_enabled("cpu")
 
 
+def _run_in_torch(links: list[Link], start: int, values: dict[str, Tensor]) -> int:
+    """Run links until one can be compiled, and return its position."""
+    for position in range(start, len(links)):
+        link = links[position]
+        x = values[link.source]
+        if link.stage.layer and is_compilable(x):
+            return position
+        values[link.targets[0]] = link.stage.in_torch(x.detach() if link.is_detached else x)
+    return len(links)
+
+
+class _Node:
+    """What one node does: each branch's links from its start on, for as long as they have layers."""
+
+    def __init__(self, branches: list[list[Link]], wanted: Collection[str], starts: tuple[int, ...]) -> None:
+        runs = [list(takewhile(lambda link: link.stage.layer, it[start:])) for it, start in zip(branches, starts, strict=True)]
+        self.parts = {branch: links for branch, links in enumerate(runs) if links}
+        self.ends = tuple(start + len(links) for start, links in zip(starts, runs, strict=True))
+        own = [link for links in runs for link in links]
+        later = [link for links, end in zip(branches, self.ends, strict=True) for link in links[end:]]
+        given = [name for link in own for name in link.targets]
+        self.inputs = sorted(_read_by(own).difference(given))
+        self.outputs = [name for name in given if name in wanted or name in _read_by(later)]
+        self.weights = list(dict.fromkeys(weight for link in own for weight in link.stage.weights))
+        self.n_weights, self.is_last = sum(map(Tensor.numel, self.weights)), not later
+
+
+def _read_by(links: list[Link]) -> set[str]:
+    return {name for link in links for name in (link.source, *link.constants)}
+
+
 class _Job:
-    """A stack's way forward and back, for some of the sequences."""
+    """The way forward and back through some links, for the sequences that have these `rows`."""
 
-    def __init__(self, stack: Stack, rows: slice, sequences: slice, lengths: ndarray, packing: Packing) -> None:
-        self.rows, self._stages, self._x = rows, stack.stages, stack.x.contiguous().numpy()[rows]
-        self.run = Pass(lengths, packing, [part.numpy()[:, sequences] for part in stack.state])
-        self.run.constant = None if stack.x.requires_grad else self._x
-        self._backwards: list[Backward] = []
+    def __init__(self, links: list[Link], rows: slice, run: Pass, needs_gradient: dict[str, bool]) -> None:
+        self.rows, self.run, self._links, self._needs_gradient = rows, run, links, needs_gradient
+        self._ways_back: list[Any] = []
 
-    def forward(self) -> list[ndarray]:
-        outputs = [self._x]
-        for stage in self._stages:
-            y, backward = stage.layer(outputs[-1], self.run)  # type: ignore[misc]
-            outputs.append(y)
-            self._backwards.append(backward)
-        return outputs[1:]
+    def forward(self, inputs: dict[str, ndarray]) -> dict[str, ndarray]:
+        values, run = {name: array[self.rows] for name, array in inputs.items()}, self.run
+        for stage, source, targets, constants, is_detached in self._links:
+            x, needs_dx = values[source], self._needs_gradient.get(source, True) and not is_detached
+            run.constant = None if needs_dx else x
+            *outputs, way_back = stage.layer(x, run, *map(values.get, constants))  # type: ignore[misc]
+            values.update(zip(targets, outputs, strict=True))
+            self._ways_back.append((way_back, source if needs_dx else None, targets))
+        return values
 
-    def backward(self, output_gradients: Sequence[ndarray | None]) -> ndarray | None:
-        """Return the input's gradient, or `None` if the loss depends on no output."""
-        self.run.gradients, gradient = [], None
-        for backward, own in zip(reversed(self._backwards), reversed(output_gradients), strict=True):
-            if own is not None:  # Without rows, a gradient is one that nobody needs.
-                gradient = own[self.rows] if gradient is None or not len(gradient) else gradient + own[self.rows]
-            if gradient is not None:
-                gradient = backward(gradient)
-        return gradient
+    def backward(self, of_outputs: dict[str, ndarray]) -> dict[str, ndarray]:
+        """Return the gradients of the values that the loss depends on, and note those of the weights."""
+        gradients = {name: of_outputs[name][self.rows] for link in self._links for name in link.targets if name in of_outputs}
+        for way_back, source, targets in reversed(self._ways_back):
+            if not gradients.keys().isdisjoint(targets):
+                dx = way_back(*[gradients.pop(name, None) for name in targets])
+                if source is not None:
+                    gradients[source] = gradients[source] + dx if source in gradients else dx
+        return gradients
 
 
-class _Stacks(torch.autograd.Function):
+class _RunNode(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, stacks: list[Stack], lengths: ndarray, *tensors: Tensor) -> tuple[Tensor, ...]:
-        weights = tensors[len(stacks) :]
-        work = len(tensors[0]) * sum(map(Tensor.numel, weights))
-        jobs = _jobs(stacks, lengths, is_halved=len(stacks) == 1 and len(lengths) > 1 and work > _WORK_WORTH_HALVING)
-        ctx.run_jobs = run_jobs if work > _WORK_WORTH_A_THREAD else _run_in_turn
-        results = iter(ctx.run_jobs([job.forward for shares in jobs for job in shares]))
-        by_stack = [list(zip(*[next(results) for _ in shares], strict=True)) for shares in jobs]
+    def forward(ctx: Any, node: _Node, states: Any, lengths: ndarray, *tensors: Tensor) -> tuple[Tensor, ...]:
+        inputs = dict(zip(node.inputs, as_arrays(tensors[: len(node.inputs)]), strict=True))
+        needs_gradient = dict(zip(node.inputs, ctx.needs_input_grad[3:], strict=False))
+        work = tensors[0].shape[0] * node.n_weights * (torch.get_num_threads() > 1)
+        is_halved = len(node.parts) == 1 and len(lengths) > 1 and work > _WORK_WORTH_HALVING
+        jobs = []
+        for rows, sequences in _halves(lengths) if is_halved else [(slice(None), slice(None))]:
+            layout = load_compiled("arrays").layout(lengths[sequences])
+            for branch, links in node.parts.items():
+                run = Pass(lengths[sequences], layout, [part.numpy()[:, sequences] for part in states[branch]])
+                jobs.append(_Job(links, rows, run, needs_gradient))
+        ctx.node, ctx.is_halved, ctx.has_threads = node, is_halved, work > _WORK_WORTH_A_THREAD
+        results = run_jobs([partial(job.forward, inputs) for job in jobs], ctx.has_threads)
         # The jobs hold the activations. As part of a saved tensor they are freed when autograd frees its own.
-        holder: Any = torch.empty(0)
+        holder: Any = torch.from_numpy(_NOTHING)
         holder.jobs = jobs
         ctx.save_for_backward(holder, *tensors)
         ctx.set_materialize_grads(False)
-        ctx.n_outputs, ctx.weight_ids = list(map(len, by_stack)), list(map(id, weights))
-        return tuple(torch.from_numpy(_joined(shares)) for outputs in by_stack for shares in outputs)
+        return tuple([torch.from_numpy(_joined(results, name, is_halved)) for name in node.outputs])
 
     @staticmethod
     def backward(ctx: Any, *output_gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         _refuse_second_derivative()
-        jobs, calls = ctx.saved_tensors[0].jobs, []
-        arrays = [None if gradient is None else gradient.contiguous().numpy() for gradient in output_gradients]
-        for shares, n_outputs in zip(jobs, ctx.n_outputs, strict=True):
-            calls += [partial(job.backward, arrays[:n_outputs]) for job in shares]
-            del arrays[:n_outputs]
-        results = iter(ctx.run_jobs(calls))
-        by_stack = [[next(results) for _ in shares] for shares in jobs]
-        gradients = [
-            _joined(shares) if is_needed and shares[0] is not None else None
-            for shares, is_needed in zip(by_stack, ctx.needs_input_grad[2:], strict=False)
-        ]
+        node, jobs = ctx.node, ctx.saved_tensors[0].jobs
+        given = {
+            name: it.contiguous().numpy() for name, it in zip(node.outputs, output_gradients, strict=True) if it is not None
+        }
+        results = run_jobs([partial(job.backward, given) for job in jobs], ctx.has_threads)
         totals: dict[int, ndarray] = {}
-        for job in (job for shares in jobs for job in shares):
+        for job in jobs:
             for weight, gradient in job.run.gradients:
                 totals[id(weight)] = totals[id(weight)] + gradient if id(weight) in totals else gradient
             job.run.gradients = []
-        gradients += [totals.pop(key, None) for key in ctx.weight_ids]  # A tied weight gets its total once.
-        return None, None, *[None if gradient is None else torch.from_numpy(gradient) for gradient in gradients]
+        gradients = [_joined(results, name, ctx.is_halved) for name in node.inputs]
+        gradients += map(totals.get, map(id, node.weights))
+        return None, None, None, *[None if gradient is None else torch.from_numpy(gradient) for gradient in gradients]
 
 
-def _jobs(stacks: list[Stack], lengths: ndarray, is_halved: bool) -> list[list[_Job]]:
-    """Return each stack's jobs. Halving does not depend on the number of threads, so neither does the rounding."""
-    shares = [(slice(None), slice(None))]
-    if is_halved:
-        ends = lengths.cumsum()
-        n_first = int(np.abs(ends[:-1] - ends[-1] / 2).argmin()) + 1
-        shares = [(slice(ends[n_first - 1]), slice(n_first)), (slice(ends[n_first - 1], None), slice(n_first, None))]
-    has_memory = any(stack.state for stack in stacks)
-    packings: list[Any] = [pack(lengths[sequences]) if has_memory else None for _, sequences in shares]
-    return [
-        [_Job(stack, *share, lengths[share[1]], packing) for share, packing in zip(shares, packings, strict=True)]
-        for stack in stacks
-    ]
+def _halves(lengths: ndarray) -> list[tuple[slice, slice]]:
+    """Return the rows and the sequences of two shares with about as many steps."""
+    ends = lengths.cumsum()
+    n_first = int(np.abs(ends[:-1] - ends[-1] / 2).argmin()) + 1
+    return [(slice(ends[n_first - 1]), slice(n_first)), (slice(ends[n_first - 1], None), slice(n_first, None))]
 
 
-def _run_in_turn(jobs: Sequence[Callable[[], T]]) -> list[T]:
-    return [job() for job in jobs]
-
-
-def _joined(shares: Sequence[ndarray]) -> ndarray:
-    return shares[0] if len(shares) == 1 else np.concatenate(shares)
+def _joined(results: list[dict[str, ndarray]], name: str, is_halved: bool) -> Any:
+    """Return a value or gradient from the jobs' results, or `None`. Halves are joined, and branches' gradients add up."""
+    shares = [result[name] for result in results if name in result]
+    if len(shares) < 2:
+        return shares[0] if shares else None
+    return np.concatenate(shares) if is_halved else sum(shares)
 
 
 def run_kernel(kernel: Any, packing: Packing, inputs: Sequence[Tensor], n_outputs: int) -> tuple[Tensor, ...]:
@@ -169,26 +201,6 @@ class _Kernel(torch.autograd.Function):
         gradients = ctx.kernel.backward(*ctx.packing, needs[0], *as_arrays(saved), *as_arrays(output_gradients))
         wanted = (torch.from_numpy(gradient) if needed else None for gradient, needed in zip(gradients, needs, strict=True))
         return None, None, None, *wanted
-
-
-def run_distribution(kernel: Any, name: str, parameters: Sequence[Tensor], *constants: Any) -> tuple[Tensor, Tensor]:
-    """Return the log-probabilities and entropies `[N]` that a function in `distributions.py` gives. A vector is one row."""
-    return _Distribution.apply(getattr(kernel, name), getattr(kernel, f"{name}_backward"), constants, *parameters)
-
-
-class _Distribution(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, forward: Any, backward: Any, constants: Sequence[Any], *parameters: Tensor) -> tuple[Tensor, ...]:
-        inputs = *(array if array.ndim == 2 else array[None] for array in as_arrays(parameters)), *constants
-        log_prob, entropy, *saved = forward(*inputs)
-        ctx.backward_kernel, ctx.shapes = partial(backward, *inputs, *saved), [tensor.shape for tensor in parameters]
-        return torch.from_numpy(log_prob), torch.from_numpy(entropy)
-
-    @staticmethod
-    def backward(ctx: Any, *output_gradients: Tensor) -> tuple[Tensor | None, ...]:
-        _refuse_second_derivative()
-        gradients = zip(ctx.backward_kernel(*as_arrays(output_gradients)), ctx.shapes, strict=True)
-        return None, None, None, *(torch.from_numpy(gradient.reshape(shape)) for gradient, shape in gradients)
 
 
 def _refuse_second_derivative() -> None:

@@ -68,8 +68,8 @@ def compiled(*argument_types: Any, reorder_sums: bool = False) -> Callable[[Call
 
 
 def inlined(function: Callable[..., Any]) -> Any:
-    """Compile a scalar function into its callers, so that their loops can be vectorised."""
-    return numba.njit(forceinline=True, **_OPTIONS)(function)
+    """Compile a small function into its callers."""
+    return numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)(function)
 
 
 class _Announcer(event.Listener):

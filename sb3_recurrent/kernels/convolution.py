@@ -20,13 +20,12 @@ from numpy.lib.stride_tricks import as_strided
 from sb3_recurrent.kernels.arrays import check_fit
 from sb3_recurrent.kernels.compiler import BLOCKS, INDICES, MATRIX, VECTOR, compiled
 from sb3_recurrent.kernels.products import to_panels
-from sb3_recurrent.kernels.simd import PANEL, register_width
+from sb3_recurrent.kernels.tiles import PANEL, REGISTER_WIDTH
 
 Arrays = tuple[ndarray, ...]
 
 _BLOCK = 4  # Images.
-_WIDTH = register_width()
-_TILE_ROWS = 8 if _WIDTH == 16 else 3
+_TILE_ROWS = 8 if REGISTER_WIDTH == 16 else 3
 _BLOCK_DEPTH = 160
 _PER_255, _ZERO = np.float32(1 / 255), np.float32(0)
 _IMAGES = numba.uint8[:, ::1]
@@ -42,9 +41,9 @@ def _add_tile(
 
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Sequence[ir.Value]) -> None:
         out, out_rows, left, left_rows, n_rows, steps, depth, right, stride = arguments
-        number, vector, index = ir.FloatType(), ir.VectorType(ir.FloatType(), _WIDTH), cgutils.intp_t
+        number, vector, index = ir.FloatType(), ir.VectorType(ir.FloatType(), REGISTER_WIDTH), cgutils.intp_t
         out, left, right = (builder.inttoptr(address, number.as_pointer()) for address in (out, left, right))
-        rows, columns = range(_TILE_ROWS), range(0, PANEL, _WIDTH)
+        rows, columns = range(_TILE_ROWS), range(0, PANEL, REGISTER_WIDTH)
 
         def shifted(pointer: ir.Value, table: ir.Value, at: ir.Value) -> ir.Value:
             return builder.gep(pointer, [builder.load(builder.gep(builder.inttoptr(table, index.as_pointer()), [at]))])
@@ -60,7 +59,7 @@ def _add_tile(
             line = builder.gep(right, [builder.mul(loop.index, stride)])
             factors = [builder.load(shifted(start, steps, loop.index)) for start in starts]
             factors = [builder.insert_element(vector(None), factor, cgutils.int32_t(0)) for factor in factors]
-            factors = [builder.shuffle_vector(it, it, ir.VectorType(cgutils.int32_t, _WIDTH)(None)) for it in factors]
+            factors = [builder.shuffle_vector(it, it, ir.VectorType(cgutils.int32_t, REGISTER_WIDTH)(None)) for it in factors]
             for column in columns:
                 part = builder.load(vector_at(line, column), align=4)
                 for row in rows:

@@ -4,21 +4,20 @@ import numba
 import numpy as np
 from numpy import ndarray
 
-from sb3_recurrent.kernels import activations
-from sb3_recurrent.kernels.activations import ONE
+from sb3_recurrent.kernels.activations import tanh
 from sb3_recurrent.kernels.arrays import check_fit
 from sb3_recurrent.kernels.compiler import BLOCKS, MATRIX, VECTOR, compiled
-from sb3_recurrent.kernels.products import add_linear, add_outer_sum, add_product, outer_sum, panels_of, to_panels, transposed
+from sb3_recurrent.kernels.products import add_linear, add_outer_sum, add_product, panels_of
+from sb3_recurrent.kernels.vectors import lanes, where
 
 LINEAR, RELU, TANH = range(3)
-_ZERO = np.float32(0)
 
 
 @compiled(VECTOR, numba.intp)
 def repeated(row: ndarray, n_rows: int) -> ndarray:
     out = np.empty((n_rows, len(row)), np.float32)
     for n in range(n_rows):
-        for j in range(len(row)):
+        for j in lanes(len(row)):
             out[n, j] = row[j]
     return out
 
@@ -35,12 +34,13 @@ def affine_gradients(x: ndarray, weight: ndarray, d_out: ndarray, needs_dx: bool
     """Return the gradients of `x` (with no rows unless it is needed), the weight and the bias."""
     dx = np.zeros((len(x) if needs_dx else 0, x.shape[1]), np.float32)
     if needs_dx:
-        add_product(dx, d_out, to_panels(weight))
-    d_bias = np.zeros(len(weight), np.float32)
+        add_product(dx, d_out, weight)
+    d_weight, d_bias = np.zeros(weight.shape, np.float32), np.zeros(len(weight), np.float32)
+    add_outer_sum(d_weight, d_out, x)
     for n in range(len(x)):
-        for j in range(len(weight)):
+        for j in lanes(len(weight)):
             d_bias[j] += d_out[n, j]
-    return dx, transposed(outer_sum(x, d_out)), d_bias
+    return dx, d_weight, d_bias
 
 
 @compiled(MATRIX, MATRIX, VECTOR, BLOCKS, numba.int64)
@@ -52,12 +52,10 @@ def forward(x: ndarray, weight: ndarray, bias: ndarray, kept: ndarray, activatio
         )
     check_fit(len(bias) == len(weight))
     y = affine(x, weight, bias, kept)
-    for row in range(len(y)):
-        if activation == TANH:
-            activations.squash(y, row, 0, y.shape[1], activations.TANH)
-        elif activation == RELU:
-            for j in range(y.shape[1]):
-                y[row, j] = _ZERO if y[row, j] < 0 else y[row, j]
+    if activation != LINEAR:
+        flat = y.reshape(-1)
+        for j in lanes(len(flat)):
+            flat[j] = tanh(flat[j]) if activation == TANH else where(flat[j] < 0, 0, flat[j])
     return y
 
 
@@ -65,17 +63,11 @@ def forward(x: ndarray, weight: ndarray, bias: ndarray, kept: ndarray, activatio
 def backward(x: ndarray, weight: ndarray, y: ndarray, dy: ndarray, activation: int, needs_dx: bool) -> tuple[ndarray, ...]:
     """Return the gradients of `x` (with no rows unless it is needed), the weight and the bias."""
     check_fit(x.shape[1] == weight.shape[1] and y.shape == dy.shape == (len(x), len(weight)))
-    d_sum, d_bias = np.empty(y.shape, np.float32), np.zeros(y.shape[1], np.float32)
-    # Without a branch on `activation`, the loop is compiled once and not three times.
-    curve, floor = np.float32(activation == TANH), _ZERO if activation == RELU else np.float32(np.nan)
+    if activation == LINEAR:
+        return affine_gradients(x, weight, dy, needs_dx)
+    d_sum = np.empty(y.shape, np.float32)
     for row in range(len(y)):
-        for j in range(y.shape[1]):
+        for j in lanes(y.shape[1]):
             out = y[row, j]
-            d_sum[row, j] = d = _ZERO if out <= floor else dy[row, j] * (ONE - curve * out * out)
-            d_bias[j] += d
-    dx = np.zeros((len(x) if needs_dx else 0, x.shape[1]), np.float32)
-    if needs_dx:
-        add_product(dx, d_sum, to_panels(weight))
-    d_weight = np.zeros(weight.shape, np.float32)
-    add_outer_sum(d_weight, d_sum, x)
-    return dx, d_weight, d_bias
+            d_sum[row, j] = dy[row, j] * (1 - out * out) if activation == TANH else where(out <= 0, 0, dy[row, j])
+    return affine_gradients(x, weight, d_sum, needs_dx)

@@ -3,7 +3,7 @@
 A sample comes from noise that the caller has drawn, and even noise gives the likeliest action. For each distribution:
 
     NAME(*parameters, actions) -> log_prob, entropy, *saved
-    NAME_backward(*parameters, actions, *saved, d_log_prob, d_entropy) -> a gradient for each parameter
+    NAME_backward(..., *saved, d_log_prob, d_entropy) -> a gradient for each parameter
 """
 
 import math
@@ -12,7 +12,6 @@ import numba
 import numpy as np
 from numpy import ndarray
 
-from sb3_recurrent.kernels.activations import ONE
 from sb3_recurrent.kernels.arrays import check_fit
 from sb3_recurrent.kernels.compiler import BLOCKS, MATRIX, VECTOR, compiled
 
@@ -46,17 +45,16 @@ def categorical(logits: ndarray, actions: ndarray) -> tuple[ndarray, ...]:
     return log_prob, entropy, log_probs, probabilities, entropy.copy()
 
 
-@compiled(MATRIX, _CHOICES, MATRIX, MATRIX, VECTOR, VECTOR, VECTOR)
+@compiled(_CHOICES, MATRIX, MATRIX, VECTOR, VECTOR, VECTOR)
 def categorical_backward(
-    logits: ndarray, actions: ndarray, log_probs: ndarray, probabilities: ndarray, entropy: ndarray,
-    d_log_prob: ndarray, d_entropy: ndarray,
-) -> tuple[ndarray, ...]:  # fmt: skip
+    actions: ndarray, log_probs: ndarray, probabilities: ndarray, entropy: ndarray, d_log_prob: ndarray, d_entropy: ndarray
+) -> ndarray:
     d_logits = np.empty(log_probs.shape, np.float32)
     for row in range(len(d_logits)):
         for j in range(log_probs.shape[1]):
             of_action = d_log_prob[row] * (np.float32(j == actions[row, 0]) - probabilities[row, j])
             d_logits[row, j] = of_action - d_entropy[row] * probabilities[row, j] * (log_probs[row, j] + entropy[row])
-    return (d_logits,)
+    return d_logits
 
 
 @compiled(MATRIX, MATRIX)
@@ -91,17 +89,14 @@ def gaussian(mean: ndarray, log_std: ndarray, actions: ndarray) -> tuple[ndarray
     return log_prob, entropy, deviations, precision
 
 
-@compiled(MATRIX, MATRIX, MATRIX, MATRIX, MATRIX, VECTOR, VECTOR)
-def gaussian_backward(
-    mean: ndarray, log_std: ndarray, actions: ndarray, deviations: ndarray, precision: ndarray,
-    d_log_prob: ndarray, d_entropy: ndarray,
-) -> tuple[ndarray, ...]:  # fmt: skip
+@compiled(MATRIX, MATRIX, VECTOR, VECTOR)
+def gaussian_backward(deviations: ndarray, precision: ndarray, d_log_prob: ndarray, d_entropy: ndarray) -> tuple[ndarray, ...]:
     d_mean, d_log_std = np.empty(deviations.shape, np.float32), np.zeros(precision.shape, np.float32)
     for row in range(len(d_mean)):
         own = min(row, len(precision) - 1)
         for j in range(deviations.shape[1]):
             d_mean[row, j] = d_log_prob[row] * deviations[row, j] * precision[own, j]
-            d_log_std[own, j] += d_log_prob[row] * (deviations[row, j] * deviations[row, j] - ONE) + d_entropy[row]
+            d_log_std[own, j] += d_log_prob[row] * (deviations[row, j] * deviations[row, j] - np.float32(1)) + d_entropy[row]
     return d_mean, d_log_std
 
 
@@ -134,12 +129,12 @@ def state_dependent(mean: ndarray, std: ndarray, latent: ndarray, epsilon: float
     return log_prob, entropy, deviations, precision, variances
 
 
-@compiled(MATRIX, MATRIX, MATRIX, numba.float64, MATRIX, MATRIX, MATRIX, MATRIX, VECTOR, VECTOR)
+@compiled(MATRIX, MATRIX, MATRIX, MATRIX, MATRIX, VECTOR, VECTOR)
 def state_dependent_backward(
-    mean: ndarray, std: ndarray, latent: ndarray, epsilon: float, actions: ndarray,
-    deviations: ndarray, precision: ndarray, variances: ndarray, d_log_prob: ndarray, d_entropy: ndarray,
+    std: ndarray, latent: ndarray, deviations: ndarray, precision: ndarray, variances: ndarray,
+    d_log_prob: ndarray, d_entropy: ndarray,
 ) -> tuple[ndarray, ...]:  # fmt: skip
-    d_mean, d_own = gaussian_backward(mean, std, actions, deviations, precision, d_log_prob, d_entropy)
+    d_mean, d_own = gaussian_backward(deviations, precision, d_log_prob, d_entropy)
     d_std, totals = np.empty(std.shape, np.float32), np.zeros(std.shape[::-1], np.float32)
     for j in range(len(totals)):
         for row in range(len(d_mean)):

@@ -12,11 +12,12 @@ import numba
 import numpy as np
 from numpy import ndarray
 
-from sb3_recurrent.kernels.activations import ONE, sigmoid, tanh
+from sb3_recurrent.kernels.activations import sigmoid, tanh
 from sb3_recurrent.kernels.arrays import check_fit, gather, scatter
 from sb3_recurrent.kernels.compiler import BLOCKS, MATRIX, PACKING, VECTOR, compiled
 from sb3_recurrent.kernels.dense import affine, affine_gradients, repeated
-from sb3_recurrent.kernels.products import add_linear, add_product, panels_of, to_panels
+from sb3_recurrent.kernels.products import add_linear, add_step_product, panels_of, to_panels
+from sb3_recurrent.kernels.vectors import lanes
 
 _INPUTS = (MATRIX, MATRIX, MATRIX, MATRIX, VECTOR, VECTOR)
 
@@ -38,13 +39,11 @@ def forward(
         add_linear(h_terms[n:], h[:size], w_hh, recurrent, time)
         for b in range(size):
             row = rows[n]
-            for j in range(2 * hidden):
+            for j in lanes(2 * hidden):
                 gates[row, j] = sigmoid(gates[row, j] + h_terms[n, j])
-            for j in range(hidden):
-                gate[row, 2, j] = tanh(gate[row, 2, j] + gate[row, 0, j] * h_term[n, 2, j])
-            for j in range(hidden):
-                old, new = h[b, j], gate[row, 2, j]
-                previous[n, j] = old
+            for j in lanes(hidden):
+                gate[row, 2, j] = new = tanh(gate[row, 2, j] + gate[row, 0, j] * h_term[n, 2, j])
+                previous[n, j] = old = h[b, j]
                 y[row, j] = h[b, j] = new + gate[row, 1, j] * (old - new)
             n += 1
     return y, scatter(h, order), gate, h_term, previous
@@ -62,23 +61,19 @@ def backward(
     d_x_term, d_h_term = d_x_terms.reshape(gate.shape), d_h_terms.reshape(gate.shape)
     dh, recurrent = gather(dh_final, order), to_panels(w_hh)
     first = n_steps
-    for size in sizes[::-1]:
+    for time, size in enumerate(sizes[::-1]):
         first -= size
         for b in range(size):
             n = first + b
             row = rows[n]
-            for j in range(hidden):
-                d_output, z, new = dh[b, j] + dy[row, j], gate[row, 1, j], gate[row, 2, j]
-                d_x_term[row, 1, j] = d_output * (previous[n, j] - new) * z * (ONE - z)
-                d_x_term[row, 2, j] = d_output * (ONE - z) * (ONE - new * new)
+            for j in lanes(hidden):
+                d_output, r, z, new = dh[b, j] + dy[row, j], gate[row, 0, j], gate[row, 1, j], gate[row, 2, j]
+                d_new = d_output * (1 - z) * (1 - new * new)
+                d_x_term[row, 0, j] = d_h_term[n, 0, j] = d_new * h_term[n, 2, j] * r * (1 - r)
+                d_x_term[row, 1, j] = d_h_term[n, 1, j] = d_output * (previous[n, j] - new) * z * (1 - z)
+                d_x_term[row, 2, j], d_h_term[n, 2, j] = d_new, d_new * r
                 dh[b, j] = d_output * z
-            for j in range(hidden):
-                d_new, r = d_x_term[row, 2, j], gate[row, 0, j]
-                d_x_term[row, 0, j] = d_new * h_term[n, 2, j] * r * (ONE - r)
-                d_h_term[n, 2, j] = d_new * r
-            for j in range(2 * hidden):
-                d_h_terms[n, j] = d_x_terms[row, j]
-        add_product(dh, d_h_terms[first : first + size], recurrent)
+        add_step_product(dh, d_h_terms[first : first + size], recurrent, time)
 
     dx, dw_ih, db_ih = affine_gradients(x, w_ih, d_x_terms, needs_dx)
     _, dw_hh, db_hh = affine_gradients(previous, w_hh, d_h_terms, False)

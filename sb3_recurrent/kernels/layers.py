@@ -2,6 +2,7 @@
 
 A *layer* takes an array `[N, F]`, and returns its output with a function for the way back. That function takes the output's
 gradient, notes the weights' gradients, and returns the input's. The same layer serves whole sequences and single steps.
+One that ends a network may take further constants, and return several outputs.
 
 To give a kind of module full speed, write its kernel, and add it to `Layers.of_module`.
 """
@@ -17,7 +18,7 @@ from numpy import ndarray
 from torch import Tensor, nn
 
 from sb3_recurrent.kernels import NOT_KEPT, load_compiled
-from sb3_recurrent.sequences import Packing, pack, step_numbers
+from sb3_recurrent.sequences import pack
 from sb3_recurrent.stock import NotStock, is_stock, require, weight_view
 
 
@@ -35,10 +36,12 @@ class Rollout:
 class Pass:
     """One pass over some sequences, or, if it has a `rollout`, over one step of each environment."""
 
-    __slots__ = ("constant", "gradients", "lengths", "next_state", "packing", "rollout", "state")
+    __slots__ = ("constant", "gradients", "lengths", "next_state", "packing", "rollout", "state", "times")
 
-    def __init__(self, lengths: ndarray, packing: Packing, state: Sequence[ndarray], rollout: Rollout | None = None) -> None:
-        self.lengths, self.packing, self.state, self.rollout = lengths, packing, state, rollout
+    def __init__(self, lengths: ndarray, layout: Any, state: Sequence[ndarray], rollout: Rollout | None = None) -> None:
+        self.lengths, self.state, self.rollout = lengths, state, rollout
+        self.packing, self.times = layout[:3], layout[3]
+        """What `pack` and `step_numbers` make of the lengths."""
         self.next_state = list(state)
         """The state after a single step."""
         self.constant: ndarray | None = None
@@ -54,7 +57,7 @@ class Pass:
 
     def counted_on(self, counts: ndarray) -> ndarray:
         """Return for each step its sequence's count `[B]`, plus the number of steps before it."""
-        return np.ascontiguousarray(counts) if self.rollout else counts.repeat(self.lengths) + step_numbers(self.lengths)
+        return np.ascontiguousarray(counts) if self.rollout else counts.repeat(self.lengths) + self.times
 
     def kept(self, weight: ndarray) -> ndarray:
         """Return a matrix laid out for products, where that can be done once for many steps."""
@@ -67,13 +70,13 @@ class Pass:
 
 
 @cache
-def _ones(n_rows: int) -> tuple[ndarray, Packing]:
+def _ones(n_rows: int) -> tuple[ndarray, Any]:
     lengths = np.ones(n_rows, np.int64)
-    return lengths, pack(lengths)
+    return lengths, (*pack(lengths), lengths - 1)
 
 
 Backward = Callable[[ndarray], ndarray]
-Layer = Callable[[ndarray, Pass], tuple[ndarray, Backward]]
+Layer = Callable[..., tuple[Any, ...]]
 
 
 class Stage(NamedTuple):

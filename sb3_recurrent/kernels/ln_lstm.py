@@ -9,12 +9,13 @@ import numba
 import numpy as np
 from numpy import ndarray
 
-from sb3_recurrent.kernels.activations import ONE, sigmoid, tanh
+from sb3_recurrent.kernels.activations import sigmoid, tanh
 from sb3_recurrent.kernels.arrays import check_fit, gather, scatter
 from sb3_recurrent.kernels.compiler import BLOCKS, MATRIX, PACKING, VECTOR, compiled
 from sb3_recurrent.kernels.dense import affine, affine_gradients
 from sb3_recurrent.kernels.normalization import layer_norm_backward, standardize
-from sb3_recurrent.kernels.products import add_linear, add_product, panels_of, to_panels
+from sb3_recurrent.kernels.products import add_linear, add_step_product, panels_of, to_panels
+from sb3_recurrent.kernels.vectors import lanes
 
 _INPUTS = (MATRIX, MATRIX, MATRIX, MATRIX, VECTOR, MATRIX, VECTOR, VECTOR, VECTOR, VECTOR)
 
@@ -42,24 +43,20 @@ def forward(
         add_linear(standard_gates[n:], h[:size], w_hh, recurrent, time)
         for b in range(size):
             row = rows[n]
-            for j in range(hidden):
-                previous_h[n, j], cells[n, 0, j] = h[b, j], c[b, j]
             scales[n, 0] = standardize(standard_gates, n)
-            for j in range(4 * hidden):
+            for j in lanes(4 * hidden):
                 gates[n, j] = standard_gates[n, j] * gate_gain[j] + gate_bias[j]
-            for j in range(2 * hidden):
-                gates[n, j] = sigmoid(gates[n, j])
-            for j in range(hidden):
-                gate[n, 2, j] = tanh(gate[n, 2, j])
-            for j in range(hidden):
+            for j in lanes(hidden):
+                gate[n, 0, j] = i = sigmoid(gate[n, 0, j])
+                gate[n, 1, j] = f = sigmoid(gate[n, 1, j])
+                gate[n, 2, j] = g = tanh(gate[n, 2, j])
                 gate[n, 3, j] = sigmoid(gate[n, 3, j])
-            for j in range(hidden):
-                standard_c[n, j] = c[b, j] = gate[n, 1, j] * c[b, j] + gate[n, 0, j] * gate[n, 2, j]
+                previous_h[n, j], cells[n, 0, j] = h[b, j], c[b, j]
+                standard_c[n, j] = c[b, j] = f * c[b, j] + i * g
             scales[n, 1] = standardize(standard_c, n)
-            for j in range(hidden):
-                cells[n, 1, j] = tanh(standard_c[n, j] * cell_gain[j] + cell_bias[j])
-            for j in range(hidden):
-                y[row, j] = h[b, j] = gate[n, 3, j] * cells[n, 1, j]
+            for j in lanes(hidden):
+                cells[n, 1, j] = squashed = tanh(standard_c[n, j] * cell_gain[j] + cell_bias[j])
+                y[row, j] = h[b, j] = gate[n, 3, j] * squashed
             n += 1
     return y, scatter(h, order), scatter(c, order), packed_x, previous_h, standard_gates, standard_c, scales, gate, cells
 
@@ -80,27 +77,25 @@ def backward(
     d_cell_gain, d_cell_bias = np.zeros(hidden, np.float32), np.zeros(hidden, np.float32)
     dh, dc, recurrent = gather(dh_final, order), gather(dc_final, order), to_panels(w_hh)
     first = n_steps
-    for size in sizes[::-1]:
+    for time, size in enumerate(sizes[::-1]):
         first -= size
         for b in range(size):
             n = first + b
             row = rows[n]
-            for j in range(hidden):
+            for j in lanes(hidden):
                 d_output, o, squashed = dh[b, j] + dy[row, j], gate[n, 3, j], cells[n, 1, j]
-                d_gate[n, 3, j] = d_output * squashed * o * (ONE - o)
-                d_shown[n, j] = d_output * o * (ONE - squashed * squashed)
+                d_gate[n, 3, j] = d_output * squashed * o * (1 - o)
+                d_shown[n, j] = d_output * o * (1 - squashed * squashed)
                 dh[b, j] = 0
             layer_norm_backward(d_shown, standard_c, n, scales[n, 1], cell_gain, d_cell_gain, d_cell_bias)
-            for j in range(hidden):
-                d_cell, i, g = dc[b, j] + d_shown[n, j], gate[n, 0, j], gate[n, 2, j]
-                d_gate[n, 0, j] = d_cell * g * i * (ONE - i)
-                d_gate[n, 2, j] = d_cell * i * (ONE - g * g)
-            for j in range(hidden):
-                d_cell, f = dc[b, j] + d_shown[n, j], gate[n, 1, j]
-                d_gate[n, 1, j] = d_cell * cells[n, 0, j] * f * (ONE - f)
+            for j in lanes(hidden):
+                d_cell, i, f, g = dc[b, j] + d_shown[n, j], gate[n, 0, j], gate[n, 1, j], gate[n, 2, j]
+                d_gate[n, 0, j] = d_cell * g * i * (1 - i)
+                d_gate[n, 1, j] = d_cell * cells[n, 0, j] * f * (1 - f)
+                d_gate[n, 2, j] = d_cell * i * (1 - g * g)
                 dc[b, j] = d_cell * f
             layer_norm_backward(d_gates, standard_gates, n, scales[n, 0], gate_gain, d_gate_gain, d_gate_bias)
-        add_product(dh, d_gates[first : first + size], recurrent)
+        add_step_product(dh, d_gates[first : first + size], recurrent, time)
 
     dx, dw_ih, d_bias = affine_gradients(packed_x, w_ih, d_gates, needs_dx)
     _, dw_hh, _ = affine_gradients(previous_h, w_hh, d_gates, False)

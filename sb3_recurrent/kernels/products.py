@@ -6,14 +6,17 @@ operand is laid out once, in panels of `PANEL` columns, and each product keeps a
 
 import numba
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
-from sb3_recurrent.kernels.compiler import BLOCKS, MATRIX, STRIDED, compiled, inlined
-from sb3_recurrent.kernels.simd import PANEL, SQUARE, add_tile, copy_square, register_width
+from sb3_recurrent.kernels.compiler import BLOCKS, MATRIX, STRIDED, compiled
+from sb3_recurrent.kernels.tiles import PANEL, REGISTER_WIDTH, SQUARE, add_tile, copy_square
+from sb3_recurrent.kernels.vectors import lanes, splat, sum_of_lanes
 
-_HAS_WIDE_REGISTERS = register_width() == 16
+_HAS_WIDE_REGISTERS = REGISTER_WIDTH == 16
 # A block of the left operand stays in the second-level cache, and this depth of one panel in the first.
 _BLOCK_ROWS, _BLOCK_DEPTH = 96, 128
-_ROWS_WORTH_PANELS = 4
+_ROWS_WORTH_PANELS, _COLUMNS_WORTH_PANELS = 4, 5
+_PANELS = numba.float32[:, :, :]
 
 
 @compiled(STRIDED, STRIDED)
@@ -49,94 +52,84 @@ def to_panels(right: np.ndarray) -> np.ndarray:
     return panels
 
 
-@compiled(MATRIX, STRIDED, BLOCKS, numba.boolean)
-def _add_whole_panels(out: np.ndarray, left: np.ndarray, panels: np.ndarray, backwards: bool) -> None:
-    (n_rows, total_depth), n_panels = left.shape, out.shape[1] // PANEL
-    block_depth = _BLOCK_DEPTH if n_rows > 8 else total_depth
+@compiled(MATRIX, STRIDED, _PANELS, numba.int64)
+def add_step_product(out: np.ndarray, left: np.ndarray, panels: np.ndarray, time: int) -> None:
+    """Compute `out[:len(left)] += left @ right`, where `panels = to_panels(right)`.
+
+    In a loop over `time`, every other step reads the panels backwards, from those that are still in the cache.
+    """
+    (n_rows, total_depth), n_panels = left.shape, len(panels)
+    block_depth = _BLOCK_DEPTH if n_rows > 8 else 16 * _BLOCK_DEPTH
     for first in range(0, n_rows, _BLOCK_ROWS):
         last = min(first + _BLOCK_ROWS, n_rows)
         for k in range(0, total_depth, block_depth):
             depth = min(block_depth, total_depth - k)
             for turn in range(n_panels):
-                panel = n_panels - 1 - turn if backwards else turn
+                panel = n_panels - 1 - turn if time % 2 else turn
                 row = first
                 while row < last:
                     out_at, left_at, panels_at = (row, panel * PANEL), (row, k), (panel, k, 0)
                     # As many rows as the registers have room for.
                     if _HAS_WIDE_REGISTERS and last - row >= 8:
-                        row += add_tile(8, out, out_at, left, left_at, panels, panels_at, depth)
+                        row += add_tile(8, PANEL, out, out_at, left, left_at, panels, panels_at, depth)
                     elif _HAS_WIDE_REGISTERS and last - row >= 4:
-                        row += add_tile(4, out, out_at, left, left_at, panels, panels_at, depth)
+                        row += add_tile(4, PANEL, out, out_at, left, left_at, panels, panels_at, depth)
                     elif last - row >= 3:
-                        row += add_tile(3, out, out_at, left, left_at, panels, panels_at, depth)
+                        row += add_tile(3, PANEL, out, out_at, left, left_at, panels, panels_at, depth)
                     elif last - row == 2:
-                        row += add_tile(2, out, out_at, left, left_at, panels, panels_at, depth)
+                        row += add_tile(2, PANEL, out, out_at, left, left_at, panels, panels_at, depth)
                     else:
-                        row += add_tile(1, out, out_at, left, left_at, panels, panels_at, depth)
+                        row += add_tile(1, PANEL, out, out_at, left, left_at, panels, panels_at, depth)
 
 
-@compiled(MATRIX, STRIDED, BLOCKS, numba.int64)
-def add_step_product(out: np.ndarray, left: np.ndarray, panels: np.ndarray, time: int) -> None:
-    """Do `add_product` inside a loop over time. Every other step reads the panels backwards, from those still in the cache."""
-    _add_whole_panels(out, left, panels, time % 2 == 1)
-    n_spare = out.shape[1] % PANEL
-    if n_spare > 0:
-        last_panel = np.zeros((len(left), PANEL), np.float32)
-        _add_whole_panels(last_panel, left, panels[-1:], False)
-        spare = out[:, -n_spare:]
-        for row in range(len(left)):
-            for j in range(n_spare):
-                spare[row, j] += last_panel[row, j]
-
-
-@compiled(MATRIX, STRIDED, BLOCKS)
-def add_product(out: np.ndarray, left: np.ndarray, panels: np.ndarray) -> None:
-    """Compute `out[:len(left)] += left @ right`, where `panels = to_panels(right)`."""
-    add_step_product(out, left, panels, 0)
+@compiled(MATRIX, STRIDED, STRIDED)
+def add_product(out: np.ndarray, left: np.ndarray, right: np.ndarray) -> None:
+    """Compute `out[:len(left)] += left @ right`. Rows of `right` that divide into panels are read where they lie."""
+    depth, n_columns = right.shape
+    if n_columns % PANEL or right.strides[1] != 4:
+        add_step_product(out, left, to_panels(right), 0)
+    else:
+        add_step_product(out, left, as_strided(right, (n_columns // PANEL, depth, PANEL), (4 * PANEL, right.strides[0], 4)), 0)
 
 
 @compiled(MATRIX, BLOCKS, numba.intp)
 def panels_of(weight: np.ndarray, kept: np.ndarray, n_rows: int) -> np.ndarray:
-    """Return what `add_linear` needs for so many rows in all: none for a few, and otherwise `kept` unless that is empty."""
-    if n_rows < _ROWS_WORTH_PANELS:
+    """Return what `add_linear` needs for so many rows in all: none for a small product, or else `kept` if it is there."""
+    if n_rows < _ROWS_WORTH_PANELS or len(weight) < _COLUMNS_WORTH_PANELS:
         return kept[:0]
     is_kept = kept.shape == (-(-len(weight) // PANEL), weight.shape[1], PANEL)
     return kept if is_kept else to_panels(weight.T)
 
 
-@compiled(MATRIX, MATRIX, MATRIX, reorder_sums=True)
-def _add_dot_products(out: np.ndarray, x: np.ndarray, weight: np.ndarray) -> None:
-    for j in range(len(weight)):
-        for row in range(len(x)):
-            total = np.float32(0)
-            for k in range(x.shape[1]):
-                total += x[row, k] * weight[j, k]
-            out[row, j] += total
-
-
-@compiled(MATRIX, STRIDED, MATRIX, BLOCKS, numba.int64)
+@compiled(MATRIX, MATRIX, MATRIX, BLOCKS, numba.int64)
 def add_linear(out: np.ndarray, x: np.ndarray, weight: np.ndarray, panels: np.ndarray, time: int) -> None:
     """Compute `out[:len(x)] += x @ weight.T`, where `panels` come from `panels_of`. `time` is that of `add_step_product`."""
     if len(panels):
         add_step_product(out, x, panels, time)
         return
-    rows = np.empty(x.shape, np.float32)
-    _copy_into(rows, x)
-    _add_dot_products(out, rows, weight)
+    for column in range(len(weight)):
+        for row in range(len(x)):
+            total = splat(0)
+            for k in lanes(x.shape[1]):
+                total += x[row, k] * weight[column, k]
+            out[row, column] += sum_of_lanes(total)
 
 
 @compiled(MATRIX, STRIDED, STRIDED)
 def add_outer_sum(out: np.ndarray, left: np.ndarray, right: np.ndarray) -> None:
     """Compute `out += left.T @ right` for tall operands, as in a weight's gradient."""
+    n_rows, n_columns = out.shape
+    # A narrow operand would leave most of a panel empty, so it goes on the left.
+    is_swapped = n_columns < min(n_rows, PANEL * 3 // 4)
+    total = np.zeros((n_columns, n_rows), np.float32) if is_swapped else out
+    if is_swapped:
+        left, right = right, left
     for first in range(0, len(left), _BLOCK_DEPTH):
-        add_product(out, left[first : first + _BLOCK_DEPTH].T, to_panels(right[first : first + _BLOCK_DEPTH]))
-
-
-@inlined
-def outer_sum(left: np.ndarray, right: np.ndarray) -> np.ndarray:
-    out = np.zeros((left.shape[1], right.shape[1]), np.float32)
-    add_outer_sum(out, left, right)
-    return out
+        add_product(total, left[first : first + _BLOCK_DEPTH].T, right[first : first + _BLOCK_DEPTH])
+    if is_swapped:
+        for i in range(n_rows):
+            for j in range(n_columns):
+                out[i, j] += total[j, i]
 
 
 @compiled(MATRIX)

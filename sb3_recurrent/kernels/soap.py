@@ -6,13 +6,13 @@ from numpy import ndarray
 
 from sb3_recurrent.kernels.arrays import check_fit
 from sb3_recurrent.kernels.compiler import MATRIX, STRIDED, compiled
-from sb3_recurrent.kernels.products import add_product, to_panels
+from sb3_recurrent.kernels.products import add_product
 
 
 @compiled(STRIDED, STRIDED)
 def _product(left: ndarray, right: ndarray) -> ndarray:
     out = np.zeros((len(left), right.shape[1]), np.float32)
-    add_product(out, left, to_panels(right))
+    add_product(out, left, right)
     return out
 
 

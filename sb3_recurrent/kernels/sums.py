@@ -12,12 +12,12 @@ import numba
 import numpy as np
 from numpy import ndarray
 
-from sb3_recurrent.kernels.activations import ONE
 from sb3_recurrent.kernels.arrays import check_fit, gather, scatter
 from sb3_recurrent.kernels.compiler import BLOCKS, MATRIX, PACKING, VECTOR, compiled
 from sb3_recurrent.kernels.dense import affine, affine_gradients
+from sb3_recurrent.kernels.vectors import lanes
 
-_SUM_SCALE, _ZERO = np.float32(0.25), np.float32(0)
+_SUM_SCALE = np.float32(0.25)
 _INPUTS = (MATRIX, MATRIX, MATRIX, VECTOR)
 
 
@@ -42,7 +42,7 @@ def forward(
             for j in range(n_sums, hidden):
                 is_new = y[row, j] >= running[b, j] or y[row, j] != y[row, j]
                 y[row, j] = running[b, j] = y[row, j] if is_new else running[b, j]
-                slopes[row, j] = ONE if is_new else _ZERO
+                slopes[row, j] = is_new
             n += 1
     return y, scatter(running, order), slopes
 
@@ -59,10 +59,10 @@ def backward(
         n -= sizes[time]
         for b in range(sizes[time]):
             row = rows[n + b]
-            for j in range(n_sums):
+            for j in lanes(n_sums):
                 d_features[row, j] = d_running[b, j] = d_running[b, j] + dy[row, j] * slopes[row, j]
-            for j in range(n_sums, hidden):
-                total = d_running[b, j] + dy[row, j]
-                d_features[row, j], d_running[b, j] = total * slopes[row, j], total * (ONE - slopes[row, j])
+            for j in lanes(hidden - n_sums):
+                total, is_new = d_running[b, n_sums + j] + dy[row, n_sums + j], slopes[row, n_sums + j]
+                d_features[row, n_sums + j], d_running[b, n_sums + j] = total * is_new, total * (1 - is_new)
     dx, d_weight, d_bias = affine_gradients(x, weight, d_features, needs_dx)
     return dx, scatter(d_running, order), d_weight, d_bias

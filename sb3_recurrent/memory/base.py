@@ -116,7 +116,8 @@ class Memory(nn.Module, ABC):
 
 
 def check_lengths(lengths: np.ndarray, n_steps: int) -> None:
-    if lengths.min() < 1 or lengths.sum() != n_steps:
+    counts = lengths.tolist()  # For a few numbers, Python's own functions are faster.
+    if min(counts, default=0) < 1 or sum(counts) != n_steps:
         raise ValueError(f"`lengths` must be positive and add up to the {n_steps} steps given, got {lengths}.")
 
 

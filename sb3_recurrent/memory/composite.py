@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -46,7 +47,8 @@ class CompositeMemory(Memory):
     @property
     def members(self) -> list[Memory]:
         """The memories and stages, in the order of their states."""
-        return [*self.memories, *self.stages]
+        children: Any = self._modules  # This runs at every step, and looking up a module as an attribute is slow.
+        return [*children["memories"], *children["stages"]]
 
     def initial_state(self, batch_size: int) -> State:
         return tuple(part for member in self.members for part in member.initial_state(batch_size))

@@ -101,7 +101,7 @@ class Delay(Memory):
                 y, run.next_state[first_part] = np.concatenate([x, before], 1), np.zeros((1, *before.shape), np.float32)
             else:
                 y = x.copy()
-                y[1:, width:], y[offsets(run.lengths), width:] = x[:-1, width:], before
+                y[1:, width:], y[run.times == 0, width:] = x[:-1, width:], before
             run.constant = y if x is run.constant else None
             needs_dx = run.constant is None
 

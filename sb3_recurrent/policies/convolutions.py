@@ -21,7 +21,7 @@ _STOCK_MODULES = [nn.Conv2d, nn.ReLU] * 3 + [nn.Flatten]
 _STOCK_LAYERS = ((32, 8, 4), (64, 4, 2), (64, 3, 1))  # Channels, size and stride.
 
 
-def fastest_features(policy: Any) -> Callable[[Any], tuple[Tensor, Tensor]]:
+def convolved_features(policy: Any) -> Callable[[Any], tuple[Tensor, Tensor]]:
     """Return a function that does what `policy.extract_feature_pair` does, while the policy's modules stay as they are."""
     if not _stock_extractors(policy):
         return policy.extract_feature_pair

@@ -20,7 +20,7 @@ from sb3_recurrent.kernels.layers import Layers
 from sb3_recurrent.memory import Memory, State
 from sb3_recurrent.memory.base import Step
 from sb3_recurrent.policies.auxiliary_losses import auxiliary_losses_of
-from sb3_recurrent.policies.convolutions import fastest_features
+from sb3_recurrent.policies.features import fastest_features
 from sb3_recurrent.policies.sb3_base import ActorCriticBase
 from sb3_recurrent.policies.stacks import ACTOR, CRITIC, Replayed, Stacks, watch_policy
 from sb3_recurrent.spaces.distributions import ActionDistribution, Noise
@@ -119,9 +119,12 @@ class RecurrentActorCriticPolicy(ContribMethods, ActorCriticBase):  # type: igno
         inputs = {ACTOR: self.memory_input(actor_features, batch), CRITIC: critic_features}
         if self.critic_memory is not None:
             inputs[CRITIC] = self.memory_input(critic_features, batch)
-        actor, critic = stacks.replay(inputs, batch.states, batch.lengths)
-        log_prob, entropy = stacks.log_prob_and_entropy(self._replayed_distribution(actor, batch), batch.actions)
-        evaluation = Evaluation(self._replayed_values(critic).flatten(), log_prob, entropy)
+        actor, critic = stacks.replay(inputs, batch, with_terms=True)
+        values = critic.terms[0] if critic.terms else self._replayed_values(critic).flatten()
+        if actor.terms:
+            evaluation = Evaluation(values, *actor.terms)
+        else:
+            evaluation = Evaluation.of(self._replayed_distribution(actor, batch), values, batch.actions)
         evaluation.auxiliary_losses = self._auxiliary_losses(actor, batch)
         return evaluation
 
@@ -135,7 +138,7 @@ class RecurrentActorCriticPolicy(ContribMethods, ActorCriticBase):  # type: igno
             ((memory_output, _),) = self.unroll_memories([features], batch, by_steps=True)
             return self.action_distribution(memory_output, batch.fields.get("action_masks"))
         stacks, _ = self._compiled()
-        (actor,) = stacks.replay({ACTOR: self.memory_input(features, batch)}, batch.states, batch.lengths)
+        (actor,) = stacks.replay({ACTOR: self.memory_input(features, batch)}, batch)
         return self._replayed_distribution(actor, batch)
 
     def replay_critic(self, batch: SequenceBatch) -> Tensor:
@@ -143,7 +146,7 @@ class RecurrentActorCriticPolicy(ContribMethods, ActorCriticBase):  # type: igno
         features = self.extract_feature_pair(batch.observations)[1]
         x = self.memory_input(features, batch) if self.critic is None else features
         stacks, _ = self._compiled()
-        (critic,) = stacks.replay({CRITIC: x}, batch.states, batch.lengths)
+        (critic,) = stacks.replay({CRITIC: x}, batch)
         return self._replayed_values(critic).squeeze(1)
 
     def replay_by_steps(self, batch: SequenceBatch) -> tuple[ActionDistribution, Tensor]:
@@ -163,7 +166,8 @@ class RecurrentActorCriticPolicy(ContribMethods, ActorCriticBase):  # type: igno
 
         def build(watch: Watch) -> Any:
             watch_policy(watch, self, *self.children())
-            return Stacks(self, Layers(load_compiled)), fastest_features(self)
+            layers = Layers(load_compiled)
+            return Stacks(self, layers), fastest_features(self, layers)
 
         # `torch.compile` cannot trace kernels.
         compiled = None if torch.compiler.is_compiling() else self.stand_ins.get(("replay", self.training), build)[0]

@@ -2,34 +2,38 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple, cast
+from functools import cache
+from typing import Any, NamedTuple
 
 import numpy as np
 from stable_baselines3.common.torch_layers import MlpExtractor
 from torch import Tensor, nn
 
-from sb3_recurrent.kernels.autograd import Stack, is_compilable, unroll_stacks
+from sb3_recurrent.batches import SequenceBatch
+from sb3_recurrent.kernels.autograd import Link, Network, is_compilable
 from sb3_recurrent.kernels.layers import Layers, Stage
-from sb3_recurrent.memory import Memory, State
+from sb3_recurrent.memory import Memory
 from sb3_recurrent.memory.base import check_lengths
 from sb3_recurrent.policies.actor import RecurrentActor
+from sb3_recurrent.policies.head_layers import DISTRIBUTIONS, SDE_SETTINGS, distribution_stage, momentum_stage, values_layer
 from sb3_recurrent.policies.sb3_base import ActorCriticBase
-from sb3_recurrent.spaces.distributions import ActionDistribution, Categorical, Gaussian, Joint, StateDependentGaussian
-from sb3_recurrent.stock import NotStock, Watch, has_stock_methods, is_all_stock, is_stock, is_unpatched, require
+from sb3_recurrent.stock import NotStock, Watch, has_stock_methods, is_all_stock, is_stock, require
 
 ACTOR, CRITIC = 0, 1
-DISTRIBUTIONS = (Categorical, Gaussian, Joint, StateDependentGaussian)
-"""Those that kernels stand in for."""
+_TERMS = ("log_prob", "entropy"), ("values",)
 
 
 class Replayed(NamedTuple):
-    """What the actor or the critic computes for a batch's steps: `[N, F]` of each."""
+    """What the actor or the critic computes for a batch's steps."""
 
-    memory: Tensor
-    """The memory's output; for a critic without a memory, its features."""
-    latent: Tensor | None = None
-    head: Tensor | None = None
+    memory: Any
+    """The memory's output `[N, F]`; for a critic without a memory, its features."""
+    latent: Tensor | None
+    head: Tensor | None
     """The last hidden layer and the last layer; `None` if the policy computes its heads in its own way."""
+    terms: Sequence[Tensor]
+    """The actions' log-probabilities and entropies, or the values: `[N]` of each. If kernels have computed these, then of the
+    fields above only the actor's `latent` is there."""
 
 
 class Head(NamedTuple):
@@ -52,7 +56,7 @@ def watch_policy(watch: Watch, policy: RecurrentActor, *modules: Any) -> None:
         watch.add_classes(kind)
     if isinstance(policy, ActorCriticBase):
         watch.add_classes(type(policy.action_dist))
-        watch.add_sizes(vars(policy.action_dist))
+        watch.add_values(vars(policy.action_dist), SDE_SETTINGS & vars(policy.action_dist).keys())
     watch.add_trees(*modules)
 
 
@@ -89,57 +93,90 @@ class Stacks:
     def __init__(self, policy: ActorCriticBase, layers: Layers) -> None:
         self._memories = policy.memories
         self._memory_stages = [memory_stage(memory, layers) for memory in self._memories]
+        self._memory_of = [0, len(self._memories) - 1 if policy.critic is None else None]
+        self._is_detached = policy.critic_mode == "detached"
         self._heads = [actor_head(policy, layers), critic_head(policy, layers)] if has_stock_heads(policy) else None
-        self._critic_has_memory, self._is_detached = policy.critic is None, policy.critic_mode == "detached"
-        self._distributions = None
+        self._momentum, self._ends = None, {}
+        """The stages that give each half's terms, where its last layer is compiled."""
         with suppress(NotStock):
-            require(self._heads and is_all_stock(policy.action_adapter) and all(map(is_unpatched, DISTRIBUTIONS)))
-            require(policy.device.type == "cpu")  # Or a GPU would wait for the compiler in vain.
-            self._distributions = layers.kernel("distributions")
+            require(self._heads and self._heads[ACTOR].stages[-1].layer)
+            self._momentum = momentum_stage(policy) if policy.has_momentum else None
+            self._ends[ACTOR] = distribution_stage(policy, layers)
+        with suppress(NotStock):
+            require(self._heads and self._heads[CRITIC].stages[-1].layer)
+            self._ends[CRITIC] = Stage([], values_layer(policy))
+        self._wiring = cache(self._wire)
 
-    def log_prob_and_entropy(self, distribution: ActionDistribution, actions: Tensor) -> tuple[Tensor, Tensor | None]:
-        if self._distributions is None or actions.requires_grad:
-            return distribution.log_prob(actions), distribution.entropy()
-        return distribution._terms(actions, self._distributions)
-
-    def replay(self, inputs: dict[int, Tensor], states: Sequence[State], lengths: np.ndarray) -> list[Replayed]:
+    def replay(self, inputs: dict[int, Tensor], batch: SequenceBatch, with_terms: bool = False) -> list[Replayed]:
         """Return the results of the halves, `ACTOR` or `CRITIC`, that are given an input `[N, F]`."""
-        check_lengths(lengths, len(next(iter(inputs.values()))))  # The kernels trust them.
-        heads = [self._heads[half].stages if self._heads else [] for half in inputs]
-        if len(self._memories) == 2 and self._critic_has_memory and self._are_compiled(inputs, states):
-            # Each half then runs on a thread of its own, from its input to its last layer.
-            stacks = [self._memory_stack(half, inputs[half], states, head) for half, head in zip(inputs, heads, strict=True)]
-            outputs = [own[1:] for own in unroll_stacks(stacks, lengths)]
-        else:
-            outputs = unroll_stacks(list(map(Stack, heads, self._heads_inputs(inputs, states, lengths))), lengths)
+        lengths = np.ascontiguousarray(batch.lengths, np.int64)
+        values, memory_inputs = {}, {}
+        for half, x in inputs.items():
+            check_lengths(lengths, x.shape[0])  # The kernels trust them.
+            memory = self._memory_of[half]
+            if memory is None:
+                values["features"] = x
+            elif memory not in memory_inputs:  # A shared one reads the actor's.
+                values[f"input {memory}"] = memory_inputs[memory] = x
+        are_compilable, states = all(map(is_compilable, values.values())), [batch.states[index] for index in memory_inputs]
+        has_memories = are_compilable and all(self._memory_stages[index] for index in memory_inputs)
+        has_memories = has_memories and not any(part.requires_grad for state in states for part in state)
+        if memory_inputs and not has_memories:
+            memories = [self._memories[index] for index in memory_inputs]
+            outputs = type(memories[0]).unroll_many(memories, list(memory_inputs.values()), states, lengths)
+            values |= {f"memory {index}": output for index, output in zip(memory_inputs, outputs, strict=True)}
+            are_compilable = all(map(is_compilable, values.values()))
+
+        fields = None
+        if with_terms and are_compilable and not batch.actions.requires_grad:
+            fields = ("actions", "action_masks") if "action_masks" in batch.fields else ("actions",)
+            values |= {name: batch.fields[name] for name in fields}
+        network, results = self._wiring(tuple(inputs), has_memories, fields)
+        network.run(values, states if has_memories and states else [(), ()], lengths)
+        return [Replayed(*map(values.get, names), [values[name] for name in terms]) for names, terms in results]
+
+    def _wire(self, halves: tuple[int, ...], has_memories: bool, fields: tuple[str, ...] | None) -> tuple[Network, list[Any]]:
+        """Return the network of these halves, and for each the names of its `Replayed` values.
+
+        Args:
+            has_memories: Whether the network includes the memories. If not, their outputs are among its inputs.
+            fields: Those of the batch that the distribution reads; `None` to leave out the terms.
+        """
+        branches: list[list[Link]] = []
+        results, wanted = [], set()
+        for half in halves:
+            memory = self._memory_of[half]
+            source = "features" if memory is None else f"memory {memory}"
+            links, names = self._head_links(half, source)
+            terms = _TERMS[half] if fields and half in self._ends else ()
+            if terms:
+                links += self._end_links(half, names, fields or ())
+            results.append((names, terms))
+            wanted.update((*terms, names[1] if half == ACTOR else "") if terms else names)
+
+            if has_memories and branches and memory != CRITIC:
+                branches[0] += links  # A critic without a memory of its own is too little work for a thread.
+            elif has_memories and memory is not None:
+                branches.append([Link(self._memory_stages[memory], f"input {memory}", (source,)), *links])  # type: ignore[arg-type]
+            else:
+                branches.append(links)
+        return Network(branches, wanted), results
+
+    def _head_links(self, half: int, source: str) -> tuple[list[Link], list[str]]:
+        """Return a head's links, and the names of its input, its last hidden layer and its last layer."""
         if self._heads is None:
-            return [Replayed(own[0]) for own in outputs]
-        return [Replayed(own[0], own[self._heads[half].n_hidden], own[-1]) for half, own in zip(inputs, outputs, strict=True)]
+            return [], [source, "", ""]
+        stages, n_hidden = self._heads[half]
+        names = [source, *(f"head {half}.{index}" for index in range(len(stages)))]
+        links = [Link(stage, names[index], (names[index + 1],)) for index, stage in enumerate(stages)]
+        links[0] = links[0]._replace(is_detached=half == CRITIC and self._is_detached)
+        return links, [source, names[n_hidden], names[-1]]
 
-    def _heads_inputs(self, inputs: dict[int, Tensor], states: Sequence[State], lengths: np.ndarray) -> list[Tensor]:
-        """Run each memory that is needed once, and return what each half's head reads."""
-        memory_of = {half: min(half, len(self._memories) - 1) for half in inputs if half == ACTOR or self._critic_has_memory}
-        needed = {memory: inputs[half] for half, memory in reversed(memory_of.items())}  # A shared one reads the actor's.
-        outputs = self._unroll_memories(dict(sorted(needed.items())), states, lengths) if needed else {}
-        results = {half: outputs[memory_of[half]] if half in memory_of else x for half, x in inputs.items()}
-        if CRITIC in memory_of and self._is_detached:
-            results[CRITIC] = results[CRITIC].detach()
-        return list(results.values())
-
-    def _unroll_memories(self, inputs: dict[int, Tensor], states: Sequence[State], lengths: np.ndarray) -> dict[int, Tensor]:
-        if self._are_compiled(inputs, states):
-            stacks = [self._memory_stack(index, x, states, []) for index, x in inputs.items()]
-            outputs = [own[-1] for own in unroll_stacks(stacks, lengths)]
-        else:
-            memories, own_states = [self._memories[index] for index in inputs], [states[index] for index in inputs]
-            outputs = type(memories[0]).unroll_many(memories, list(inputs.values()), own_states, lengths)
-        return dict(zip(inputs, outputs, strict=True))
-
-    def _are_compiled(self, inputs: dict[int, Tensor], states: Sequence[State]) -> bool:
-        return all(
-            self._memory_stages[index] and is_compilable(x) and not any(part.requires_grad for part in states[index])
-            for index, x in inputs.items()
-        )
-
-    def _memory_stack(self, index: int, x: Tensor, states: Sequence[State], head: list[Stage]) -> Stack:
-        return Stack([cast(Stage, self._memory_stages[index]), *head], x, states[index])
+    def _end_links(self, half: int, names: list[str], fields: tuple[str, ...]) -> list[Link]:
+        (memory, latent, head), end = names, self._ends[half]
+        if half == CRITIC:
+            return [Link(end, head, _TERMS[CRITIC])]
+        constants = fields[0], latent, *fields[1:]
+        if self._momentum is None:
+            return [Link(end, head, _TERMS[ACTOR], constants)]
+        return [Link(self._momentum, head, ("mean",), (memory,)), Link(end, "mean", _TERMS[ACTOR], constants)]

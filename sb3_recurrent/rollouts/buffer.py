@@ -21,6 +21,7 @@ from sb3_recurrent.spaces.running_moments import exact_type
 
 _SCALAR_FIELDS = ("rewards", "episode_starts", "values", "log_probs", "advantages", "returns")
 _LOWEST_LAMBDA, _HIGHEST_LAMBDA = 0.3, 0.95
+_BYTES_AHEAD = 2**20
 
 
 class RecurrentRolloutBuffer(RolloutBuffer):
@@ -161,7 +162,7 @@ class RecurrentRolloutBuffer(RolloutBuffer):
             states: Iterable[RNNStates] = map(self._states.starting_states, batches)
         else:
             states = self._states.refreshed_states(batches, resets, lambda *run: refresh(self._batch(*run)))
-        return map(self._batch, batches, states)
+        return _gathered_ahead(map(self._batch, batches, states))
 
     def real(self, field: np.ndarray) -> np.ndarray:
         """Return a field `[T, E, ...]` as `[N, ...]`, without any resetting steps."""
@@ -202,6 +203,19 @@ class RecurrentRolloutBuffer(RolloutBuffer):
 
 
 count_as_sb3_contribs(RecurrentRolloutBuffer)
+
+
+def _gathered_ahead(batches: Iterator[SequenceBatch]) -> Iterator[SequenceBatch]:
+    """Gather several small batches in a row. That takes a fraction of the time, since the code stays in the cache."""
+    waiting, n_bytes = [], 0
+    for batch in batches:
+        waiting.append(batch)
+        observations = batch.observations.values() if isinstance(batch.observations, dict) else [batch.observations]
+        n_bytes += sum(part.nbytes for part in (*observations, *batch.states.pi))
+        if n_bytes > _BYTES_AHEAD:
+            yield from waiting
+            waiting, n_bytes = [], 0
+    yield from waiting
 
 
 def _with_step(stored: np.ndarray, step: int, values: np.ndarray) -> np.ndarray:

@@ -6,13 +6,10 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from stable_baselines3.common.distributions import Distribution, TanhBijector, kl_divergence
 from torch import Tensor
 from torch.nn import functional
-
-from sb3_recurrent.kernels.autograd import is_compilable, run_distribution
 
 # Far enough down that its probability is exactly 0, and finite so that 0 * log(0) is 0 too.
 ILLEGAL_LOGIT = -1e9
@@ -57,10 +54,6 @@ class ActionDistribution(ABC):
     def kl_divergence(self, other: Any) -> Tensor:
         """Return `KL(self || other)`, for another distribution from the same policy."""
 
-    def _terms(self, actions: Tensor, kernel: Any) -> tuple[Tensor, Tensor | None]:
-        """Return `log_prob(actions)` and `entropy()`. Some kinds take them from `kernel`, `kernels/distributions.py`."""
-        return self.log_prob(actions), self.entropy()
-
 
 class Categorical(ActionDistribution):
     """One of several options, from `logits` `[N, options]`. Those where `mask` is false get the probability 0."""
@@ -88,11 +81,6 @@ class Categorical(ActionDistribution):
 
     def kl_divergence(self, other: "Categorical") -> Tensor:
         return (self.log_probs.exp() * (self.log_probs - other.log_probs)).sum(1)
-
-    def _terms(self, actions: Tensor, kernel: Any) -> tuple[Tensor, Tensor | None]:
-        if not is_compilable(self._logits):
-            return super()._terms(actions, kernel)
-        return run_distribution(kernel, "categorical", [self._logits], _array(actions, np.int64))
 
 
 class Bernoulli(ActionDistribution):
@@ -147,12 +135,6 @@ class Gaussian(ActionDistribution):
         distance = (self.mean - other.mean) / other.log_std.exp()
         return (0.5 * ((2 * log_ratio).exp() + distance.square() - 1) - log_ratio).sum(1)
 
-    def _terms(self, actions: Tensor, kernel: Any) -> tuple[Tensor, Tensor | None]:
-        is_usual = self.log_std.shape == self.mean.shape[1:] and self.log_std.dtype is self.mean.dtype
-        if not (is_usual and is_compilable(self.mean)):
-            return super()._terms(actions, kernel)
-        return run_distribution(kernel, "gaussian", [self.mean, self.log_std], _array(actions))
-
 
 class StateDependentGaussian(Gaussian):
     """gSDE: the noise is `latent @ exploration`, for a matrix whose entries have the deviations `weight_std`."""
@@ -166,12 +148,6 @@ class StateDependentGaussian(Gaussian):
 
     def sample(self, noise: Noise) -> Tensor:
         return self.mean + (self.latent.unsqueeze(1) @ noise.exploration).squeeze(1)
-
-    def _terms(self, actions: Tensor, kernel: Any) -> tuple[Tensor, Tensor | None]:
-        if not (is_compilable(self.mean) and is_compilable(self.weight_std)):
-            return ActionDistribution._terms(self, actions, kernel)
-        constants = _array(self.latent), float(self.epsilon), _array(actions)
-        return run_distribution(kernel, "state_dependent", [self.mean, self.weight_std], *constants)
 
 
 class Squashed(ActionDistribution):
@@ -245,10 +221,6 @@ class FromSb3(ActionDistribution):
     @staticmethod
     def _columns(values: Tensor) -> Tensor:
         return values.reshape(values.shape[0], -1)
-
-
-def _array(tensor: Tensor, dtype: Any = np.float32) -> np.ndarray:
-    return np.ascontiguousarray(tensor.numpy(force=True), dtype)
 
 
 def _total(terms: Sequence[Tensor]) -> Tensor:

@@ -208,7 +208,7 @@ def everything_collected(build, at_each_step):
 def assert_collects_alike(build, monkeypatch, at_each_step=id, may_fall_back=False):
     with monkeypatch.context() as patch:
         if not may_fall_back:
-            patch.setattr("sb3_recurrent.training.collector.as_tensors", lambda *_: pytest.fail("took torch's path"))
+            patch.setattr("sb3_recurrent.training.acting.as_tensors", lambda *_: pytest.fail("took torch's path"))
         fast = everything_collected(build, at_each_step)
     monkeypatch.setattr(FastActing, "_current_network", lambda _: None)
     torch.testing.assert_close(fast, everything_collected(build, at_each_step), atol=1e-4, rtol=1e-4)

@@ -34,7 +34,8 @@ def warmed_up(shapes=SHAPES, **options):
 
 
 @pytest.mark.parametrize("shapes", [SHAPES, SHAPES[:4]], ids=["in halves", "whole"])
-def test_steps_equal_soaps_own(shapes):
+def test_steps_equal_soaps_own(shapes, set_threads):
+    set_threads(2)
     fast = warmed_up(shapes, weight_decay=0.3)
     plain, exact = copy.deepcopy(fast), Soap([nn.Parameter(weight.double()) for weight in fast.param_groups[0]["params"]])
     exact.load_state_dict(copy.deepcopy(fast.state_dict()))
@@ -42,6 +43,17 @@ def test_steps_equal_soaps_own(shapes):
         gradients = [torch.randn(shape) for shape in shapes]
         runs = (fast, compiled_step), (plain, TorchStep), (exact, TorchStep)
         assert_as_accurate(*(stepped(optimizer, gradients, step_for) for optimizer, step_for in runs))
+
+
+def test_adams_step_on_two_threads_equals_torchs(set_threads):
+    set_threads(2)
+    shapes = [(400, 300), (7,), (300, 100)]
+    fast = torch.optim.Adam([nn.Parameter(torch.randn(shape)) for shape in shapes], lr=0.1, fused=True)
+    plain = copy.deepcopy(fast)
+    for _ in range(3):
+        gradients = [torch.randn(shape) for shape in shapes]
+        stepped(fast, gradients, compiled_step), stepped(plain, gradients, TorchStep)
+    torch.testing.assert_close(*(it.param_groups[0]["params"] for it in (fast, plain)))
 
 
 def test_refreshed_bases_are_used():

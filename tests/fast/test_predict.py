@@ -9,7 +9,7 @@ import torch
 from gymnasium import spaces
 
 from sb3_recurrent import Agent, RecurrentActorCriticPolicy, RecurrentPPO
-from sb3_recurrent.fast.predict import fastest_predict
+from sb3_recurrent.fast.prediction import fastest_predict
 from sb3_recurrent.kernels import load_compiled
 from sb3_recurrent.memory import MEMORY_KINDS
 from tests.fast.networks import LIKE_AUTO, like_auto, outcome, single_changes, unsettled_model
@@ -22,7 +22,7 @@ OBS = np.random.default_rng(0).normal(size=(3, 3)).astype(np.float32)
 @pytest.fixture(autouse=True)
 def with_kernels(monkeypatch):
     """As after training, whatever numba's cache holds."""
-    monkeypatch.setattr("sb3_recurrent.fast.predict.load_cached", load_compiled)
+    monkeypatch.setattr("sb3_recurrent.fast.prediction.load_cached", load_compiled)
 
 
 def is_fast(model):

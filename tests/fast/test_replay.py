@@ -89,7 +89,7 @@ def assert_compiled_and_same(model, batch=None, n_layers_in_torch=0):
 
 
 def in_halves():
-    return patch.multiple("sb3_recurrent.kernels.autograd", _WORK_WORTH_HALVING=-1, _WORK_WORTH_A_THREAD=-1)
+    return patch("sb3_recurrent.kernels.autograd._WORK_WORTH_HALVING", -1)
 
 
 @pytest.mark.parametrize("critic", CRITIC_MODES)
@@ -339,10 +339,10 @@ def test_a_second_derivative_is_refused_with_the_way_to_get_one():
 
 @pytest.mark.parametrize("is_weight", [True, False])
 def test_a_weight_or_an_input_that_is_changed_before_the_backward_pass_is_refused(is_weight):
-    model = small_model()
+    model = small_model(scripted_envs(action_space=ACTION_SPACES["discrete"]))
     batch = unsettled_batch(model)
     loss = loss_of(together(model.policy, batch))
-    nn.init.zeros_(model.policy.action_net.weight if is_weight else batch.observations)
+    nn.init.zeros_(model.policy.action_net.weight if is_weight else batch.actions)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
 
@@ -398,14 +398,10 @@ def test_an_action_outside_the_options_is_refused(action):
 
 
 @pytest.mark.parametrize("critic", ["shared", "separate"])
-def test_one_thread_and_two_give_the_same_bits(critic, set_threads):
-    model = small_model(policy_kwargs=LIKE_AUTO | {"critic_memory": critic})
-    batch, results = unsettled_batch(model), []
-    for n_threads in 1, 2:
-        set_threads(n_threads)
-        with in_halves():
-            results.append(with_gradients(model.policy, together(model.policy, batch)))
-    torch.testing.assert_close(*results, atol=0, rtol=0)
+def test_two_threads_give_what_torch_does(critic, set_threads):
+    set_threads(2)
+    with patch("sb3_recurrent.kernels.autograd._WORK_WORTH_A_THREAD", -1):
+        assert_compiled_and_same(small_model(policy_kwargs=LIKE_AUTO | {"critic_memory": critic}))
 
 
 @pytest.mark.parametrize("algorithm", [RecurrentPPO, RecurrentA2C])

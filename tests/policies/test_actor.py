@@ -12,7 +12,7 @@ from stable_baselines3.common.torch_layers import MlpExtractor
 from torch import nn
 
 from sb3_recurrent import Agent, export_onnx, probe_memory, trace
-from sb3_recurrent.fast.predict import fastest_predict
+from sb3_recurrent.fast.prediction import fastest_predict
 from sb3_recurrent.policies.actor import RecurrentActor
 from sb3_recurrent.policies.options import MemoryOptions
 from sb3_recurrent.spaces.actions import ActionAdapter

@@ -7,7 +7,7 @@ from stable_baselines3.common.torch_layers import NatureCNN
 from torch import nn
 
 from sb3_recurrent.policies import CnnLstmPolicy, convolutions
-from sb3_recurrent.policies.convolutions import fastest_features
+from sb3_recurrent.policies.convolutions import convolved_features
 from tests.precision import assert_as_accurate, float64_policy
 
 
@@ -41,7 +41,7 @@ def assert_equals_torch(policy, obs):
     if not policy.share_features_extractor:
         exact.vf_features_extractor.register_forward_pre_hook(lambda _, inputs: inputs[0].double())
     results = [
-        outputs_and_gradients(policy, fastest_features(policy), obs),
+        outputs_and_gradients(policy, convolved_features(policy), obs),
         outputs_and_gradients(policy, policy.extract_feature_pair, obs),
         outputs_and_gradients(exact, exact.extract_feature_pair, obs),
     ]
@@ -64,7 +64,7 @@ def test_outputs_and_gradients(shape, n_images, layout):
         obs = obs.contiguous(memory_format=torch.channels_last)
     elif layout == "with gaps":
         obs = obs.repeat_interleave(2, -1)[..., ::2]
-    assert is_compiled(fastest_features(policy)(obs)[0])
+    assert is_compiled(convolved_features(policy)(obs)[0])
     assert_equals_torch(policy, obs)
 
 
@@ -72,7 +72,7 @@ def test_an_extractor_each_with_a_frozen_layer_and_weights_in_another_layout():
     policy, obs = build(share_features_extractor=False), images(5)
     policy.pi_features_extractor.cnn[2].requires_grad_(False)
     policy.vf_features_extractor.to(memory_format=torch.channels_last)
-    assert all(map(is_compiled, fastest_features(policy)(obs)))
+    assert all(map(is_compiled, convolved_features(policy)(obs)))
     assert_equals_torch(policy, obs)
 
 
@@ -87,7 +87,7 @@ def test_two_threads_give_the_same_convolutions_as_one(set_threads):
 
 def test_a_second_backward_pass_gives_the_same_gradient():
     policy = build()
-    loss, weight = fastest_features(policy)(images(3))[0].sum(), policy.features_extractor.cnn[0].weight
+    loss, weight = convolved_features(policy)(images(3))[0].sum(), policy.features_extractor.cnn[0].weight
     first, second = (torch.autograd.grad(loss, weight, retain_graph=True)[0] for _ in range(2))
     assert first.any() and torch.equal(first, second)
 
@@ -95,7 +95,7 @@ def test_a_second_backward_pass_gives_the_same_gradient():
 def test_nan_in_a_weight_reaches_the_features():
     policy = build()
     policy.features_extractor.cnn[0].weight.data[0, 0, 0, 0] = torch.nan
-    assert fastest_features(policy)(images(2))[0].isnan().all()
+    assert convolved_features(policy)(images(2))[0].isnan().all()
 
 
 CHANGES = {
@@ -112,9 +112,9 @@ CHANGES = {
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_changed_extractor_is_left_to_torch(change):
     policy = build()
-    chosen_before = fastest_features(policy)
+    chosen_before = convolved_features(policy)
     CHANGES[change](policy.features_extractor)
-    assert fastest_features(policy) == policy.extract_feature_pair
+    assert convolved_features(policy) == policy.extract_feature_pair
     assert not is_compiled(chosen_before(images(2))[0])
 
 
@@ -126,7 +126,7 @@ def test_a_replaced_method_is_called(method, is_on_class, monkeypatch):
     defining_class = next(kind for kind in type(owner).__mro__ if name in vars(kind))
     monkeypatch.setattr(defining_class if is_on_class else owner, name, lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
-        fastest_features(policy)(images(2))
+        convolved_features(policy)(images(2))
 
 
 def test_other_inputs_and_more_threads_are_left_to_torch(set_threads):
@@ -135,11 +135,11 @@ def test_other_inputs_and_more_threads_are_left_to_torch(set_threads):
             return super().extract_features(255 - obs)
 
     for policy in build(normalize_images=False), build(policy_class=Own), build().double():
-        assert fastest_features(policy) == policy.extract_feature_pair
+        assert convolved_features(policy) == policy.extract_feature_pair
     policy = build()
-    assert not is_compiled(fastest_features(policy)(images(2).float())[0])
+    assert not is_compiled(convolved_features(policy)(images(2).float())[0])
     set_threads(3)
-    assert not is_compiled(fastest_features(policy)(images(2))[0])
+    assert not is_compiled(convolved_features(policy)(images(2))[0])
 
 
 @pytest.mark.parametrize(("name", "shape"), [("weight", (64, 16, 4, 4)), ("bias", (63,))])
@@ -147,4 +147,4 @@ def test_a_parameter_of_the_wrong_shape_is_an_error(name, shape):
     policy = build()
     setattr(policy.features_extractor.cnn[2], name, nn.Parameter(torch.zeros(shape)))
     with pytest.raises(ValueError, match="does not have the shape"):
-        fastest_features(policy)(images(2))
+        convolved_features(policy)(images(2))

@@ -16,12 +16,11 @@ from sb3_recurrent.kernels.layers import Layers, Rollout
 from sb3_recurrent.policies.actor import RecurrentActor
 from sb3_recurrent.policies.stacks import watch_policy
 from sb3_recurrent.prediction import OUTPUT_NOT_FINITE, check_action_masks, check_episode_start, check_state, count_envs
-from sb3_recurrent.stock import StandIns, Watch, has_stock_methods, require
+from sb3_recurrent.stock import Watch, has_stock_methods, require
 
 Predict = Callable[..., tuple[Any, Arrays]]
 _CPU = torch.device("cpu")
 _MOST_ENVS = 256  # Beyond that the arithmetic counts, and torch has more threads for it.
-FastPredict = StandIns  # Pickles of models and agents from release 0.2 name it.
 
 
 def fastest_predict(policy: RecurrentActor) -> Predict:
