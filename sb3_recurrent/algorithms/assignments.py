@@ -1,38 +1,38 @@
 """Noticing what scripts and callbacks assign to a model that has been built, and saying so where it has no effect."""
 
-from collections.abc import Mapping
 from typing import Any
+
+from gymnasium import Space
 
 from sb3_recurrent.algorithms.arguments import checked
 from sb3_recurrent.checks import warn_user
 from sb3_recurrent.policies import RecurrentActorCriticPolicy
 from sb3_recurrent.training.optimizers import parameters_of
 
-_FOLLOWED = ("learning_rate", "lr_schedule", "gamma", "gae_lambda")
+FOLLOWED = ("learning_rate", "lr_schedule", "gamma", "gae_lambda")
 
 
 class Assignments:
-    """Remembers the settings in use, since what was derived from one is made anew only when that one changes.
+    """Remembers the `FOLLOWED` settings in use, since what was derived from one is made anew only when that one changes."""
 
-    `attributes` is always the model's `vars`.
-    """
-
-    def __init__(self, attributes: Mapping[str, Any]) -> None:
-        self._in_use = {name: attributes.get(name) for name in _FOLLOWED}
+    def __init__(self, in_use: dict[str, Any]) -> None:
+        self._in_use = in_use
         self._said: set[str] = set()
 
-    def changes(self, attributes: Mapping[str, Any], *names: str) -> dict[str, Any]:
-        """Return the checked values of those of `names` that were assigned since this was last asked."""
-        changes = {name: checked(name, attributes[name]) for name in names if attributes[name] != self._in_use[name]}
+    def changes(self, **settings: Any) -> dict[str, Any]:
+        """Return the checked values of those settings that were assigned since this was last asked."""
+        changes = {name: checked(name, value) for name, value in settings.items() if value != self._in_use[name]}
         self._in_use |= changes
         return changes
 
-    def report_fixed_settings(self, policy: RecurrentActorCriticPolicy, attributes: Mapping[str, Any]) -> None:
-        scale, normalize_value = policy.value_scale, attributes.get("normalize_value")
+    def report_fixed_settings(
+        self, policy: RecurrentActorCriticPolicy, use_sde: bool, normalize_value: bool | str, action_space: Space
+    ) -> None:
+        scale = policy.value_scale
         settings = {
-            "use_sde": (attributes["use_sde"], policy.use_sde),
+            "use_sde": (use_sde, policy.use_sde),
             "normalize_value": (normalize_value, normalize_value and scale is not None and scale.mode),
-            "action_space": (attributes["action_space"], policy.action_adapter.space),
+            "action_space": (action_space, policy.action_adapter.space),
             "policy.normalize_images": (
                 policy.normalize_images,
                 getattr(policy.observation_adapter, "normalize_images", None),

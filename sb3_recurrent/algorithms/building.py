@@ -87,7 +87,8 @@ def check_policy(policy: RecurrentActorCriticPolicy) -> None:
             "Use a `features_extractor_class`."
         )
     gets_float32 = type(policy.features_extractor) in (FlattenExtractor, NatureCNN, CombinedExtractor) and not has_own_features
-    if gets_float32 and (dtype := next(policy.parameters()).dtype) != torch.float32:
+    dtype = next(policy.parameters()).dtype
+    if gets_float32 and dtype != torch.float32:
         raise TypeError(f"The policy's weights are {dtype}, but observations reach it as float32. Call `policy.float()`.")
 
 

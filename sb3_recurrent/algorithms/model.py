@@ -16,7 +16,7 @@ from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 from torch.optim import Optimizer
 
 from sb3_recurrent.algorithms.arguments import SCHEDULES, checked
-from sb3_recurrent.algorithms.assignments import Assignments
+from sb3_recurrent.algorithms.assignments import FOLLOWED, Assignments
 from sb3_recurrent.algorithms.callback_checks import check_callbacks, describe_schedules, end_timed_evaluations, evaluators_in
 from sb3_recurrent.batches import RNNStates
 from sb3_recurrent.checkpoints.savable import RunState, Savable
@@ -112,7 +112,7 @@ class RecurrentModel(Savable):
         self.set_random_seed(self.seed)
         self.policy = self._build_policy()
         self._last_lstm_states = self.policy.initial_states(self.n_envs)
-        self._assignments = Assignments(vars(self))
+        self._assignments = self._note_settings()
 
     def _check_arguments(self) -> None:
         vars(self).update({name: checked(name, value) for name, value in vars(self).items()})
@@ -125,9 +125,10 @@ class RecurrentModel(Savable):
         """The generator from which all of the model's randomness flows."""
         return np.random.default_rng()
 
-    @cached_property
-    def _assignments(self) -> Assignments:
-        return Assignments(vars(self))
+    def _note_settings(self) -> Assignments:
+        return Assignments({name: getattr(self, name, None) for name in FOLLOWED})
+
+    _assignments = cached_property(_note_settings)  # For a subclass with its own `_setup_model`.
 
     @cached_property
     def _ranks(self) -> Ranks:
@@ -392,11 +393,11 @@ class RecurrentModel(Savable):
 
     def _follow_learning_rate(self) -> None:
         """Make the schedule anew for a new `learning_rate`, unless the script has assigned the schedule too."""
-        changes = self._assignments.changes(vars(self), "learning_rate", "lr_schedule")
-        vars(self).update(changes)
+        changes = self._assignments.changes(learning_rate=self.learning_rate, lr_schedule=self.lr_schedule)
+        self.learning_rate = changes.get("learning_rate", self.learning_rate)
         if changes.keys() == {"learning_rate"}:
             self._setup_lr_schedule()
-            self._assignments.changes(vars(self), "lr_schedule")
+            self._assignments.changes(lr_schedule=self.lr_schedule)
 
     # What `Savable` asks for.
 

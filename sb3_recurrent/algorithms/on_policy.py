@@ -3,7 +3,6 @@
 import inspect
 import math
 from collections.abc import Iterable
-from contextlib import nullcontext
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -16,16 +15,8 @@ from stable_baselines3.common.type_aliases import MaybeCallback, Schedule
 from stable_baselines3.common.utils import explained_variance
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_recurrent.algorithms import building
 from sb3_recurrent.algorithms.arguments import check_action_std, check_buffer_kwargs, checked
-from sb3_recurrent.algorithms.assignments import Assignments
-from sb3_recurrent.algorithms.building import (
-    POLICY_NAMES,
-    build_policy,
-    check_policy,
-    require_room_for_actions,
-    resolve_policy_class,
-    takes_any_keyword,
-)
 from sb3_recurrent.algorithms.callback_checks import warn_if_never_due
 from sb3_recurrent.algorithms.model import RecurrentModel
 from sb3_recurrent.batches import RNNStates, as_array
@@ -33,22 +24,14 @@ from sb3_recurrent.checkpoints.savable import RunState
 from sb3_recurrent.checks import count, positive
 from sb3_recurrent.cloning.cloner import Cloner, CloningLosses, warm_up_critic
 from sb3_recurrent.cloning.demonstrations import normalize, read_episodes
+from sb3_recurrent.contrib import models as contrib
 from sb3_recurrent.contrib.buffers import STOCK_BUFFERS
-from sb3_recurrent.contrib.models import (
-    check_learner,
-    keeps_states,
-    refuse_bypassing_settings,
-    run_update,
-    slowness_notice,
-    stored_memories,
-)
 from sb3_recurrent.devices import recommend_cpu
 from sb3_recurrent.fast.act import is_anyone_watching
 from sb3_recurrent.memory.base import select_states
 from sb3_recurrent.policies import RecurrentActorCriticPolicy
 from sb3_recurrent.policies.auxiliary_losses import auxiliary_losses_of
 from sb3_recurrent.rollouts.buffer import RecurrentRolloutBuffer
-from sb3_recurrent.stock import is_ours
 from sb3_recurrent.torch_modes import draw_seed, global_torch_seed, without_tf32
 from sb3_recurrent.training.acting import ActorCriticActing
 from sb3_recurrent.training.collector import Collector, Endings, Transition
@@ -77,7 +60,7 @@ class RecurrentOnPolicyAlgorithm(RecurrentModel, OnPolicyAlgorithm):
             adds only negative values while finishing has proved better than running out of time.
     """
 
-    policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = POLICY_NAMES
+    policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = building.POLICY_NAMES
     default_optimizer: ClassVar[type[torch.optim.Optimizer] | None] = None
     """The optimizer's class if `policy_kwargs` names none. `None` leaves the choice to the policy."""
     policy: RecurrentActorCriticPolicy
@@ -107,7 +90,7 @@ class RecurrentOnPolicyAlgorithm(RecurrentModel, OnPolicyAlgorithm):
         _init_setup_model: bool = True,
         **kwargs: Any,
     ) -> None:
-        policy_class = resolve_policy_class(policy, self.policy_aliases)
+        policy_class = building.resolve_policy_class(policy, self.policy_aliases)
         super().__init__(policy_class, env, use_sde=use_sde, verbose=verbose, _init_setup_model=False, **kwargs)
         self.sequence_length = sequence_length
         self.refresh_states = refresh_states
@@ -169,13 +152,13 @@ class RecurrentOnPolicyAlgorithm(RecurrentModel, OnPolicyAlgorithm):
         statistics.before_update(policy, buffer, self.logger, getattr(self, "normalize_advantage", None) == "rollout")
 
         policy.set_training_mode(True)
-        checking = self.learner.checking_once() if is_ours(self.update) else nullcontext()
-        with without_tf32(self.device), global_torch_seed(draw_seed(self._rng), policy.device), checking:
+        seed = draw_seed(self._rng)
+        with without_tf32(self.device), global_torch_seed(seed, policy.device), self.learner.checking_once(self.update):
             if self._critic_warmup > 0:  # The actor must stay as it is, and so must its inputs' statistics.
                 warm_up_critic(policy, self.learner)
                 self._critic_warmup -= 1
             else:
-                run_update(self)  # `self.update()`, unless a subclass uses that name for something else.
+                contrib.run_update(self)  # `self.update()`, unless a subclass uses that name for something else.
                 statistics.after_update(policy, buffer)
                 self.learner.log_auxiliary_losses()
             if self.use_sde:
@@ -257,7 +240,7 @@ class RecurrentOnPolicyAlgorithm(RecurrentModel, OnPolicyAlgorithm):
             critic_warmup: How many of the next rollouts of `learn` train the critic alone.
         """
         self.policy.refuse_bypass("`pretrain`")
-        check_learner(self)
+        contrib.check_learner(self)
         options: dict[str, Any] = {"n_epochs": n_epochs, "batch_size": batch_size, "learning_rate": learning_rate}
         cloner = Cloner(self.policy, self.learner, self._rng, **options, held_out=held_out, min_std=min_std)
         critic_warmup = count("critic_warmup", critic_warmup, low=0)
@@ -275,8 +258,8 @@ class RecurrentOnPolicyAlgorithm(RecurrentModel, OnPolicyAlgorithm):
 
     def _setup_model(self) -> None:
         super()._setup_model()
-        refuse_bypassing_settings(self)
-        check_policy(self.policy)
+        contrib.refuse_bypassing_settings(self)
+        building.check_policy(self.policy)
         if self.use_sde:
             self.policy.reset_noise()  # On the policy's device.
         check_action_std(self.action_std, has_deviation=hasattr(self.policy, "log_std") and not self.use_sde)
@@ -289,16 +272,19 @@ class RecurrentOnPolicyAlgorithm(RecurrentModel, OnPolicyAlgorithm):
             raise TypeError(f"`{name}` is an argument of {type(self).__name__} itself. Move it out of `policy_kwargs`.")
         options, n_steps = {"use_sde": self.use_sde} | self._policy_options(), self.n_steps * self.n_envs
         batch_size = min(getattr(self, "batch_size", None) or n_steps, n_steps)
-        require_room_for_actions(self.action_space, n_steps, batch_size, bool(options.get("previous_action")), self.device)
+        is_input = bool(options.get("previous_action"))
+        building.require_room_for_actions(self.action_space, n_steps, batch_size, is_input, self.device)
         arguments = self.observation_space, self.action_space, self.lr_schedule
-        return build_policy(self.policy_class, arguments, options, self.n_envs, self.device)
+        return building.build_policy(self.policy_class, arguments, options, self.n_envs, self.device)
 
     def _training_span(self) -> int:
         """Return the most consecutive steps of one environment that a gradient step can see."""
         return self.n_steps
 
     def _policy_options(self) -> dict[str, Any]:
-        options: dict[str, Any] = {"training_span": self._training_span()} if takes_any_keyword(self.policy_class) else {}
+        options: dict[str, Any] = {}
+        if building.takes_any_keyword(self.policy_class):
+            options["training_span"] = self._training_span()
         if self.default_optimizer is not None:
             options["optimizer_class"] = self.default_optimizer
         return options | self.policy_kwargs | ({"normalize_value": self.normalize_value} if self.normalize_value else {})
@@ -314,7 +300,7 @@ class RecurrentOnPolicyAlgorithm(RecurrentModel, OnPolicyAlgorithm):
             gamma=self.gamma,
             gae_lambda=self.gae_lambda,
             n_envs=n_envs,
-            memories=stored_memories(self.policy),
+            memories=contrib.stored_memories(self.policy),
             reset_memory=self.policy.reset_memory,
             **self.rollout_buffer_kwargs,
         )
@@ -338,12 +324,12 @@ class RecurrentOnPolicyAlgorithm(RecurrentModel, OnPolicyAlgorithm):
 
     def _prepare_to_learn(self) -> None:
         assert self.env is not None
-        check_learner(self)
+        contrib.check_learner(self)
         super()._prepare_to_learn()
         policy, kind = self.policy, type(self.rollout_buffer)
-        refuse_bypassing_settings(self)
-        check_policy(policy)
-        self._assignments.report_fixed_settings(policy, vars(self))
+        contrib.refuse_bypassing_settings(self)
+        building.check_policy(policy)
+        self._assignments.report_fixed_settings(policy, self.use_sde, self.normalize_value, self.action_space)
         check_autoreset(self.env, policy, self.n_steps, self._ranks.size)
         if self.critic_learning_rate is not None and not critic_groups(policy.optimizer, policy.critic_parameters()):
             prepare_optimizer(policy.optimizer, policy.critic_parameters())
@@ -352,7 +338,7 @@ class RecurrentOnPolicyAlgorithm(RecurrentModel, OnPolicyAlgorithm):
                 f"`model.rollout_buffer` is a {kind.__name__}. Derive it from `sb3_recurrent.RecurrentRolloutBuffer`, not "
                 "from SB3's or sb3-contrib's, and pass it as `rollout_buffer_class`."
             )
-        if kind in STOCK_BUFFERS or self.rollout_buffer._states.memories != stored_memories(policy):
+        if kind in STOCK_BUFFERS or self.rollout_buffer._states.memories != contrib.stored_memories(policy):
             self._renew_buffer()
         self._follow_rollout_settings()
 
@@ -363,11 +349,11 @@ class RecurrentOnPolicyAlgorithm(RecurrentModel, OnPolicyAlgorithm):
             self._renew_buffer()
         buffer = self.rollout_buffer
         # Where the model's are unchanged, the buffer keeps what a script has given it directly.
-        for name, value in self._assignments.changes(vars(self), "gamma", "gae_lambda").items():
+        for name, value in self._assignments.changes(gamma=self.gamma, gae_lambda=self.gae_lambda).items():
             setattr(self, name, value)
             setattr(buffer, name, value)
-        buffer.keeps_states = keeps_states(self.policy, buffer._states.memories)
-        notice = slowness_notice(self.policy)
+        buffer.keeps_states = contrib.keeps_states(self.policy, buffer._states.memories)
+        notice = contrib.slowness_notice(self.policy)
         if notice:
             self._assignments.say(notice)
 
@@ -407,7 +393,7 @@ class RecurrentOnPolicyAlgorithm(RecurrentModel, OnPolicyAlgorithm):
         """Give a model that release 0.1 or 0.2 pickled whole today's collaborators."""
         vars(self).update(state)
         if "policy" in state and "_ranks" not in state:
-            vars(self).setdefault("_assignments", Assignments(state))
+            vars(self).setdefault("_assignments", self._note_settings())
             vars(self).pop("_diagnosis", None)
             if isinstance(state.get("learner"), Learner):
                 del self.learner

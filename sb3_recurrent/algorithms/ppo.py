@@ -166,7 +166,7 @@ class RecurrentPPO(RecurrentOnPolicyAlgorithm):
         total_timesteps: int = DEFAULT_TIMESTEPS,
         callback: MaybeCallback = None,
         log_interval: int = 1,
-        tb_log_name: str = "RecurrentPPO",
+        tb_log_name: str | None = "RecurrentPPO",
         reset_num_timesteps: bool = True,
         progress_bar: bool = False,
     ) -> SelfPPO:

@@ -42,6 +42,11 @@ class Archive(NamedTuple):
     python: str
     """The minor version that it was saved under; ours if it does not say."""
 
+    def statistics(self, allow_code: bool) -> dict[str, Any]:
+        """Return only the attribute that says how the environment was normalised, if the file has it."""
+        entries = {name: entry for name, entry in self.entries.items() if name == "_normalization"}
+        return from_entries(entries, {}, allow_code=allow_code, python=self.python)
+
 
 def write_checkpoint(file: File, checkpoint: Checkpoint, schedule_names: Collection[str]) -> None:
     """Write a checkpoint as a zip. It is made in memory first, so that nothing is written if any part of it fails."""
@@ -59,14 +64,12 @@ def write_checkpoint(file: File, checkpoint: Checkpoint, schedule_names: Collect
 def read_checkpoint(
     file: File, algorithm: str, replacements: dict[str, Any], allow_code: bool, print_system_info: bool
 ) -> Checkpoint:
-    """Return a checkpoint of `algorithm`, with its tensors on the CPU.
-
-    `replacements` stand in for the attributes of their names.
-    """
+    """Return a checkpoint of `algorithm`, with its tensors on the CPU. `replacements` stand in for attributes, by name."""
     name, entries, params, python = _read_recurrent(file, allow_code, print_system_info)
     variables = params.pop(_VARIABLES, {})
     is_ours = entries.pop("_format_version", None) is not None
-    if (saved := entries.pop("_algorithm", "RecurrentPPO")) != algorithm:
+    saved = entries.pop("_algorithm", "RecurrentPPO")
+    if saved != algorithm:
         raise ValueError(f"{name} holds a {saved} model, not a {algorithm}. Open it with `{saved}.load`.")
     data = from_entries(entries, replacements, allow_code=allow_code, python=python)
     if not is_ours:
@@ -75,11 +78,10 @@ def read_checkpoint(
 
 
 def read_parameters(file: File, allow_code: bool) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Return the state dicts of any recurrent algorithm, and only those attributes that say how it was normalised."""
-    _, entries, params, python = _read_recurrent(file, allow_code, print_system_info=False)
-    params.pop(_VARIABLES, None)
-    wanted = {name: entries[name] for name in entries.keys() & {"_normalization"}}
-    return params, from_entries(wanted, {}, allow_code=allow_code, python=python)
+    """Return the state dicts of any recurrent algorithm, and the file's `statistics`."""
+    archive = _read_recurrent(file, allow_code, print_system_info=False)
+    archive.states.pop(_VARIABLES, None)
+    return archive.states, archive.statistics(allow_code)
 
 
 def _read_recurrent(file: File, allow_code: bool, print_system_info: bool) -> Archive:

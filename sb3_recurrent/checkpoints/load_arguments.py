@@ -2,7 +2,6 @@
 
 import inspect
 import os
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -22,17 +21,19 @@ _ESSENTIALS = {"policy_class": object, "observation_space": spaces.Space, "actio
 _SB3S_PARTS = ("env", "policy", "rollout_buffer", "_vec_normalize_env", "_logger", "_custom_logger")
 
 
-def refuse_shadowing(algorithm: type[BaseAlgorithm], names: Iterable[str], own_parts: tuple[str, ...] = ()) -> None:
-    """Raise an error if a saved attribute would replace a method or one of the model's parts."""
-    for name in names:
+def screen_attributes(
+    algorithm: type[BaseAlgorithm], data: dict[str, Any], given: dict[str, Any], own_parts: tuple[str, ...] = ()
+) -> dict[str, Withheld]:
+    """Keep a file that may run no code from replacing the model's methods and parts, or choosing where it writes.
+
+    Return what was taken out of `data` and should be saved again.
+    """
+    parts = _SB3S_PARTS + own_parts
+    unread = {name: data.pop(name) for name in parts if isinstance(data.get(name), Withheld)}
+    for name in data.keys() - given.keys():
         on_class = None if name == "learner" else inspect.getattr_static(algorithm, name, None)  # A user's, in older files.
-        if name in _SB3S_PARTS + own_parts or name.startswith("__") or callable(on_class) or hasattr(on_class, "__get__"):
+        if name in parts or name.startswith("__") or callable(on_class) or hasattr(on_class, "__get__"):
             raise ValueError(f"The file would replace the model's own `{name}`. {WAY_OUT}, or {how_to_supply([name])}")
-
-
-def set_aside(data: dict[str, Any], given: dict[str, Any], own_parts: tuple[str, ...] = ()) -> dict[str, Withheld]:
-    """Take from `data` what the model does without, and return what of that should be saved again. Without `allow_code`."""
-    unread = {name: data.pop(name) for name in _SB3S_PARTS + own_parts if isinstance(data.get(name), Withheld)}
     aside = {"env": unread["env"]} if "env" in unread else {}  # The others are made anew in any case.
     folder = data.get("tensorboard_log")
     if "tensorboard_log" not in given and folder is not None and not _holds_runs(folder):

@@ -13,7 +13,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_recurrent.checkpoints.archive import read_archive
 from sb3_recurrent.checkpoints.attributes import from_entries
-from sb3_recurrent.checkpoints.load_arguments import refuse_shadowing, set_aside
+from sb3_recurrent.checkpoints.load_arguments import screen_attributes
 from sb3_recurrent.files import File, name_of, write_file
 from sb3_recurrent.pickles import limits, tensors
 from sb3_recurrent.pickles.allow_list import read_pickle
@@ -56,8 +56,7 @@ def load_other_model(
         return algorithm.load(path, env, device, custom_objects, **kwargs)  # type: ignore[arg-type]
     archive, given = read_archive(path, allow_code), (custom_objects or {}) | kwargs
     data = from_entries(archive.entries, given, allow_code=False, python=archive.python)
-    set_aside(data, given)
-    refuse_shadowing(algorithm, data.keys() - given.keys())
+    screen_attributes(algorithm, data, given)
     content = io.BytesIO()
     with zipfile.ZipFile(content, "w") as checked:
         checked.writestr("data", json.dumps(dict.fromkeys(data)))
@@ -85,7 +84,5 @@ def read_statistics(path: str | os.PathLike, allow_code: bool = False) -> VecNor
 
 def saved_statistics(zip_path: File, allow_code: bool = False) -> VecNormalize | None:
     """Return the `VecNormalize` of which a model's zip holds a copy, if it does. It has no environment yet."""
-    archive = read_archive(zip_path, allow_code)
-    entries: dict[str, Any] = {"_normalization": archive.entries.get("_normalization")}
-    kept = from_entries(entries, {}, allow_code=allow_code, python=archive.python)["_normalization"]
+    kept = read_archive(zip_path, allow_code).statistics(allow_code).get("_normalization")
     return as_vec_normalize(kept) if isinstance(kept, dict) else None

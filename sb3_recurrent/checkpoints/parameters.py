@@ -35,9 +35,10 @@ def fitting_weights(given: dict[str, Any], policy: nn.Module, exact_match: bool)
         if isinstance(module, RunningMoments):
             complete_old_moments(weights, f"{name}.")
     for name in sorted(own.keys() - weights.keys()):
+        shared = _shared_name(name, own)
         if name.startswith("value_scale."):  # It starts as the identity, so it can be switched on for any saved model.
             weights[name] = own[name]
-        elif (shared := _shared_name(name, own)) in weights:
+        elif shared in weights:
             weights[name] = weights[shared]  # Before 1.7, SB3 listed a shared extractor only once.
     misfits = [
         f"`{name}` has another shape"

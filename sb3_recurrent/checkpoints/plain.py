@@ -40,9 +40,9 @@ def _fields(*names: str) -> Callable[[Any], list[Any]]:
 
 
 def _numeric(dtype: Any) -> np.dtype:
-    if (dtype := np.dtype(dtype)).kind not in "biuf":
+    if np.dtype(dtype).kind not in "biuf":
         raise NotPlain(f"an array of {dtype}")
-    return dtype
+    return np.dtype(dtype)
 
 
 def _array_parts(array: np.ndarray) -> list[Any]:
@@ -66,7 +66,8 @@ def _class_name(kind: type) -> list[str]:
 
 
 def _named_class(name: str) -> type:
-    if name not in (classes := harmless_classes()):
+    classes = harmless_classes()
+    if name not in classes:
         raise NotPlain(f"the class {name}")
     return classes[name]
 
@@ -101,10 +102,7 @@ _ATOMS = (type(None), bool, int, float, str)
 
 
 def is_json(value: Any, levels: int = _MAX_LEVELS) -> bool:
-    """Return whether JSON gives the value back as it is.
-
-    It would turn a tuple into a list, and a number as a key into text.
-    """
+    """Return whether JSON gives the value back as it is. It turns a tuple into a list, and a number as a key into text."""
     if type(value) is dict:
         has_text_keys = all(type(key) is str and not key.startswith(":") for key in value)
         return has_text_keys and is_json(list(value.values()), levels)
@@ -120,7 +118,8 @@ def encode(value: Any, levels: int = _MAX_LEVELS) -> Any:
         raise NotPlain("a value that is nested too deeply")
     if type(value) is list:
         return [encode(item, levels - 1) for item in value]
-    if (tag := _TAGS.get(_kind_of(value))) is None:
+    tag = _TAGS.get(_kind_of(value))
+    if tag is None:
         raise NotPlain(f"an object of the type {type(value).__qualname__}")
     return {tag: encode(_FORMS[tag].take_apart(value), levels - 1)}
 

@@ -15,7 +15,7 @@ from stable_baselines3.common.utils import get_system_info, set_random_seed
 from sb3_recurrent.batches import RNNStates
 from sb3_recurrent.checkpoints.archive import Checkpoint, read_checkpoint, read_parameters, write_checkpoint
 from sb3_recurrent.checkpoints.attributes import Withheld
-from sb3_recurrent.checkpoints.load_arguments import argument_names, merged_attributes, refuse_shadowing, set_aside, take_env
+from sb3_recurrent.checkpoints.load_arguments import argument_names, merged_attributes, screen_attributes, take_env
 from sb3_recurrent.checkpoints.parameters import fitting_optimizer_state, fitting_weights, misfit_named, with_names
 from sb3_recurrent.checks import count, dictionary, flag, known_names, warn_user
 from sb3_recurrent.contrib.foreign_policies import adopt
@@ -157,10 +157,7 @@ class Savable(BaseAlgorithm):
             get_system_info()
         connection.wait_until_written(path)
         checkpoint = read_checkpoint(path, cls._algorithm_name(), given, allow_code, print_system_info)
-        aside = {}
-        if not allow_code:
-            aside = set_aside(checkpoint.data, given, cls._of_this_process)
-            refuse_shadowing(cls, checkpoint.data.keys() - given.keys(), cls._of_this_process)
+        aside = {} if allow_code else screen_attributes(cls, checkpoint.data, given, cls._of_this_process)
         data = merged_attributes(cls, checkpoint.data, given, kwargs)
         if isinstance(data.get("env"), Withheld):
             aside["env"] = data.pop("env")

@@ -207,10 +207,10 @@ class Learner:
         return step or TorchStep(optimizer)
 
     @contextmanager
-    def checking_once(self) -> Iterator[None]:
-        """Look the policy and the optimizer over only once in the block. It is for an update that replaces no part of them."""
+    def checking_once(self, update: Callable[[], None]) -> Iterator[None]:
+        """Look the policy and the optimizer over only once in an update of our own, which replaces no part of them."""
         policy = self._model.policy
-        if not (hasattr(policy, "stand_ins") and is_ours(policy.evaluate_sequences)):
+        if not (is_ours(update) and hasattr(policy, "stand_ins") and is_ours(policy.evaluate_sequences)):
             yield
             return
         self._last_steps = {}

@@ -36,6 +36,21 @@ def test_what_a_callback_assigns_takes_effect():
     assert (rate(model), buffer.gamma, buffer.gae_lambda, buffer.buffer_size, model.num_timesteps) == (1e-6, 0.5, 0.6, 5, 51)
 
 
+def test_arguments_assigned_between_calls_take_effect():
+    model = small_model().learn(1)
+    model.n_steps, model.gamma = 5, 0.0
+    buffer = model.learn(1).rollout_buffer
+    assert buffer.rewards.shape == (5, 3)
+    np.testing.assert_allclose(buffer.returns, buffer.rewards, atol=1e-6)
+
+
+def test_a_setting_may_be_a_property():
+    class Farsighted(RecurrentPPO):
+        gamma = property(lambda self: 0.9 if self.num_timesteps else 0.5, lambda self, value: None)
+
+    assert small_model(algorithm=Farsighted).learn(72).rollout_buffer.gamma == 0.9
+
+
 def test_a_discount_given_to_the_buffer_is_kept():
     model = small_model()
     model.rollout_buffer.gae_lambda = 0.5

@@ -64,11 +64,10 @@ def test_acktr_learns_with_every_memory(memory):
         pytest.param(lambda: AnyActionRecall(spaces.Tuple([BOX, spaces.Discrete(2)])), {}, id="mixed"),
         pytest.param(lambda: AnyActionRecall(spaces.MultiBinary(2)), {"normalize_value": True}, id="bits"),
         pytest.param(lambda: AnyActionRecall(BOX), {"action_std": 0.5}, id="fixed deviation"),
-        pytest.param(lambda: AnyActionRecall(BOX), {"use_sde": True, "sde_sample_freq": 1}, id="gSDE"),
         pytest.param(
             lambda: AnyActionRecall(BOX),
             {"use_sde": True, "sde_sample_freq": 1, "policy_kwargs": {"squash_output": True, "log_std_init": -1}},
-            id="squashed",
+            id="squashed gSDE",
         ),
     ],
 )

@@ -207,14 +207,6 @@ def test_set_env_takes_another_number_of_environments():
         model.set_env(gym.make("CartPole-v1"))
 
 
-def test_arguments_assigned_between_calls_take_effect():
-    model = small_model().learn(1)
-    model.n_steps, model.gamma = 5, 0.0
-    buffer = model.learn(1).rollout_buffer
-    assert buffer.rewards.shape == (5, 3)
-    np.testing.assert_allclose(buffer.returns, buffer.rewards, atol=1e-6)
-
-
 def test_squashed_actions_cover_the_same_range_in_training_and_in_predict():
     env = scripted_envs(action_space=spaces.Box(0, 10, (1,)))
     model = collected(
