@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -55,7 +55,11 @@ class Cloner:
         min_std = number("min_std", min_std, low=0)
         if min_std > 0 and hasattr(policy, "log_std"):
             floor = policy.log_std.detach().clamp(max=math.log(min_std))
-            self.optimizer.register_step_post_hook(lambda *_: policy.log_std.detach().clamp_(min=floor))
+
+            def keep_exploring(*_: Any) -> None:
+                policy.log_std.detach().clamp_(min=floor)
+
+            self.optimizer.register_step_post_hook(keep_exploring)
 
     def fit(self, episodes: list[Demonstration], verbose: int) -> CloningLosses:
         """Hold some episodes out, train on the others, and keep the weights of the epoch with the lowest held-out loss."""
@@ -144,7 +148,7 @@ def _piece(episode: Demonstration, steps: slice) -> Demonstration:
 
 
 def _batch(policy: RecurrentActorCriticPolicy, pieces: list[Demonstration], states: list[State]) -> SequenceBatch:
-    def joined(arrays: list[np.ndarray]) -> Tensor:
+    def joined(arrays: list[Any]) -> Tensor:
         return as_tensors(np.concatenate(arrays), policy.device)
 
     observations = {key: joined([piece.observations[key] for piece in pieces]) for key in pieces[0].observations}
