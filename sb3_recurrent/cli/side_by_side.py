@@ -81,15 +81,19 @@ def _launch(job: Job, n_threads: int) -> subprocess.Popen:
     # With `-m`, the run would also import from the working folder, which may be a stranger's run.
     script = f"import sys; sys.path[:] = {list(map(str, sys.path))!r}; from sb3_recurrent.cli import main; sys.exit(main())"
     command = [sys.executable, "-c", script, "train", *job.argv, *threads]
-    flags = subprocess.CREATE_NEW_PROCESS_GROUP if sys.platform == "win32" else 0  # Only a group can be sent a Ctrl-Break.
+    flags = 0
+    if sys.platform == "win32":  # Only a group of its own can be sent a Ctrl-Break.
+        flags = subprocess.CREATE_NEW_PROCESS_GROUP
     with _started(job) as output:
         return subprocess.Popen(command, stdout=output, creationflags=flags, env=os.environ | {"PYTHONIOENCODING": "utf-8"})
 
 
 def _ask_to_stop(process: subprocess.Popen) -> None:
     """Send a signal at which the run saves its model. On Windows, `terminate` would kill it at once."""
-    if process.poll() is None:  # Windows would send the event although the group is gone.
-        process.send_signal(signal.CTRL_BREAK_EVENT if sys.platform == "win32" else signal.SIGTERM)
+    if sys.platform != "win32":
+        process.terminate()
+    elif process.poll() is None:  # Windows would send the event although the group is gone.
+        process.send_signal(signal.CTRL_BREAK_EVENT)
 
 
 def _started(job: Job) -> IO[str]:
