@@ -147,7 +147,7 @@ class RecurrentOnPolicyAlgorithm(RecurrentModel, OnPolicyAlgorithm):
         buffer, policy, statistics = self.rollout_buffer, self.policy, self._rollout_statistics
         if not np.isfinite(buffer.returns).all():
             raise non_finite_error(policy, buffer, self.num_timesteps)
-        buffer._forget_tensors()
+        buffer.forget_tensors()
         self._update_learning_rate(policy.optimizer)
         statistics.before_update(policy, buffer, self.logger, getattr(self, "normalize_advantage", None) == "rollout")
 
@@ -338,7 +338,7 @@ class RecurrentOnPolicyAlgorithm(RecurrentModel, OnPolicyAlgorithm):
                 f"`model.rollout_buffer` is a {kind.__name__}. Derive it from `sb3_recurrent.RecurrentRolloutBuffer`, not "
                 "from SB3's or sb3-contrib's, and pass it as `rollout_buffer_class`."
             )
-        if kind in STOCK_BUFFERS or self.rollout_buffer._states.memories != contrib.stored_memories(policy):
+        if kind in STOCK_BUFFERS or self.rollout_buffer.memories != contrib.stored_memories(policy):
             self._renew_buffer()
         self._follow_rollout_settings()
 
@@ -352,7 +352,7 @@ class RecurrentOnPolicyAlgorithm(RecurrentModel, OnPolicyAlgorithm):
         for name, value in self._assignments.changes(gamma=self.gamma, gae_lambda=self.gae_lambda).items():
             setattr(self, name, value)
             setattr(buffer, name, value)
-        buffer.keeps_states = contrib.keeps_states(self.policy, buffer._states.memories)
+        buffer.keeps_states = contrib.keeps_states(self.policy, buffer.memories)
         notice = contrib.slowness_notice(self.policy)
         if notice:
             self._assignments.say(notice)

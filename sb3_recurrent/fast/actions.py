@@ -121,12 +121,17 @@ class _StateDependent(_Box):
 
     def draw_noise(self, n_envs: int, generator: torch.Generator, rollout: Rollout) -> Noise:
         (normal,) = _draw(_normal, Noise(generator), rollout, [(n_envs, *self._log_std.shape)])
-        return Noise(generator, from_numpy(normal * np.exp(self._log_std)))
+        exploration = normal * np.exp(self._log_std)
+        noise = Noise(generator, from_numpy(exploration))
+        rollout.kept[self] = noise, exploration
+        return noise
 
     def choose(
         self, outputs: ndarray, latent: ndarray, masks: ndarray | None, noise: Noise | None, rollout: Rollout
     ) -> tuple[ndarray, ndarray]:
-        exploration = np.zeros_like(self._log_std) if noise is None else noise.exploration.detach().numpy()
+        drawn, exploration = rollout.kept.get(self, (False, None))
+        if noise is not drawn:
+            exploration = np.zeros_like(self._log_std) if noise is None else noise.exploration.numpy(force=True)
         if exploration.ndim == 2:
             exploration = exploration[None].repeat(len(outputs), 0)
         epsilon = float(self._policy.action_dist.epsilon)

@@ -30,8 +30,9 @@ class ArrayMemory:
     """A memory's step, and the states that it takes. One that has no compiled layer runs in torch."""
 
     def __init__(self, memory: Memory, layers: Layers) -> None:
-        self._memory, self._stage = memory, memory_stage(memory, layers)
-        self.is_compiled, self.caches = self._stage is not None, memory._cache_parts() if self._stage else []
+        stage = memory_stage(memory, layers)
+        self._memory, self._layer = memory, stage.layer if stage else None
+        self.is_compiled, self.caches = stage is not None, memory._cache_parts() if stage else []
         initial = memory.initial_state(1)
         require(all(part.is_cpu and part.dtype in _STATE_TYPES for part in initial))
         self._initial = [part.numpy(force=True).copy() for part in initial]
@@ -39,9 +40,9 @@ class ArrayMemory:
 
     def step(self, x: ndarray, state: Arrays, rollout: Rollout) -> tuple[ndarray, Arrays]:
         """Return the output and the next state, and change neither argument. The state must `fit`."""
-        if self._stage is not None:
+        if self._layer is not None:
             run = Pass.single_step(len(x), state, rollout)
-            return self._stage.step(x, run), tuple(run.next_state)
+            return self._layer(x, run)[0], tuple(run.next_state)
         if self not in rollout.kept:
             rollout.kept[self] = self._memory.step if "step" in vars(self._memory) else self._memory.inference_step()
         with torch.no_grad():
@@ -127,7 +128,12 @@ def as_features(features: Any, n_rows: int) -> ndarray | None:
 
 def _through(head: Head, x: ndarray, rollout: Rollout) -> tuple[ndarray, ndarray]:
     """Return a head's last hidden layer and its last layer."""
-    run, outputs = Pass.single_step(len(x), (), rollout), [x]
+    run, outputs = rollout.stateless_pass, [x]
     for stage in head.stages:
-        outputs.append(stage.step(outputs[-1], run))
-    return outputs[head.n_hidden], outputs[-1]
+        if stage.layer is not None and x.ndim == 2:
+            x = stage.layer(x, run)[0]
+        else:
+            with torch.no_grad():
+                x = np.ascontiguousarray(stage.in_torch(torch.from_numpy(x)).numpy(force=True))
+        outputs.append(x)
+    return outputs[head.n_hidden], x

@@ -1,6 +1,7 @@
 """The gradient norm, and Adam's or Soap's step, in compiled code."""
 
 import inspect
+from collections import defaultdict
 from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -25,15 +26,18 @@ _SIZE_WORTH_TWO_THREADS = {torch.optim.Adam: 100_000, Soap: 10_000}
 
 
 class _Checked(NamedTuple):
-    """A weight and its optimizer state, found fit for a kernel. The views keep the addresses from being used again."""
+    """A weight and its optimizer state, found fit for a kernel. The aliases keep the addresses from being used again."""
 
     addresses: list[int]
-    views: list[np.ndarray]
+    aliases: list[Tensor]
+    n_rows: int
+    cost: int
 
 
 class _Entry(NamedTuple):
     group: dict[str, Any]
     state: dict[str, Any]
+    weight: Tensor
     gradient: Tensor
     checked: _Checked
 
@@ -45,18 +49,17 @@ class CompiledStep:
     """Stands in for `TorchStep`. It holds the addresses of the gradients as they are now, until `renew` is called."""
 
     def __init__(self, optimizer: Optimizer, entries: list[_Entry]) -> None:
-        self._is_soap, self._entries, self._groups = type(optimizer) is Soap, entries, optimizer.param_groups
-        rows = [(entry.checked.views[0].size, entry.gradient.data_ptr(), *entry.checked.addresses[:4]) for entry in entries]
-        self._table = np.array(rows, np.int64).reshape(-1, 6)
-        self._weights = [weight for group in self._groups for weight in group["params"]]
-        self._used = [weight for weight in self._weights if weight.grad is not None]
+        self._is_soap, self._entries = type(optimizer) is Soap, entries
+        rows = [(it.gradient.numel(), it.gradient.data_ptr(), *it.checked.addresses, it.checked.n_rows) for it in entries]
+        self._table = np.array(rows, np.int64).reshape(len(rows), 4 + len(_STATE_KEYS[type(optimizer)]))
+        self._weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+        self._used = [entry.weight for entry in entries]
         self._is_used = [weight.grad is not None for weight in self._weights]
         self._gradients, self._is_outdated = [entry.gradient for entry in entries], False
-        self._shares = [list(range(len(entries)))]
-        """For each thread, the entries that it steps."""
-        if torch.get_num_threads() > 1 and self._table[:, 0].sum() >= _SIZE_WORTH_TWO_THREADS[type(optimizer)]:
-            views = [entry.checked.views for entry in entries]
-            self._shares = _halves([it[0].size * (1 + len(it[3]) + len(it[5]) if self._is_soap else 1) for it in views])
+        is_halved = torch.get_num_threads() > 1 and self._table[:, 0].sum() >= _SIZE_WORTH_TWO_THREADS[type(optimizer)]
+        shares = _halves([entry.checked.cost for entry in entries]) if is_halved else [list(range(len(entries)))]
+        self._calls = [self._with_like_settings(share) for share in shares]
+        """For each thread, the table's rows in each of its calls."""
 
     def renew(self) -> bool:
         """Take the present gradients, and return whether they fit. Nobody else may have touched the optimizer since."""
@@ -74,31 +77,33 @@ class CompiledStep:
         return load_compiled("adam").gradient_norm(self._table)
 
     def take(self, gradient_scale: float) -> None:
-        step = self._step_soap if self._is_soap else self._step_adam
-        run_jobs([partial(step, share, gradient_scale) for share in self._shares], len(self._shares) > 1)
+        run_jobs([partial(self._step, calls, gradient_scale) for calls in self._calls], len(self._calls) > 1)
 
-    def _step_adam(self, share: list[int], gradient_scale: float) -> None:
-        for group in self._groups:
-            rows = share if len(self._groups) == 1 else [row for row in share if self._entries[row].group is group]
-            table = self._table if len(rows) == len(self._table) else self._table[rows]
-            load_compiled("adam").step(table, gradient_scale, float(group["lr"]), *map(float, group["betas"]), group["eps"])
+    def _with_like_settings(self, rows: list[int]) -> list[list[int]]:
+        """Sort rows by their group and, for `Soap`, by their number of steps, on which the step's size depends."""
+        calls = defaultdict(list)
+        for row in rows:
+            entry = self._entries[row]
+            calls[id(entry.group), self._is_soap and entry.state["step"]].append(row)
+        return list(calls.values())
 
-    def _step_soap(self, share: list[int], gradient_scale: float) -> None:
-        # All arguments come first, since the kernel pushes this code out of the cache.
-        calls = []
-        for row in share:
-            group, state, _, (_, views) = self._entries[row]
-            state["step"] += 1
-            rates = 1 - float(group["lr"]) * group["weight_decay"], float(step_size(group, state["step"]))
-            gradient = self._gradients[row].numpy().reshape(views[0].shape)
-            calls.append((gradient, *views, gradient_scale, *group["betas"], group["eps"], *rates))
-        kernel = load_compiled("soap")
-        for arguments in calls:
-            kernel.step(*arguments)
-        for group, state, *_ in map(self._entries.__getitem__, share):
-            if state["step"] % group["refresh_every"] == 0:
-                refresh_bases(state)
-                self._is_outdated = True  # The state has new tensors.
+    def _step(self, calls: list[list[int]], gradient_scale: float) -> None:
+        for rows in calls:
+            group, table = self._entries[rows[0]].group, self._table.take(rows, 0)
+            rate, settings = float(group["lr"]), (*map(float, group["betas"]), group["eps"])
+            if not self._is_soap:
+                load_compiled("adam").step(table, gradient_scale, rate, *settings)
+                continue
+            states = [self._entries[row].state for row in rows]
+            n_steps = states[0]["step"] + 1
+            for state in states:
+                state["step"] = n_steps
+            size = float(step_size(group, n_steps))
+            load_compiled("soap").step(table, gradient_scale, *settings, 1 - rate * group["weight_decay"], size)
+            if n_steps % group["refresh_every"] == 0:
+                self._is_outdated = True  # The states get new tensors.
+                for state in states:
+                    refresh_bases(state)
 
 
 def compiled_step(optimizer: Optimizer) -> CompiledStep | None:
@@ -112,9 +117,10 @@ def compiled_step(optimizer: Optimizer) -> CompiledStep | None:
         if not (is_soap or _PLAIN_ADAM.items() <= group.items()):
             return None
         for weight in group["params"]:
-            if (gradient := weight.grad) is None:
+            gradient, state = weight.grad, optimizer.state.get(weight)
+            if gradient is None:
                 continue
-            if not (state := optimizer.state.get(weight)):
+            if not state:
                 if is_soap or not _is_readable(weight):  # The optimizer makes it, in a first step of its own.
                     return None
                 state = optimizer.state[weight] = _first_adam_state(weight)
@@ -125,13 +131,14 @@ def compiled_step(optimizer: Optimizer) -> CompiledStep | None:
                 return None
             checked = before.get(id(weight))
             if checked is None or checked.addresses != addresses:
-                if not (views := _soap_views(tensors) if is_soap else _adam_views(tensors)):
-                    return None
-                checked = _Checked(addresses, views)
-            if not (_is_readable(gradient) and gradient.numel() == checked.views[0].size) or id(weight) in now:
+                checked = _check(tensors, addresses, is_soap)
+            if (
+                not (checked and _is_readable(gradient) and gradient.numel() == checked.aliases[0].numel())
+                or id(weight) in now
+            ):
                 return None
             now[id(weight)] = checked
-            entries.append(_Entry(group, state, gradient, checked))
+            entries.append(_Entry(group, state, weight, gradient, checked))
     return CompiledStep(optimizer, entries) if load_compiled("adam") and (not is_soap or load_compiled("soap")) else None
 
 
@@ -145,16 +152,18 @@ def _first_adam_state(weight: Tensor) -> dict[str, Tensor]:
     return {"step": weight.new_zeros(()), "exp_avg": torch.zeros_like(weight), "exp_avg_sq": torch.zeros_like(weight)}
 
 
-def _adam_views(tensors: list[Tensor]) -> list[np.ndarray]:
-    sizes_fit = [tensor.numel() for tensor in tensors] == [tensors[0].numel()] * 3 + [1]
-    return [tensor.detach().numpy() for tensor in tensors] if sizes_fit and all(map(_is_readable, tensors)) else []
-
-
-def _soap_views(tensors: list[Tensor]) -> list[np.ndarray]:
-    """Return matrices, a vector being one row. The kernel checks their shapes."""
-    if not all(map(_is_readable, tensors)):
-        return []
-    return [(tensor.flatten(1) if tensor.ndim > 1 else tensor.view(1, -1)).detach().numpy() for tensor in tensors]
+def _check(tensors: list[Tensor], addresses: list[int], is_soap: bool) -> _Checked | None:
+    """Return `None` unless a weight and its state have the sizes and the layout that the kernel trusts them to have."""
+    weight, size = tensors[0], tensors[0].numel()
+    if not (size and all(map(_is_readable, tensors))):
+        return None
+    n_rows = len(weight) if weight.ndim > 1 else 1
+    sizes, cost = [size, size, size, 1], size
+    if is_soap:
+        sides = [0 if basis is _NOT_ROTATED else side for basis, side in ((tensors[3], n_rows), (tensors[5], size // n_rows))]
+        sizes, cost = [size] * 3 + [sides[0] ** 2] * 2 + [sides[1] ** 2] * 2, size * (1 + sum(sides))
+    fits = [tensor.numel() for tensor in tensors] == sizes
+    return _Checked(addresses, [tensor.detach() for tensor in tensors], n_rows, cost) if fits else None
 
 
 def _is_readable(tensor: Tensor) -> bool:

@@ -33,9 +33,6 @@ LOADED: dict[str, Any] = {}
 def load_compiled(name: str) -> Any:
     """Return the module of this name, or `None`, with a warning, where it cannot be loaded."""
     if name == "compiler":
-        # glibc hands memory back to the system beyond twice the largest block freed so far, and each minibatch would then
-        # fault the same pages in again. This block is freed at once, and is never touched.
-        np.empty(30 * 2**20, np.uint8)
         outcome, failure = _import(name, nullcontext), "numba is not usable"
     elif compiler := load_compiled("compiler"):
         outcome, failure = _import(name, compiler.announce_compiling), f"the compiled module `{name}` did not load"

@@ -52,7 +52,7 @@ class Network:
             )
             if not node.parts:
                 return
-            outputs = _RunNode.apply(node, states, lengths, *[values[name] for name in node.inputs], *node.weights)
+            outputs = _run_node(node, states, lengths, *[values[name] for name in node.inputs], *node.weights)
             values.update(zip(node.outputs, outputs, strict=True))
             if node.is_last:
                 return
@@ -160,6 +160,10 @@ class _RunNode(torch.autograd.Function):
         gradients = [_joined(results, name, ctx.is_halved) for name in node.inputs]
         gradients += map(totals.get, map(id, node.weights))
         return None, None, None, *[None if gradient is None else torch.from_numpy(gradient) for gradient in gradients]
+
+
+# `Function.apply` first looks each argument over for `torch.func`, which takes longer than a small layer.
+_run_node = super(torch.autograd.Function, _RunNode).apply  # type: ignore[misc]
 
 
 def _halves(lengths: ndarray) -> list[tuple[slice, slice]]:

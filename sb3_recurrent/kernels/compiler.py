@@ -12,8 +12,9 @@ from typing import Any
 
 import numba
 from numba.core import event
+from numba.core.compiler_lock import global_compiler_lock
 
-from sb3_recurrent.kernels.numba_patches import call_by_address, less_optimising, patched_numba
+from sb3_recurrent.kernels.numba_patches import call_by_address, patched_numba
 
 if numba.config.DISABLE_JIT:
     raise ImportError("NUMBA_DISABLE_JIT is set")
@@ -59,7 +60,7 @@ def compiled(*argument_types: Any, reorder_sums: bool = False) -> Callable[[Call
     options = _OPTIONS | ({"fastmath": {"contract", "reassoc"}} if reorder_sums else {})
 
     def decorate(function: Callable[..., Any]) -> Any:
-        with less_optimising():
+        with global_compiler_lock:
             kernel = cached(lambda cache: numba.njit(argument_types, cache=cache, **options), function)
             call_by_address(kernel)
         return kernel

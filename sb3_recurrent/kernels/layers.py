@@ -9,11 +9,10 @@ To give a kind of module full speed, write its kernel, and add it to `Layers.of_
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cache, reduce
+from functools import cache, cached_property, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from numpy import ndarray
 from torch import Tensor, nn
 
@@ -31,6 +30,11 @@ class Rollout:
     is_watched: bool = True
     """Whether a user's code runs between steps. If none does, the weights stay as they are."""
     kept: dict[Any, Any] = field(default_factory=dict)
+
+    @cached_property
+    def stateless_pass(self) -> "Pass":
+        """The pass that serves every step through layers without a memory."""
+        return Pass.single_step(0, (), self)
 
 
 class Pass:
@@ -91,12 +95,6 @@ class Stage(NamedTuple):
         for module in self.modules:
             x = module(x)
         return x
-
-    def step(self, x: ndarray, run: Pass) -> ndarray:
-        if self.layer is not None and x.ndim == 2:
-            return self.layer(x, run)[0]
-        with torch.no_grad():
-            return np.ascontiguousarray(self.in_torch(torch.from_numpy(x)).numpy(force=True))
 
 
 class Layers:

@@ -1,4 +1,4 @@
-"""Changes to numba, which hold only while our kernels are compiled or loaded. Every use of its internals is here."""
+"""Changes to numba, which hold only while our kernels are compiled or loaded."""
 
 import copy
 import functools
@@ -13,11 +13,10 @@ from unittest.mock import patch
 import numba
 import numpy as np
 from llvmlite import binding, ir
-from numba.core import boxing, caching, codegen, imputils, pythonapi
+from numba.core import boxing, caching, imputils, pythonapi
 from numba.core.compiler_lock import global_compiler_lock
 
 _DIGEST_SIZE = hashlib.sha256().digest_size
-_LIGHT_FIRST_PASS = functools.partialmethod(codegen.CPUCodegen._function_pass_manager, opt=1)
 
 
 def _box_array(array_type: Any, value: Any, boxer: Any) -> Any:
@@ -64,33 +63,9 @@ def patched_numba() -> Iterator[None]:
         yield
 
 
-def _add_module(library: Any, module: ir.Module, add: Any = codegen.CPUCodeLibrary.add_ir_module) -> None:
-    """Add code to a library, but spend little on the wrappers around a function.
-
-    The one for Python is long and runs once for each call. numba also gives its own helpers one for C, which nothing calls.
-    """
-    if module.name == "wrapper":
-        for function in module.functions:
-            if not function.is_declaration:
-                function.attributes.add("noinline")
-                function.attributes.add("optnone")
-    if module.name != "cfunc_wrapper":
-        add(library, module)
-
-
-@contextmanager
-def less_optimising() -> Iterator[None]:
-    """Leave out work that makes no kernel faster. numba optimises each function twice, and once in full is enough."""
-    with (
-        global_compiler_lock,
-        patch.object(codegen.CPUCodegen, "_function_pass_manager", _LIGHT_FIRST_PASS),
-        patch.object(codegen.CPUCodeLibrary, "add_ir_module", _add_module),
-    ):
-        yield
-
-
 def call_by_address(kernel: Any) -> None:
-    """Make other kernels call this one's machine code. numba would copy its LLVM code into each, and compile it again there.
+    """Make other kernels call this one's machine code. numba would copy its LLVM code into each, and compile it again there,
+    which makes the first start a third longer.
 
     numba's own name for the code differs between processes, so a cached caller might not find it. This one does not, and
     is known before any caller is loaded, since a caller's module imports this kernel's.

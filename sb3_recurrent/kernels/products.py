@@ -107,12 +107,20 @@ def add_linear(out: np.ndarray, x: np.ndarray, weight: np.ndarray, panels: np.nd
     if len(panels):
         add_step_product(out, x, panels, time)
         return
-    for column in range(len(weight)):
-        for row in range(len(x)):
+    n_grouped = len(weight) - len(weight) % 4
+    for row in range(len(x)):
+        for j in range(0, n_grouped, 4):  # Four sums at once keep the processor busy.
+            a = b = c = d = splat(0)
+            for k in lanes(x.shape[1]):
+                a, b = a + x[row, k] * weight[j, k], b + x[row, k] * weight[j + 1, k]
+                c, d = c + x[row, k] * weight[j + 2, k], d + x[row, k] * weight[j + 3, k]
+            for offset, total in enumerate((a, b, c, d)):
+                out[row, j + offset] += sum_of_lanes(total)
+        for j in range(n_grouped, len(weight)):
             total = splat(0)
             for k in lanes(x.shape[1]):
-                total += x[row, k] * weight[column, k]
-            out[row, column] += sum_of_lanes(total)
+                total += x[row, k] * weight[j, k]
+            out[row, j] += sum_of_lanes(total)
 
 
 @compiled(MATRIX, STRIDED, STRIDED)

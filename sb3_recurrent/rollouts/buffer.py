@@ -44,6 +44,7 @@ class RecurrentRolloutBuffer(RolloutBuffer):
     is_resetting: np.ndarray | None = None
     """`[T, E]`: the steps that only reset a `gymnasium.vector` environment. Each is an episode that is not served."""
 
+    memories = property(lambda self: self._states.memories)
     # The stored states `[T, layers, E, size]`, under sb3-contrib's names.
     hidden_states_pi = property(lambda self: self._states.as_array(0, 0))
     cell_states_pi = property(lambda self: self._states.as_array(0, 1))
@@ -126,7 +127,7 @@ class RecurrentRolloutBuffer(RolloutBuffer):
             super().compute_returns_and_advantage(last_values, dones)
         finally:
             self.last_gae_lambda, self.gae_lambda = self.gae_lambda, given
-        self._forget_tensors()
+        self.forget_tensors()
 
     def get(self, batch_size: int | None = None) -> Iterator[Any]:
         """Serve one epoch in sb3-contrib's form, for code written for it: padded rows, with a `mask` of the real steps."""
@@ -168,7 +169,7 @@ class RecurrentRolloutBuffer(RolloutBuffer):
         """Return a field `[T, E, ...]` as `[N, ...]`, without any resetting steps."""
         return field.reshape(-1, *field.shape[2:]) if self.is_resetting is None else field[~self.is_resetting]
 
-    def _forget_tensors(self) -> None:
+    def forget_tensors(self) -> None:
         """The fields may have been edited since they were last served."""
         self._tensors = {}
 

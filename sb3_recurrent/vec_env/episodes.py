@@ -72,15 +72,13 @@ class SmallReturns:
     are asked only once some reward has been a fraction.
     """
 
-    def __init__(self) -> None:
-        self._has_seen_fraction = False
+    _is_worth_asking = False
 
     def restore(self, env: VecEnv, rewards: np.ndarray, dones: np.ndarray, infos: list[dict[str, Any]]) -> None:
-        is_local = isinstance(env.unwrapped, DummyVecEnv)
-        if not (is_local or self._has_seen_fraction):
+        if not self._is_worth_asking:
             normalizer = unwrap_vec_normalize(env)
             rewards = rewards if normalizer is None else normalizer.get_original_reward()
-            self._has_seen_fraction = bool((rewards % 1).any())
-        if is_local or self._has_seen_fraction:
+            self._is_worth_asking = isinstance(env.unwrapped, DummyVecEnv) or bool((rewards % 1).any())
+        if self._is_worth_asking:
             for index in dones.nonzero()[0].tolist():
                 restore_small_return(env, index, infos[index])

@@ -53,6 +53,8 @@ class StepReader:
         self._n_envs, self._is_dict = env.num_envs, isinstance(env.observation_space, spaces.Dict)
         self._parts = leaves(env.observation_space)
         self._is_normalized = is_vecenv_wrapped(env, VecNormalize)  # It gives float32, whatever the space says.
+        self._usual_forms: list[Any] | None = None
+        """The shapes and types of the last step's arrays, once converted. Arrays that have them need no other check."""
 
     def step(self, result: Any) -> tuple[Any, np.ndarray, np.ndarray, list[dict[str, Any]]]:
         if not isinstance(result, tuple | list) or len(result) != 4:
@@ -63,8 +65,12 @@ class StepReader:
         for info in infos:
             if not isinstance(info, dict):
                 raise Slip(f"Each environment's `info` must be a dict; got {_described(info)}.")
-        rewards, dones = one_each("reward", rewards, self._n_envs, np.float32), one_each("done", dones, self._n_envs, bool)
-        return self.observations(obs), rewards, dones, list(infos)
+        forms = [(part.shape, part.dtype) for part in (obs, rewards, dones) if type(part) is np.ndarray]
+        if forms != self._usual_forms:
+            obs = self.observations(obs)
+            rewards, dones = one_each("reward", rewards, self._n_envs, np.float32), one_each("done", dones, self._n_envs, bool)
+            self._usual_forms = None if self._is_dict else [(part.shape, part.dtype) for part in (obs, rewards, dones)]
+        return obs, rewards, dones, list(infos)
 
     def observations(self, obs: Any) -> Any:
         """Return the observations `[E, ...]`, cast and broadcast to the space."""
