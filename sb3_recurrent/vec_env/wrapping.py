@@ -14,6 +14,7 @@ from stable_baselines3.common.vec_env.patch_gym import _patch_env
 
 from sb3_recurrent.envs.nested import FlattenNestedObservation, flatten, is_nested, leaves
 from sb3_recurrent.vec_env.gymnasium_vector import GymnasiumVecEnv
+from sb3_recurrent.vec_env.supersuit import complete_supersuit
 
 
 def make_env(env: Any, verbose: int = 0) -> Any:
@@ -35,7 +36,10 @@ def make_env(env: Any, verbose: int = 0) -> Any:
     if isinstance(env, type) or not hasattr(env, "observation_space"):
         fix = " SB3's `make_vec_env(env, n_envs)` makes one from a class or a function." if callable(env) else ""
         raise TypeError(f"`env` must be a Gymnasium environment, its id, or an SB3 `VecEnv`; got {env!r}.{fix}")
-    return env if isinstance(env, VecEnv) else _patch_env(env)  # As in SB3, shimmy converts an OpenAI Gym environment.
+    if not isinstance(env, VecEnv):
+        return _patch_env(env)  # As in SB3, shimmy converts an OpenAI Gym environment.
+    complete_supersuit(env)
+    return env
 
 
 def wrap_env(env: Any, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
