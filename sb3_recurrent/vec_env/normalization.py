@@ -12,8 +12,8 @@ import gymnasium as gym
 import numpy as np
 import torch
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorActionWrapper, VectorRewardWrapper, VectorWrapper
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.monitor import Monitor
-from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import (
     DummyVecEnv,
@@ -88,7 +88,7 @@ def read_normalizer(statistics: Any) -> VecNormalize:
 
 def kept_statistics(model: Any) -> Kept:
     """Return a copy of what the model's environment normalises with; or else of what it was last trained under."""
-    if not isinstance(model, OnPolicyAlgorithm):
+    if not isinstance(model, BaseAlgorithm):
         return None
     # `_last_original_obs` is the only sign of `VecNormalize` in files without a copy.
     sign = None if model._last_original_obs is None else "VecNormalize"
@@ -157,6 +157,9 @@ def normalized_as_in_training(model: Any, env: VecEnv, *, training: bool = False
             f"{without_statistics(kept)} This environment has no such wrapper. Wrap it as in training, for example with "
             "`VecNormalize.load(path, env)`; or in `VecNormalize(env, norm_obs=False)` if observations need no scaling."
         )
+    follower = kept.get("followed_by")
+    if follower in _changing_wrappers(env, env.unwrapped):  # A new wrapper would come after it, and not before.
+        raise ValueError(_wrap_in_order(f"`{follower}`"))
     normalizer = as_vec_normalize(kept)
     if isinstance(env.observation_space, gym.spaces.Dict):  # The other parts are the environment's: images may be transposed.
         scaled = {key: kept["observation_space"][key] for key in kept["obs_rms"]}
@@ -164,10 +167,7 @@ def normalized_as_in_training(model: Any, env: VecEnv, *, training: bool = False
     try:
         normalizer.set_venv(env)
     except (AssertionError, ValueError) as error:
-        raise ValueError(
-            "The model was trained under `VecNormalize`, with a wrapper such as `VecFrameStack` around that. Wrap this "
-            "environment in the same order. A new `VecNormalize` gets the model's statistics."
-        ) from error
+        raise ValueError(_wrap_in_order("a wrapper such as `VecFrameStack`")) from error
     normalizer.training, normalizer.norm_reward = training, training and normalizer.norm_reward
     return normalizer
 
@@ -190,6 +190,13 @@ def without_statistics(wrapper: Any) -> str:
     return f"The model was trained under `{wrapper}`, and has no copy of the statistics."
 
 
+def _wrap_in_order(follower: str) -> str:
+    return (
+        f"The model was trained with {follower} around its normalising wrapper. Wrap this environment in the same order. "
+        "A new `VecNormalize` gets the model's statistics."
+    )
+
+
 def _copy_from(env: VecEnv) -> Kept:
     """Return a copy of the statistics, if the environment has any that have seen data or are meant to stay as they are."""
     normalizers = _vec_normalizers(env)
@@ -210,7 +217,7 @@ def _copy_from(env: VecEnv) -> Kept:
     return {name: vars(normalizer).get(name) for name in _ATTRIBUTES} | {
         "obs_rms": {key: _moments(part) for key, part in statistics.items()},
         "ret_rms": _moments(normalizer.ret_rms),
-        "followed_by": _later_wrapper(env, normalizer),
+        "followed_by": next(_changing_wrappers(env, normalizer), None),
     }
 
 
@@ -233,17 +240,16 @@ def _copy_of_gymnasiums(wrappers: list[Any], env: VecEnv) -> Kept:
         "action_space": env.action_space,
         "obs_rms": {"": _moments(pooled)},
         "ret_rms": _moments(RunningMeanStd()),
-        "followed_by": _later_wrapper(env, env.unwrapped),
+        "followed_by": next(_changing_wrappers(env, env.unwrapped), None),
     }
 
 
-def _later_wrapper(env: VecEnv, normalized: VecEnv) -> str | None:
-    """Return the name of a `VecEnv` wrapper that may change observations after they have been normalised."""
-    while isinstance(env, VecEnvWrapper) and env is not normalized:
+def _changing_wrappers(env: VecEnv, inner: VecEnv) -> Iterator[str]:
+    """Yield the names of the `VecEnv` wrappers around `inner` that may change its observations."""
+    while isinstance(env, VecEnvWrapper) and env is not inner:
         if not isinstance(env, _LEAVE_OBSERVATIONS):
-            return type(env).__name__
+            yield type(env).__name__
         env = env.venv
-    return None
 
 
 def _may_change_observations(wrapper: Any) -> bool:

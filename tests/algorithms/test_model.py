@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.type_aliases import RolloutReturn
-from stable_baselines3.common.vec_env import DummyVecEnv
+from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
-from sb3_recurrent import RNNStates
+from sb3_recurrent import Agent, RNNStates
 from sb3_recurrent.algorithms.model import RecurrentModel
 from sb3_recurrent.fast.act import Move
 from tests.policies.test_actor import FORCE, SquashedActor
@@ -90,3 +90,11 @@ def test_a_loaded_model_goes_on_exactly_with_each_of_its_optimizers():
         "action_net.weight",
         "action_net.bias",
     ]
+
+
+def test_its_file_holds_the_statistics_of_vec_normalize():
+    env, file = VecNormalize(DummyVecEnv([lambda: Scripted(action_space=FORCE)])), io.BytesIO()
+    model, raw = Recording(SquashedActor, env).learn(10), np.float32([0.9, -0.9, 0.5])
+    model.save(file)
+    expected, _ = model.predict(env.normalize_obs(raw), episode_start=True, deterministic=True)
+    np.testing.assert_array_equal(Agent(Recording.load(file, device="cpu")).act(raw), expected)

@@ -158,8 +158,10 @@ class VecDoubling(VecEnvWrapper):
 
 
 def test_a_wrapper_that_may_change_normalised_observations_is_named():
-    with pytest.raises(ValueError, match="`VecDoubling` around"):
-        Agent(RecurrentPPO.load(saved(make_model(VecDoubling(VecNormalize(far_env()))).learn(16))))
+    model = RecurrentPPO.load(saved(make_model(VecDoubling(VecNormalize(far_env()))).learn(16)), VecDoubling(far_env()))
+    for use in Agent, lambda it: it.learn(16), lambda it: evaluate_policy(it, it.env):
+        with pytest.raises(ValueError, match="`VecDoubling` around"):
+            use(model)
     model = make_model(VecMonitor(VecNormalize(VecDoubling(far_env())))).learn(16)
     np.testing.assert_array_equal(Agent(model).act(RAW), action_for(model, model.env.normalize_obs(RAW)))
 
