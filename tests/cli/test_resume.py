@@ -290,20 +290,33 @@ def test_a_checkpoint_that_windows_cannot_delete_does_not_fail_the_run(command, 
     assert "has trained 64 steps of 64" in command(f"train --resume {RUN}")
 
 
-def test_ctrl_c_on_windows_reaches_each_seed_as_a_ctrl_break(command, monkeypatch):
+def test_ctrl_c_on_windows_reaches_each_seed_that_still_runs_as_a_ctrl_break(command, monkeypatch):
     """With mocks, and Windows' own numbers for the flag and the event."""
-    processes = [mock.Mock(poll=lambda: None), mock.Mock(poll=lambda: signal.raise_signal(signal.SIGINT))]
+    processes = [mock.Mock(poll=lambda: None), mock.Mock(poll=lambda: None), mock.Mock()]
+    processes[2].poll = lambda: signal.raise_signal(signal.SIGINT) or 0  # It ends just as Ctrl-C comes.
     popen = mock.Mock(side_effect=processes)
     monkeypatch.setattr(side_by_side, "sys", mock.Mock(platform="win32", path=[]))
     monkeypatch.setattr(side_by_side, "subprocess", mock.Mock(Popen=popen, CREATE_NEW_PROCESS_GROUP=512))
     monkeypatch.setattr(signal, "CTRL_BREAK_EVENT", 1, raising=False)
     before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job would ignore it.
     try:
-        assert main(f"{START} --seed 0 1 --n-jobs 2".split()) == 130
+        assert main(f"{START} --seed 0 1 2 --n-jobs 3".split()) == 130
     finally:
         signal.signal(signal.SIGINT, before)
     assert popen.call_args.kwargs["creationflags"] == 512
-    assert [process.method_calls for process in processes] == [[mock.call.send_signal(1), mock.call.wait()]] * 2
+    stopped = [mock.call.send_signal(1), mock.call.wait()]
+    assert [process.method_calls for process in processes] == [stopped, stopped, [mock.call.wait()]]
+
+
+@posix_only
+def test_runs_side_by_side_write_utf_8_whatever_the_default(command, monkeypatch):
+    """Windows' default for a file, cp1252, has no Greek. A shell script stands in for Python, and prints one letter."""
+    Path("python").write_text(f"#!/bin/sh\nexec '{sys.executable}' -c 'print(chr(955))'\n")
+    Path("python").chmod(0o700)
+    monkeypatch.setattr(sys, "executable", str(Path("python").resolve()))
+    monkeypatch.setenv("PYTHONIOENCODING", "cp1252")
+    command(f"{START} --seed 0 1 --n-jobs 2")
+    assert (RUN / "output.txt").read_bytes() == "λ\n".encode()
 
 
 @posix_only
