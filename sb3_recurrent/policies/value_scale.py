@@ -60,16 +60,17 @@ class ValueScale(nn.Module):
         One such reward would set the scale, and bury all others. Bounded, it is still the largest, so the agent seeks or
         avoids it. If it keeps coming, the scale grows with it, until it counts in full.
         """
-        sizes, std = np.abs(rewards), self.std.item()
-        # A size is usual if 1% of the steps have it, or half of those that pay anything, or half of those that end an episode.
-        groups = [(sizes, 0.99), (sizes[sizes > 0], 0.5), (sizes[:-1][starts[1:] > 0], 0.5)]
+        sizes, mean, std = np.abs(rewards), abs(self.mean.item()), self.std.item()
+        # A size is usual if 1% of the steps have it, or half of those that pay anything, or 5% of those that end an episode.
+        groups = [(sizes, 0.99), (sizes[sizes > 0], 0.5), (sizes[:-1][starts[1:] > 0], 0.95)]
         # The deviation votes too, so that a single reward is no majority.
         usual = max(std, *(np.quantile(np.append(group, std), share, method="lower") for group, share in groups))
-        is_outlier = sizes > _FENCE * max(usual, abs(self.mean.item()), 1)
+        is_outlier = sizes > _FENCE * max(usual, mean, 1)
         if is_outlier.any():
-            bound = max(_BOUND * usual, sizes[~is_outlier].max(initial=0))
+            # A step's return is about half of its episode's, and a goal must outweigh the costs of a whole one.
+            bound = max(_BOUND * usual, 2 * mean, sizes[~is_outlier].max(initial=0))
             np.clip(rewards, -bound, bound, out=rewards)
             warn_user(
                 f"A few rewards are over {_FENCE:,} times the usual ones. While they are rare, `normalize_value` counts them "
-                f"as {_BOUND} times. If they are glitches, mend the environment. If they are meant in full, make them smaller."
+                "as a few times. If they are glitches, mend the environment. If they are meant in full, make them smaller."
             )

@@ -64,6 +64,28 @@ def test_a_huge_reward_that_ends_most_episodes_counts_in_full():
     assert rewards.max() == 1e6
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_jackpot_that_ends_one_episode_in_twelve_counts_in_full_and_so_does_the_next():
+    """Bounded to five times the sure prize, it would be the worse choice."""
+    rewards, starts, scale = np.full((128, 16), -0.01), np.zeros((128, 16)), ValueScale()
+    rewards[31::32], starts[::32] = 5, 1
+    later = rewards.copy()
+    rewards[31, :4] = later[31, 0] = 10_000
+    scale.bound_outliers(rewards, starts)
+    scale.update(rewards.mean(), rewards.var(), rewards.size, nn.Linear(1, 1))
+    scale.bound_outliers(later, starts)
+    assert rewards.max() == later.max() == 10_000
+
+
+def test_a_bounded_jackpot_outweighs_the_costs_of_a_hundred_steps():
+    rewards, scale = np.full((128, 16), -0.01), ValueScale()
+    scale.update(-0.01 / (1 - 0.99), 0, rewards.size, nn.Linear(1, 1))
+    rewards[50, 0] = 10_000
+    with pytest.warns(UserWarning, match="over 1,000 times the usual"):
+        scale.bound_outliers(rewards, np.zeros((128, 16)))
+    assert 100 * 0.01 < rewards.max() < 10
+
+
 def scale_after(reward_at, n_steps):
     steps = itertools.count(1)
     env = gym.wrappers.TransformReward(Scripted([10]), lambda noise: reward_at(next(steps), noise))
