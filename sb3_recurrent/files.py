@@ -115,9 +115,6 @@ def _find(path: Path, suffix: str) -> Path:
 def _binary_stream(file: Any, method: str) -> Any:
     if isinstance(file, io.TextIOBase) or not hasattr(file, method):
         raise TypeError(f"`path` must be a path or a file opened in binary mode, got {type(file).__name__}.")
-    is_able = getattr(file, "readable" if method == "read" else "writable", lambda: True)
-    if getattr(file, "closed", False) or not is_able():
-        raise ValueError(f"The file object is not open to {method}. Open it with the mode '{method[0]}b'.")
     return file
 
 

@@ -15,8 +15,6 @@ _MOVED = {
     "algorithms.demonstrations": ["cloning.demonstrations"],
     "algorithms.environments": ["vec_env.wrapping", "vec_env.faults"],
     "algorithms.optimizing": ["training.optimizers"],
-    "checkpoints.withheld": ["checkpoints.attributes"],
-    "cli.monitor": ["cli.environments"],
     "cli.stacking": ["cli.environments"],
     "deploy.normalization": ["deploy.models"],
     "fast.predict": ["stock"],

@@ -57,6 +57,15 @@ def test_no_files_import_each_other_in_a_circle():
     TopologicalSorter(imports).prepare()  # It raises a `CycleError` that names the files.
 
 
+def test_contrib_is_entered_by_two_mixins_the_buffer_and_the_reader_of_files():
+    entrances = {
+        module.stem if module.parts[1] != "checkpoints" else "checkpoints"
+        for module in MODULES
+        if module.parts[1] != "contrib" and "from sb3_recurrent.contrib" in (ROOT / module).read_text(encoding="utf-8")
+    }
+    assert entrances == {"policy", "on_policy", "buffer", "checkpoints"}
+
+
 @pytest.mark.parametrize(
     ("source", "expected"),
     [

@@ -12,8 +12,6 @@ MOVES = [
     ("algorithms.environments", "wrap_env", "vec_env.wrapping"),
     ("algorithms.environments", "EnvironmentFault", "vec_env.faults"),
     ("algorithms.optimizing", "prepare_optimizer", "training.optimizers"),
-    ("checkpoints.withheld", "TableSchedule", "checkpoints.attributes"),
-    ("cli.monitor", "ExactMonitor", "cli.environments"),
     ("cli.stacking", "OneHotParts", "cli.environments"),
     ("deploy.normalization", "Normalization", "deploy.models"),
     ("policies.actions", "ActionAdapter", "spaces.actions"),

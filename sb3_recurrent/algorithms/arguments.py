@@ -1,6 +1,5 @@
 """The algorithms' arguments, checked in one place that the constructor, `load` and `learn` all pass through."""
 
-import inspect
 import math
 import os
 from collections.abc import Callable
@@ -113,13 +112,6 @@ _CHECKS: dict[str, Check] = {
 def checked(name: str, value: Any) -> Any:
     """Return an attribute's value, checked if it is an argument."""
     return _CHECKS[name](name.lstrip("_"), value) if name in _CHECKS else value
-
-
-def check_buffer_kwargs(buffer_class: type, kwargs: dict[str, Any]) -> None:
-    try:
-        inspect.signature(buffer_class).bind_partial(**kwargs)
-    except TypeError as error:
-        raise TypeError(f"`rollout_buffer_kwargs` must hold arguments of {buffer_class.__name__}, which {error}.") from error
 
 
 def check_action_std(action_std: Any, has_deviation: bool) -> None:

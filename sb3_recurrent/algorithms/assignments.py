@@ -2,8 +2,6 @@
 
 from typing import Any
 
-from gymnasium import Space
-
 from sb3_recurrent.algorithms.arguments import checked
 from sb3_recurrent.checks import warn_user
 from sb3_recurrent.policies import RecurrentActorCriticPolicy
@@ -24,23 +22,6 @@ class Assignments:
         changes = {name: checked(name, value) for name, value in settings.items() if value != self._in_use[name]}
         self._in_use |= changes
         return changes
-
-    def report_fixed_settings(
-        self, policy: RecurrentActorCriticPolicy, use_sde: bool, normalize_value: bool | str, action_space: Space
-    ) -> None:
-        scale = policy.value_scale
-        settings = {
-            "use_sde": (use_sde, policy.use_sde),
-            "normalize_value": (normalize_value, normalize_value and scale is not None and scale.mode),
-            "action_space": (action_space, policy.action_adapter.space),
-            "policy.normalize_images": (
-                policy.normalize_images,
-                getattr(policy.observation_adapter, "normalize_images", None),
-            ),
-        }
-        for name, (assigned, built) in settings.items():
-            if built is not None and assigned is not built and assigned != built:
-                self.say(f"`{name}` was changed after the policy was built, which has no effect. Build a new model with it.")
 
     def report_loose_weights(self, policy: RecurrentActorCriticPolicy) -> None:
         held = set(parameters_of(policy.optimizer))

@@ -13,7 +13,6 @@ from torch import nn
 
 from sb3_recurrent.capacity import require_capacity
 from sb3_recurrent.checks import choice, warn_user
-from sb3_recurrent.contrib.foreign_policies import adopt, is_foreign
 from sb3_recurrent.hooks import has_forward_pre_hooks, has_own_hooks
 from sb3_recurrent.memory import MEMORY_KINDS, Memory
 from sb3_recurrent.memory.attention import WindowAttention
@@ -29,7 +28,6 @@ from sb3_recurrent.policies.sb3_base import POLICY_OPTIONS
 from sb3_recurrent.spaces.actions import ActionAdapter
 from sb3_recurrent.stock import has_stock_methods
 
-_CONTRIB_MODULE = "sb3_contrib.common.recurrent.policies"
 _READING_KINDS = (MEMORY_KINDS["ln_lstm"], MEMORY_KINDS["linear"], MEMORY_KINDS["sums"])
 POLICY_NAMES: dict[str, type[BasePolicy]] = {
     "MlpLstmPolicy": RecurrentActorCriticPolicy,
@@ -44,28 +42,22 @@ POLICY_NAMES: dict[str, type[BasePolicy]] = {
 
 
 def resolve_policy_class(policy: Any, names: dict[str, type[BasePolicy]]) -> Any:
-    """Return our class for a name or for one of sb3-contrib's stock policies. Subclasses of either pass unchanged."""
+    """Return the class for a name. A subclass of our policy passes unchanged."""
     if isinstance(policy, str):
         return names[choice("policy", policy, names)]
-    if getattr(policy, "__module__", None) == _CONTRIB_MODULE:
-        return {ours.__name__: ours for ours in POLICY_NAMES.values()}[policy.__name__]
-    if not (is_foreign(policy) or (isinstance(policy, type) and issubclass(policy, RecurrentActorCriticPolicy))):
+    if not (isinstance(policy, type) and issubclass(policy, RecurrentActorCriticPolicy)):
         raise TypeError(
             "`policy` must be a name such as 'MlpLstmPolicy', or a subclass of `sb3_recurrent.RecurrentActorCriticPolicy` or "
             f"of sb3-contrib's class of that name; got {policy!r}."
         )
-    return getattr(policy, "_own_class", policy)
+    return policy
 
 
 def build_policy(kind: Any, arguments: tuple[Any, ...], options: dict[str, Any], n_envs: int, device: torch.device) -> Any:
     """Return `kind(*arguments, **options)` on the device, unless the states of `n_envs` environments cannot fit there."""
-    if is_foreign(kind) and options.get("normalize_value"):
-        raise TypeError(f"`normalize_value` does not work with {kind.__name__}, which derives from sb3-contrib's policy.")
     if kind in POLICY_NAMES.values():
         MemoryOptions.from_policy_kwargs(options, kind._default_memory).require_room_for_states(n_envs, device)
-    policy = kind(*arguments, **options).to(device)
-    adopt(policy, options)
-    return policy
+    return kind(*arguments, **options).to(device)
 
 
 def require_room_for_actions(space: spaces.Space, n_steps: int, batch_size: int, is_input: bool, device: torch.device) -> None:
@@ -77,7 +69,7 @@ def require_room_for_actions(space: spaces.Space, n_steps: int, batch_size: int,
 
 def check_policy(policy: RecurrentActorCriticPolicy) -> None:
     """Raise an error, or warn, if training would not honour a change that was made to the policy."""
-    if is_foreign(type(policy)):
+    if RecurrentActorCriticPolicy not in type(policy).__mro__:  # It runs none of our code.
         return
     _check_hooks(policy)
     has_own_features = not has_stock_methods(policy, "extract_features")
@@ -124,8 +116,6 @@ def _check_memory_hooks(memory: nn.Module) -> None:
 
 def takes_any_keyword(policy_class: type) -> bool:
     """Return whether a keyword of ours can reach our constructor. A subclass may list only sb3-contrib's."""
-    if is_foreign(policy_class):
-        return False
     subclasses = itertools.takewhile(lambda kind: kind is not RecurrentActorCriticPolicy, policy_class.__mro__)
     return all(inspect.getfullargspec(vars(kind)["__init__"]).varkw for kind in subclasses if "__init__" in vars(kind))
 

@@ -21,7 +21,6 @@ from sb3_recurrent.algorithms.callback_checks import check_callbacks, describe_s
 from sb3_recurrent.batches import RNNStates
 from sb3_recurrent.checkpoints.savable import RunState, Savable
 from sb3_recurrent.checks import number, verbosity, warn_user
-from sb3_recurrent.contrib.foreign_policies import adopt
 from sb3_recurrent.distributed.connection import connection
 from sb3_recurrent.distributed.parallel import DataParallel, SingleProcess
 from sb3_recurrent.distributed.ranks import Ranks
@@ -49,6 +48,7 @@ from sb3_recurrent.vec_env.wrapping import drain_replies, make_env, refuse_other
 SelfModel = TypeVar("SelfModel", bound="RecurrentModel")
 
 DEFAULT_TIMESTEPS = 100_000
+_COLLABORATORS = ("_assignments", "_ranks", "_data_parallel", "_collector", "_reset_watch", "_small_returns")
 _NO_RESET_WHILE_LEARNING = (
     "`set_env` cannot reset the environment during `learn`. Stop `learn` with the callback, call `set_env`, and go on with "
     "`learn(..., reset_num_timesteps=False)`."
@@ -63,19 +63,7 @@ class RecurrentModel(Savable):
 
     policy: RecurrentActor
     _schedule_names = SCHEDULES
-    _of_this_process = (
-        *Savable._of_this_process,
-        *(
-            "_rng",
-            "_last_lstm_states",
-            "_assignments",
-            "_ranks",
-            "_data_parallel",
-            "_collector",
-            "_reset_watch",
-            "_small_returns",
-        ),
-    )
+    _of_this_process = (*Savable._of_this_process, *_COLLABORATORS, "_rng", "_last_lstm_states")
     _collector: Collector | None = None
     """That of the rollout in progress."""
     _data_parallel: SingleProcess | DataParallel = SingleProcess()
@@ -97,6 +85,12 @@ class RecurrentModel(Savable):
             spread_pending_seed(self.env)
             if is_nested(env.observation_space):
                 self.observation_space = env.observation_space
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "policy" and hasattr(value, "_orig_mod"):
+            warn_user("`torch.compile` covers `forward`, which neither training nor `predict` calls. It is left out.")
+            value = value._orig_mod
+        super().__setattr__(name, value)
 
     def _setup_model(self) -> None:
         if not hasattr(self, "observation_space"):
@@ -263,10 +257,6 @@ class RecurrentModel(Savable):
         assert self.env is not None
         self._check_arguments()
         self._follow_learning_rate()
-        if self.policy is not self._uncompiled_policy:
-            self._assignments.say("`torch.compile` covers `forward`, which training does not call. It is left out.")
-            self.policy = self._uncompiled_policy
-        adopt(self.policy)
         if _shapes(self._last_lstm_states) != _shapes(self.policy.initial_states(self.n_envs)):
             self._start_new_episodes()
 
@@ -322,13 +312,13 @@ class RecurrentModel(Savable):
         env = collector.env
         variables = {"self": self, "env": env, "callback": callback, "policy": self.policy, "device": self.device} | variables
         for n_steps in range(length):
-            # Callbacks expect `_last_obs` to be what the agent acted on.
-            self._last_obs, self._last_episode_starts, self._last_lstm_states = collector.position
+            position = collector.position
             timestep = self.num_timesteps + env.num_envs * self._ranks.size
             step = collector.step(timestep)
             self.num_timesteps = timestep
             self._small_returns.restore(env, step.rewards, step.dones, step.infos)
             if collector.is_watched:
+                self._move_to(position)  # Callbacks expect `_last_obs` to be what the agent acted on.
                 self._reset_watch.pass_over_step()
                 variables.update(zip(step._fields + step.move._fields, step + step.move, strict=True), n_steps=n_steps)
                 callback.update_locals(variables)
@@ -424,8 +414,7 @@ class RecurrentModel(Savable):
             )
 
     def _after_new_weights(self) -> None:
-        # Weights do not say whether they were trained with masks.
-        self.policy.requires_masks |= self._env_has_masks() and self._uncompiled_policy.takes_masks()
+        self.policy.requires_masks |= self._env_has_masks()  # Weights do not say whether they were trained with masks.
 
     @classmethod
     def _algorithm_name(cls) -> str:

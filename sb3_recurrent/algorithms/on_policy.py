@@ -16,16 +16,15 @@ from stable_baselines3.common.utils import explained_variance
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_recurrent.algorithms import building
-from sb3_recurrent.algorithms.arguments import check_action_std, check_buffer_kwargs, checked
+from sb3_recurrent.algorithms.arguments import check_action_std, checked
 from sb3_recurrent.algorithms.callback_checks import warn_if_never_due
 from sb3_recurrent.algorithms.model import RecurrentModel
 from sb3_recurrent.batches import RNNStates, as_array
 from sb3_recurrent.checkpoints.savable import RunState
-from sb3_recurrent.checks import count, positive
+from sb3_recurrent.checks import count, positive, warn_user
 from sb3_recurrent.cloning.cloner import Cloner, CloningLosses, warm_up_critic
 from sb3_recurrent.cloning.demonstrations import normalize, read_episodes
-from sb3_recurrent.contrib import models as contrib
-from sb3_recurrent.contrib.buffers import STOCK_BUFFERS
+from sb3_recurrent.contrib.models import ContribModel
 from sb3_recurrent.devices import recommend_cpu
 from sb3_recurrent.fast.act import is_anyone_watching
 from sb3_recurrent.memory.base import select_states
@@ -44,7 +43,7 @@ from sb3_recurrent.vec_env.gymnasium_vector import check_autoreset, resetting_st
 from sb3_recurrent.vec_env.normalization import frozen_normalizer, kept_statistics
 
 
-class RecurrentOnPolicyAlgorithm(RecurrentModel, OnPolicyAlgorithm):
+class RecurrentOnPolicyAlgorithm(ContribModel, RecurrentModel, OnPolicyAlgorithm):
     """Collects a rollout with a recurrent policy, and learns from it, in turn. A subclass supplies `update`.
 
     It takes the arguments of SB3's `OnPolicyAlgorithm`, and:
@@ -68,9 +67,7 @@ class RecurrentOnPolicyAlgorithm(RecurrentModel, OnPolicyAlgorithm):
     bootstrap_time_limits: bool | str = True
     _step_size_name: ClassVar[str] = "learning_rate"
     _buffer_settings = ("rollout_buffer_class", "rollout_buffer_kwargs")
-    _of_this_process = (*RecurrentModel._of_this_process, "_learner", "_is_updating", "_diagnosis", "_rollout_statistics")
-    _is_updating = False
-    """Whether a subclass's own `update` is running."""
+    _of_this_process = (*RecurrentModel._of_this_process, "_diagnosis", "_rollout_statistics")
     _critic_warmup = 0
     """How many more rollouts train the critic alone."""
 
@@ -90,7 +87,8 @@ class RecurrentOnPolicyAlgorithm(RecurrentModel, OnPolicyAlgorithm):
         _init_setup_model: bool = True,
         **kwargs: Any,
     ) -> None:
-        policy_class = building.resolve_policy_class(policy, self.policy_aliases)
+        policy_class = self._contrib_policy(policy, building.POLICY_NAMES)
+        policy_class = policy_class or building.resolve_policy_class(policy, self.policy_aliases)
         super().__init__(policy_class, env, use_sde=use_sde, verbose=verbose, _init_setup_model=False, **kwargs)
         self.sequence_length = sequence_length
         self.refresh_states = refresh_states
@@ -158,10 +156,10 @@ class RecurrentOnPolicyAlgorithm(RecurrentModel, OnPolicyAlgorithm):
                 warm_up_critic(policy, self.learner)
                 self._critic_warmup -= 1
             else:
-                contrib.run_update(self)  # `self.update()`, unless a subclass uses that name for something else.
+                self._run_update()  # It calls `update`.
                 statistics.after_update(policy, buffer)
                 self.learner.log_auxiliary_losses()
-            if self.use_sde:
+            if policy.use_sde:
                 policy.reset_noise(self.n_envs)  # For `predict`, at the deviation just learnt.
         self._ranks.broadcast_buffers(policy)
         self._log_update()
@@ -240,7 +238,6 @@ class RecurrentOnPolicyAlgorithm(RecurrentModel, OnPolicyAlgorithm):
             critic_warmup: How many of the next rollouts of `learn` train the critic alone.
         """
         self.policy.refuse_bypass("`pretrain`")
-        contrib.check_learner(self)
         options: dict[str, Any] = {"n_epochs": n_epochs, "batch_size": batch_size, "learning_rate": learning_rate}
         cloner = Cloner(self.policy, self.learner, self._rng, **options, held_out=held_out, min_std=min_std)
         critic_warmup = count("critic_warmup", critic_warmup, low=0)
@@ -258,8 +255,7 @@ class RecurrentOnPolicyAlgorithm(RecurrentModel, OnPolicyAlgorithm):
 
     def _setup_model(self) -> None:
         super()._setup_model()
-        contrib.refuse_bypassing_settings(self)
-        building.check_policy(self.policy)
+        self._check_policy()
         if self.use_sde:
             self.policy.reset_noise()  # On the policy's device.
         check_action_std(self.action_std, has_deviation=hasattr(self.policy, "log_std") and not self.use_sde)
@@ -270,19 +266,22 @@ class RecurrentOnPolicyAlgorithm(RecurrentModel, OnPolicyAlgorithm):
     def _build_policy(self) -> RecurrentActorCriticPolicy:
         for name in {"use_sde", "normalize_value"} & self.policy_kwargs.keys():
             raise TypeError(f"`{name}` is an argument of {type(self).__name__} itself. Move it out of `policy_kwargs`.")
-        options, n_steps = {"use_sde": self.use_sde} | self._policy_options(), self.n_steps * self.n_envs
+        options, n_steps = self._policy_options(), self.n_steps * self.n_envs
         batch_size = min(getattr(self, "batch_size", None) or n_steps, n_steps)
         is_input = bool(options.get("previous_action"))
         building.require_room_for_actions(self.action_space, n_steps, batch_size, is_input, self.device)
         arguments = self.observation_space, self.action_space, self.lr_schedule
         return building.build_policy(self.policy_class, arguments, options, self.n_envs, self.device)
 
+    def _check_policy(self) -> None:
+        building.check_policy(self.policy)
+
     def _training_span(self) -> int:
         """Return the most consecutive steps of one environment that a gradient step can see."""
         return self.n_steps
 
     def _policy_options(self) -> dict[str, Any]:
-        options: dict[str, Any] = {}
+        options: dict[str, Any] = {"use_sde": self.use_sde}
         if building.takes_any_keyword(self.policy_class):
             options["training_span"] = self._training_span()
         if self.default_optimizer is not None:
@@ -291,7 +290,6 @@ class RecurrentOnPolicyAlgorithm(RecurrentModel, OnPolicyAlgorithm):
 
     def _new_buffer(self, n_envs: int) -> RecurrentRolloutBuffer:
         kind: Any = self.rollout_buffer_class or RecurrentRolloutBuffer
-        check_buffer_kwargs(kind, self.rollout_buffer_kwargs)
         return kind(
             self.n_steps,
             self.policy.observation_adapter.space,
@@ -300,7 +298,7 @@ class RecurrentOnPolicyAlgorithm(RecurrentModel, OnPolicyAlgorithm):
             gamma=self.gamma,
             gae_lambda=self.gae_lambda,
             n_envs=n_envs,
-            memories=contrib.stored_memories(self.policy),
+            memories=self.policy.stored_memories(),
             reset_memory=self.policy.reset_memory,
             **self.rollout_buffer_kwargs,
         )
@@ -324,21 +322,22 @@ class RecurrentOnPolicyAlgorithm(RecurrentModel, OnPolicyAlgorithm):
 
     def _prepare_to_learn(self) -> None:
         assert self.env is not None
-        contrib.check_learner(self)
+        if not isinstance(self.learner, Learner):
+            raise TypeError("Training needs the attribute `learner`. Keep yours under another name, and `del model.learner`.")
         super()._prepare_to_learn()
         policy, kind = self.policy, type(self.rollout_buffer)
-        contrib.refuse_bypassing_settings(self)
-        building.check_policy(policy)
-        self._assignments.report_fixed_settings(policy, self.use_sde, self.normalize_value, self.action_space)
+        self._check_policy()
+        if self.action_space != policy.action_space:
+            warn_user("`action_space` was changed after the policy was built, which has no effect. Build a new model.")
         check_autoreset(self.env, policy, self.n_steps, self._ranks.size)
         if self.critic_learning_rate is not None and not critic_groups(policy.optimizer, policy.critic_parameters()):
             prepare_optimizer(policy.optimizer, policy.critic_parameters())
-        if kind not in STOCK_BUFFERS and RecurrentRolloutBuffer not in kind.__mro__:
+        if RecurrentRolloutBuffer not in kind.__mro__:
             raise TypeError(
                 f"`model.rollout_buffer` is a {kind.__name__}. Derive it from `sb3_recurrent.RecurrentRolloutBuffer`, not "
                 "from SB3's or sb3-contrib's, and pass it as `rollout_buffer_class`."
             )
-        if kind in STOCK_BUFFERS or self.rollout_buffer.memories != contrib.stored_memories(policy):
+        if self.rollout_buffer.memories != policy.stored_memories():
             self._renew_buffer()
         self._follow_rollout_settings()
 
@@ -352,10 +351,7 @@ class RecurrentOnPolicyAlgorithm(RecurrentModel, OnPolicyAlgorithm):
         for name, value in self._assignments.changes(gamma=self.gamma, gae_lambda=self.gae_lambda).items():
             setattr(self, name, value)
             setattr(buffer, name, value)
-        buffer.keeps_states = contrib.keeps_states(self.policy, buffer.memories)
-        notice = contrib.slowness_notice(self.policy)
-        if notice:
-            self._assignments.say(notice)
+        buffer.keeps_states = self.policy.resets_own_states()
 
     def _emptied(self, buffer: RecurrentRolloutBuffer) -> RecurrentRolloutBuffer:
         """Return the buffer to fill, empty. The model's own is made anew for a new `n_steps`."""

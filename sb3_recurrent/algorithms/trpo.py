@@ -177,8 +177,9 @@ class RecurrentTRPO(RecurrentOnPolicyAlgorithm):
         if self.critic_learning_rate is not None:
             raise ValueError("In TRPO `learning_rate` is the critic's already. Give that instead of `critic_learning_rate`.")
 
-    def _setup_model(self) -> None:
-        super()._setup_model()
+    def _check_policy(self) -> None:
+        super()._check_policy()
+        self.policy.refuse_bypass("TRPO")
         if self.policy.critic_mode == "shared":
             raise ValueError(
                 "With `critic_memory='shared'` the critic's loss would move the actor out of its trust region. "

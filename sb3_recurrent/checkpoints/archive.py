@@ -87,7 +87,7 @@ def read_parameters(file: File, allow_code: bool) -> tuple[dict[str, Any], dict[
 def _read_recurrent(file: File, allow_code: bool, print_system_info: bool) -> Archive:
     archive = read_archive(file, allow_code, print_system_info)
     if "_format_version" not in archive.entries:
-        zips.require_recurrent(archive.name, archive.entries, archive.states["policy"])
+        zips.require_recurrent(archive.name, archive.states["policy"])
     return archive
 
 

@@ -18,7 +18,6 @@ from sb3_recurrent.checkpoints.attributes import Withheld
 from sb3_recurrent.checkpoints.load_arguments import argument_names, merged_attributes, screen_attributes, take_env
 from sb3_recurrent.checkpoints.parameters import fitting_optimizer_state, fitting_weights, misfit_named, with_names
 from sb3_recurrent.checks import count, dictionary, flag, known_names, warn_user
-from sb3_recurrent.contrib.foreign_policies import adopt
 from sb3_recurrent.devices import faster_device
 from sb3_recurrent.distributed.connection import connection
 from sb3_recurrent.files import File
@@ -101,7 +100,6 @@ class Savable(BaseAlgorithm):
         connection.write_once(path, lambda: write_checkpoint(path, self._checkpoint(exclude, include), self._schedule_names))
 
     def _checkpoint(self, exclude: Iterable[str] | None, include: Iterable[str] | None) -> Checkpoint:
-        adopt(self.policy)  # A script may have assigned one of sb3-contrib's.
         state_dict_names, variable_names = self._get_torch_save_params()
         data: dict[str, Any] = vars(self) | dict(zip(_RUN_ENTRIES, self._run_state(), strict=True))
         data |= {name: value for name, value in data.get("_set_aside", {}).items() if data.get(name) is None}
@@ -112,7 +110,7 @@ class Savable(BaseAlgorithm):
         return Checkpoint(self._algorithm_name(), data, self.get_parameters(), variables)
 
     def get_parameters(self) -> dict[str, dict]:
-        named = {name: with_names(recursive_getattr(self, name), self._uncompiled_policy) for name in self._optimizer_names}
+        named = {name: with_names(recursive_getattr(self, name), self.policy) for name in self._optimizer_names}
         return super().get_parameters() | named
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
@@ -120,11 +118,6 @@ class Savable(BaseAlgorithm):
 
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), *self._of_this_process]
-
-    @property
-    def _uncompiled_policy(self) -> Any:
-        """The policy without the wrapper of `torch.compile`, which gives its weights other names."""
-        return getattr(self.policy, "_orig_mod", self.policy)
 
     # Loading.
 
@@ -251,12 +244,9 @@ class Savable(BaseAlgorithm):
                 f"{type(self).__name__} has the state dicts {sorted(expected)}, but got {sorted(state_dicts)}. Use the class "
                 "that saved them; or, to take only some, `set_parameters(..., exact_match=False)`."
             )
-        policy, fitted, weights = self._uncompiled_policy, dict(state_dicts), {}
-        adopt(policy)  # A subclass's own `_setup_model` may have built it.
+        policy, fitted, weights = self.policy, dict(state_dicts), {}
         if "policy" in fitted:
-            weights = fitting_weights(fitted["policy"], policy, exact_match)
-            prefix = "" if policy is self.policy else "_orig_mod."
-            fitted["policy"] = {prefix + name: weight for name, weight in weights.items()}
+            fitted["policy"] = weights = fitting_weights(fitted["policy"], policy, exact_match)
         for name in fitted.keys() & self._optimizer_names:
             fitted[name] = fitting_optimizer_state(fitted[name], recursive_getattr(self, name), policy, list(weights))
         return fitted

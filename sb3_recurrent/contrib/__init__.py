@@ -1,5 +1,5 @@
 """Everything that exists for sb3-contrib's scripts and files.
 
-The policy inherits sb3-contrib's methods from `methods`, and answers for any override of them through `adapter`. The
-algorithm calls `models` before it learns. Loading uses `zips` and `names`.
+Scripts come in through two mixins: the policy's `ContribMethods`, and the algorithm's `ContribModel`. Besides these, loading
+uses `zips` and `names`, and the buffer's `get` uses `buffers`.
 """

@@ -14,7 +14,7 @@ from torch import Tensor
 from sb3_recurrent.batches import Decision, Evaluation, RNNStates, SequenceBatch
 from sb3_recurrent.contrib.buffers import in_contrib_layout, padded_rows
 from sb3_recurrent.hooks import may_have_own_hooks
-from sb3_recurrent.memory import State
+from sb3_recurrent.memory import Memory, State
 from sb3_recurrent.prediction import check_action_masks, check_episode_start, check_state, count_envs
 from sb3_recurrent.spaces.distributions import Noise
 from sb3_recurrent.spaces.masks import refuse_illegal
@@ -44,6 +44,15 @@ class Adaptable:
         needs_forward = self.own_contrib_methods() or (may_have_own_hooks(self) and has_stock_methods(self, "act"))
         return ContribAdapter(self) if needs_forward else self
 
+    def stored_memories(self: Any) -> list[Memory]:
+        """Return the memories whose states the buffer keeps. Own methods may use the critic's state for anything."""
+        memories = self.memories
+        return [memories[0], memories[-1]] if self.own_contrib_methods() else memories
+
+    def resets_own_states(self: Any) -> bool:
+        """Return whether the buffer should keep the states from before each reset, which only whole records allow."""
+        return bool(self.own_contrib_methods()) and all(type(memory).record is Memory.record for memory in self.memories)
+
     def predict(
         self,
         observation: Any,
@@ -71,9 +80,6 @@ class Adaptable:
                 f"{what} does not work with {type(self).__name__}, since it would bypass the policy's own `{names[0]}`. "
                 f"{HOW_TO_PORT}"
             )
-
-    def takes_masks(self) -> bool:
-        return all(_takes_masks(self, name) for name in _MASKED_METHODS)
 
     def require_mask_arguments(self) -> None:
         for name in _MASKED_METHODS:

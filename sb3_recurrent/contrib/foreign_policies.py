@@ -24,14 +24,13 @@ def is_foreign(policy_class: Any) -> bool:
     return contrib.RecurrentActorCriticPolicy in getattr(policy_class, "__mro__", ())
 
 
-def adopt(policy: Any, arguments: dict[str, Any] | None = None) -> None:
-    """Make a foreign policy usable, by giving it a subclass of its class. `arguments` are those that it was built with."""
+def adopt(policy: Any) -> None:
+    """Make a foreign policy usable, by giving it a subclass of its class. Any other is left as it is."""
     if not is_foreign(type(policy)) or isinstance(policy, _Adopted):
         return
     if taken := [name for name in _OUR_ATTRIBUTES if hasattr(policy, name)]:
         raise TypeError(f"{type(policy).__name__} has an attribute `{taken[0]}`, a name that we need. Rename it.")
     policy.__class__ = _adopted_class(policy.__class__)
-    policy._given_kwargs = arguments
     policy.observation_adapter = ObservationAdapter(policy.observation_space, policy.normalize_images).to(policy.device)
     policy.action_adapter = ActionAdapter(policy.action_space, policy.squash_output).to(policy.device)
 
@@ -40,7 +39,8 @@ class _Adopted(Adaptable, contrib.RecurrentActorCriticPolicy):
     """It comes between the user's class and sb3-contrib's, so the user's overrides keep the first word."""
 
     _own_class: type
-    _given_kwargs: dict[str, Any] | None
+    _given_kwargs: dict[str, Any] | None = None
+    """Those that it was built with, if they are known. sb3-contrib's `save` leaves out the LSTM's."""
     value_scale, requires_masks, reset_memory, critic_only_keys = None, False, True, ()
     predicts_reward = False
 
@@ -74,7 +74,8 @@ class _Adopted(Adaptable, contrib.RecurrentActorCriticPolicy):
         arguments, weights = read_policy(path, allow_code)
         policy = cls._own_class(**arguments)
         policy.load_state_dict(weights)
-        adopt(policy.to(get_device(device)), arguments)
+        adopt(policy.to(get_device(device)))
+        policy._given_kwargs = arguments
         return policy
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:

@@ -179,18 +179,6 @@ class ContribMethods(Adaptable):
         elif name not in ("enable_critic_lstm", "lstm_hidden_state_shape"):  # These only describe the modules.
             super().__setattr__(name, value)
 
-    def __delattr__(self: Any, name: str) -> None:
-        if name == "lstm_critic":
-            self.lstm_critic = None
-        elif name != "lstm_actor":  # Scripts delete it only to assign another.
-            super().__delattr__(name)
-
-    def add_module(self: Any, name: str, module: nn.Module | None) -> None:
-        if name in ("lstm_actor", "lstm_critic"):
-            setattr(self, name, module)
-        else:
-            super().add_module(name, module)
-
     # The weights' names.
 
     def named_modules(self: Any, memo: Any = None, prefix: str = "", *args: Any, **kwargs: Any) -> Iterator[tuple[str, Any]]:

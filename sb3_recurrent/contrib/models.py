@@ -1,93 +1,73 @@
-"""What a model does differently for a policy, or an algorithm subclass, that was written for sb3-contrib."""
+"""What an on-policy model does for a script that was written for sb3-contrib."""
 
 import inspect
-from collections.abc import Sequence
 from typing import Any
+
+import sb3_contrib
 
 from sb3_recurrent.checks import warn_user
 from sb3_recurrent.contrib.adapter import HOW_TO_PORT
-from sb3_recurrent.memory import Memory
+from sb3_recurrent.contrib.buffers import STOCK_BUFFERS
+from sb3_recurrent.contrib.foreign_policies import adopt, is_foreign
 
-_PACKAGE = __name__.partition(".")[0]
-_RENAME = "Here `train` calls `update` to learn from each rollout, so give an unrelated method another name."
-
-
-# A policy with its own `forward`, `evaluate_actions` or the like.
+_RENAME = "Here `train` calls `update()` to learn from each rollout, so give an unrelated method another name."
 
 
-def refuse_bypassing_settings(model: Any) -> None:
-    """Raise an error for a setting whose code would not go through the policy's own methods."""
-    settings = [f"`{name}`" for name in ("normalize_value", "refresh_states") if getattr(model, name)]
-    settings += [f"`{name}`" for name in ("previous_action", "predict_reward") if model.policy_kwargs.get(name)]
-    settings += ["TRPO"] if model._algorithm_name() == "RecurrentTRPO" else []
-    if settings:
-        model.policy.refuse_bypass(settings[0])
+class ContribModel:
+    """A mixin of `RecurrentOnPolicyAlgorithm`. It has no state of its own.
 
-
-def slowness_notice(policy: Any) -> str | None:
-    """Return what to tell the user about a policy that trains through its own methods."""
-    names = policy.own_contrib_methods()
-    if not names:
-        return None
-    return (
-        f"{type(policy).__name__} has its own or sb3-contrib's `{names[0]}`, so it trains through its methods on padded "
-        f"batches, which is slower. To get the speed back: {HOW_TO_PORT}"
-    )
-
-
-def stored_memories(policy: Any) -> list[Memory]:
-    """Return the memories whose states the buffer keeps. A policy's own methods may use the critic's state for anything."""
-    memories = policy.memories
-    return [memories[0], memories[-1]] if policy.own_contrib_methods() else memories
-
-
-def keeps_states(policy: Any, memories: Sequence[Memory]) -> bool:
-    """Return whether the buffer should keep the states from before each reset, for a policy that resets them itself.
-
-    A memory that stores only part of each state cannot restore one from before a reset.
+    It takes sb3-contrib's policies and buffers in, and refuses the settings that would bypass a policy's own methods.
     """
-    return bool(policy.own_contrib_methods()) and all(type(memory).record is Memory.record for memory in memories)
 
+    @staticmethod
+    def _contrib_policy(given: Any, ours: dict[str, Any]) -> Any:
+        """Return our class for a stock policy of sb3-contrib's, a subclass of one as it is, and for the rest `None`."""
+        for name, stock in sb3_contrib.RecurrentPPO.policy_aliases.items():
+            if given is stock:
+                return ours[name]
+        return getattr(given, "_own_class", given) if is_foreign(given) else None
 
-# An algorithm subclass. sb3-contrib has no `learner` and no `update`, so it may use those names for something else.
+    def __setattr__(self: Any, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "policy":
+            adopt(self.policy)
 
+    def _check_arguments(self: Any) -> None:
+        super()._check_arguments()
+        if self.normalize_value and is_foreign(self.policy_class):
+            name = self.policy_class.__name__
+            raise TypeError(f"`normalize_value` does not work with {name}, which derives from sb3-contrib's policy.")
 
-def check_learner(model: Any) -> None:
-    """Raise an error if a script has given the name `learner` to something of its own."""
-    if not hasattr(model.learner, "_ranks"):
-        raise TypeError(
-            f"`learner` is a {type(model.learner).__name__}, but training needs that attribute for its `Learner`. Keep yours "
-            "under another name, and `del model.learner`."
-        )
+    def _setup_model(self: Any) -> None:
+        super()._setup_model()
+        if is_foreign(self.policy_class):
+            self.policy._given_kwargs = self._policy_options()
+        self._refuse_bypassing_settings()
 
+    def _prepare_to_learn(self: Any) -> None:
+        super()._prepare_to_learn()
+        self._refuse_bypassing_settings()
+        if type(self.rollout_buffer) in STOCK_BUFFERS:
+            self._renew_buffer()
+        own_methods = self.policy.own_contrib_methods()
+        if own_methods:
+            self._assignments.say(
+                f"{type(self.policy).__name__} has its own or sb3-contrib's `{own_methods[0]}`, so it trains through its "
+                f"methods on padded batches, which is slower. To get the speed back: {HOW_TO_PORT}"
+            )
+        try:
+            inspect.signature(self.update).bind()
+        except TypeError:
+            raise TypeError(f"{type(self).__name__}.update cannot be called without arguments. {_RENAME}") from None
 
-def run_update(model: Any) -> None:
-    """Call `model.update`. A subclass's method of that name that needs arguments cannot be meant, and is passed over."""
-    ours: Any = next(parent for parent in type(model).__mro__ if parent.__module__.startswith(f"{_PACKAGE}."))
-    if "update" in vars(model) and callable(model.update):
-        model.update()
-    elif type(model).update is ours.update or not _can_be_called_bare(model.update):
-        ours.update(model)
-    else:
-        _run_own_update(model)
+    def _refuse_bypassing_settings(self: Any) -> None:
+        for name in "normalize_value", "refresh_states", "previous_action", "predict_reward":
+            if getattr(self, name, None) or self.policy_kwargs.get(name):
+                self.policy.refuse_bypass(f"`{name}`")
 
-
-def _run_own_update(model: Any) -> None:
-    name, n_updates = type(model).__name__, model._n_updates
-    if model._is_updating:
-        raise TypeError(f"{name}.update calls `learn` or `train`, and so itself. {_RENAME}")
-    model._is_updating = True
-    try:
-        model.update()
-    finally:
-        del model._is_updating
-    if model._n_updates == n_updates and not model.rollout_buffer._tensors:
-        warn_user(f"{name}.update took no minibatch from the rollout. {_RENAME}")
-
-
-def _can_be_called_bare(method: Any) -> bool:
-    try:
-        inspect.signature(method).bind()
-    except TypeError:
-        return False
-    return True
+    def _run_update(self: Any) -> None:
+        """Call `update`. sb3-contrib has no such method, so a subclass may use the name for something that trains nothing."""
+        n_updates = self._n_updates
+        self.update()
+        if self._n_updates == n_updates and not self.rollout_buffer._tensors and "update" not in vars(self):
+            warn_user(f"{type(self).__name__}.update took no minibatch from the rollout. {_RENAME}")

@@ -9,29 +9,11 @@ from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.common.vec_env.patch_gym import _convert_space
 
-# Their files do not name the algorithm, so the first of these attributes that one has gives it away.
-_TELLTALES = {
-    "cg_max_steps": "TRPO",
-    "n_delta": "ARS",
-    "top_quantiles_to_drop_per_net": "TQC",
-    "n_quantiles": "QRDQN",
-    "exploration_fraction": "DQN",
-    "target_entropy": "SAC or CrossQ",
-    "policy_delay": "TD3 or DDPG",
-    "clip_range": "PPO",
-    "gae_lambda": "A2C",
-}
 
-
-def require_recurrent(name: str, entries: dict[str, Any], weights: dict[str, Any]) -> None:
+def require_recurrent(name: str, weights: dict[str, Any]) -> None:
     """Refuse a file that has neither sb3-contrib's LSTM nor one of our memories."""
-    if any(weight.startswith(("lstm_actor.", "actor_memory.")) for weight in weights):
-        return
-    algorithm = next((algorithm for telltale, algorithm in _TELLTALES.items() if telltale in entries), None)
-    if algorithm == "PPO" and "maskable" in str(entries.get("policy_class")):
-        algorithm = "MaskablePPO"
-    model = f"a plain {algorithm} model" if algorithm else "a model of another algorithm"
-    raise ValueError(f"{name} holds {model}, which has no memory. Open it with that algorithm's own `load`.")
+    if not any(weight.startswith(("lstm_actor.", "actor_memory.")) for weight in weights):
+        raise ValueError(f"{name} holds a model without a memory, such as SB3's PPO. Open it with its algorithm's own `load`.")
 
 
 def adopt(data: dict[str, Any], supplied: Collection[str]) -> None:

@@ -106,12 +106,8 @@ class RecurrentActor(Trunk, BasePolicy):
     def refuse_bypass(self, what: str) -> None:
         """Raise an error if `what`, which runs the trunk and the head, would miss a part of how the policy acts."""
 
-    def takes_masks(self) -> bool:
-        """Return whether every method that chooses or evaluates actions can be given action masks."""
-        return True
-
     def require_mask_arguments(self) -> None:
-        """Raise an error unless the policy `takes_masks`."""
+        """Raise an error unless every method that chooses or evaluates actions can be given action masks."""
 
     # Prediction, on the arrays that users pass.
 

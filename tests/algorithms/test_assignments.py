@@ -1,4 +1,4 @@
-"""Nothing that a script sets on a model is dropped without a word."""
+"""What scripts and callbacks set on a model that has been built."""
 
 import copy
 
@@ -57,11 +57,10 @@ def test_a_discount_given_to_the_buffer_is_kept():
     assert model.learn(1).rollout_buffer.gae_lambda == 0.5
 
 
-@pytest.mark.parametrize("name", ["use_sde", "normalize_value", "action_space"])
-def test_a_setting_that_is_fixed_at_construction_is_reported(name):
-    model = small_model(scripted_envs(action_space=spaces.Box(-1, 1, (2,))), use_sde=True)
-    setattr(model, name, {"use_sde": False, "normalize_value": True, "action_space": spaces.Box(-2, 2, (2,))}[name])
-    with pytest.warns(UserWarning, match=f"`{name}` was changed"):
+def test_another_action_space_is_reported():
+    model = small_model(scripted_envs(action_space=spaces.Box(-1, 1, (2,))))
+    model.action_space = spaces.Box(-2, 2, (2,))
+    with pytest.warns(UserWarning, match="`action_space` was changed"):
         model.learn(1)
 
 

@@ -10,8 +10,7 @@ import sb3_contrib
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from sb3_contrib import TRPO, MaskablePPO
-from stable_baselines3 import A2C, DQN, PPO
+from stable_baselines3 import DQN, PPO
 
 from sb3_recurrent import RecurrentPPO
 from tests.checkpoints.helpers import (
@@ -75,9 +74,9 @@ def test_a_missing_path_and_a_folder(read, tmp_path):
         read(tmp_path)
 
 
-@pytest.mark.parametrize("algorithm", [PPO, A2C, DQN, TRPO, MaskablePPO])
+@pytest.mark.parametrize("algorithm", [PPO, DQN])
 def test_a_model_without_memory_is_named(read, algorithm):
-    with pytest.raises(ValueError, match=f"plain {algorithm.__name__} model"):
+    with pytest.raises(ValueError, match="without a memory"):
         read(saved(algorithm("MlpPolicy", make_env(), device="cpu")))
 
 

@@ -209,14 +209,10 @@ def test_file_objects_work_and_stay_open(model, opener):
         assert not stream.closed
 
 
-def test_unusable_file_objects(model, path):
+def test_unusable_file_objects(model):
     for wrong in io.StringIO(), None:
         with pytest.raises(TypeError, match="binary mode"):
             model.save(wrong)
-    with path.open("rb") as stream, pytest.raises(ValueError, match="not open to write"):
-        model.save(stream)
-    with pytest.raises(ValueError, match="not open to read"):
-        RecurrentPPO.load(stream)
 
 
 def test_sb3_reads_the_zip():
@@ -291,18 +287,10 @@ def test_errors_about_a_policys_file(path):
 
 def test_a_compiled_policy_trains_and_saves_as_a_plain_one():
     plain, model, file = small_model().learn(1), small_model(), io.BytesIO()
-    model.policy = torch.compile(model.policy)
     with pytest.warns(UserWarning, match=r"torch\.compile"):
-        model.learn(1).save(file)
+        model.policy = torch.compile(model.policy)
+    model.learn(1).save(file)
     assert torch.equal(weights(RecurrentPPO.load(file, device="cpu")), weights(plain))
-
-
-def test_a_compiled_policy_takes_parameters():
-    trained, model = small_model().learn(1), small_model(seed=1)
-    model.policy = torch.compile(model.policy)
-    model.set_parameters(trained.get_parameters())
-    assert torch.equal(weights(model), weights(trained))
-    torch.testing.assert_close(*(list(each.policy.optimizer.state.values()) for each in (model, trained)), rtol=0, atol=0)
 
 
 class Narrow(RecurrentActorCriticPolicy):

@@ -57,12 +57,13 @@ def test_the_stored_states_have_sb3_contribs_names():
     )
 
 
-def test_an_unrelated_update_with_arguments_is_left_alone():
+def test_an_unrelated_update_with_arguments_is_refused():
     class Scored(RecurrentPPO):
         def update(self, score):
             self.score = score
 
-    assert torch.equal(weights(small_model(algorithm=Scored).learn(1)), weights(small_model().learn(1)))
+    with pytest.raises(TypeError, match="another name"):
+        small_model(algorithm=Scored).learn(1)
 
 
 def test_an_update_that_trains_nothing_is_pointed_out():
@@ -82,15 +83,6 @@ def test_an_update_may_skip_a_rollout():
                 super().update()
 
     assert small_model(algorithm=Patient).learn(72)._n_updates == 2
-
-
-def test_an_update_that_calls_learn_is_refused():
-    class Online(RecurrentPPO):
-        def update(self, n_steps=1):
-            return self.learn(n_steps)
-
-    with pytest.raises(TypeError, match="another name"):
-        small_model(algorithm=Online).update()
 
 
 def test_get_serves_padded_rows_with_a_mask():
@@ -116,7 +108,7 @@ def test_a_users_attribute_called_learner_is_saved_but_stops_training():
     model.learner = "student"
     model.save(file)
     assert RecurrentPPO.load(file).learner == "student"
-    with pytest.raises(TypeError, match="`learner` is a str"):
+    with pytest.raises(TypeError, match="needs the attribute `learner`"):
         model.learn(1)
     del model.learner
     assert model.learn(1)._n_updates == 2

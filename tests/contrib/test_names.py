@@ -64,10 +64,3 @@ def test_a_policy_inside_another_module_is_copied():
     assert "agent.lstm_actor.bias_ih_l0" in outer.state_dict().keys() & dict(outer.named_parameters()).keys()
     nn.ModuleDict({"agent": target.policy}).load_state_dict(outer.state_dict())
     assert torch.equal(weights(source), weights(target))
-
-
-def test_add_module_and_del_reach_the_lstms():
-    policy, lstm = small_model().policy, nn.LSTM(3, 8)
-    policy.add_module("lstm_actor", lstm)
-    del policy.lstm_critic
-    assert policy.actor_memory.rnn is lstm and policy.critic_memory is None

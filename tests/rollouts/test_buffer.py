@@ -43,7 +43,7 @@ def test_a_subclass_can_add_a_field():
 
 
 def test_an_argument_that_the_buffer_lacks_is_named():
-    with pytest.raises(TypeError, match=r"`rollout_buffer_kwargs` must hold arguments of RecurrentRolloutBuffer.*'first'"):
+    with pytest.raises(TypeError, match=r"RecurrentRolloutBuffer.*'first'"):
         small_model(rollout_buffer_kwargs={"first": 100})
 
 
