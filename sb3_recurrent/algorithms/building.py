@@ -41,7 +41,7 @@ POLICY_NAMES: dict[str, type[BasePolicy]] = {
 }
 
 
-def resolve_policy_class(policy: Any, names: dict[str, type[BasePolicy]]) -> Any:
+def resolve_policy_class(policy: object, names: dict[str, type[BasePolicy]]) -> type[BasePolicy]:
     """Return the class for a name. A subclass of our policy passes unchanged."""
     if isinstance(policy, str):
         return names[choice("policy", policy, names)]
@@ -71,7 +71,9 @@ def check_policy(policy: RecurrentActorCriticPolicy) -> None:
     """Raise an error, or warn, if training would not honour a change that was made to the policy."""
     if RecurrentActorCriticPolicy not in type(policy).__mro__:  # It runs none of our code.
         return
-    _check_hooks(policy)
+    for memory in policy.actor_memory, policy.critic_memory:
+        if memory is not None:
+            _check_hooks(memory)
     has_own_features = not has_stock_methods(policy, "extract_features")
     if policy.critic_only_keys and has_own_features:
         raise TypeError(
@@ -84,15 +86,7 @@ def check_policy(policy: RecurrentActorCriticPolicy) -> None:
         raise TypeError(f"The policy's weights are {dtype}, but observations reach it as float32. Call `policy.float()`.")
 
 
-def _check_hooks(policy: RecurrentActorCriticPolicy) -> None:
-    for memory in policy.actor_memory, policy.critic_memory:
-        if memory is not None:
-            _check_memory_hooks(memory)
-    if has_own_hooks(policy) and policy.for_collection() is policy:
-        warn_user("A hook on the policy does not run, since its own `act` takes the place of `forward`.")
-
-
-def _check_memory_hooks(memory: nn.Module) -> None:
+def _check_hooks(memory: nn.Module) -> None:
     """Raise an error for a hook on a layer whose weights the memory reads without calling it.
 
     A hook on a `Memory` itself only gets a warning: it has no `forward` to hook, and scripts hook every module to debug.

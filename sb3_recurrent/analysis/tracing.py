@@ -122,7 +122,7 @@ def trace(
     return Trace(**fields, names=None if names is None else _checked_names(names, fields["raw_observations"]))
 
 
-def _raw_values(values: np.ndarray | None, model: Any, env: VecEnv) -> np.ndarray | None:
+def _raw_values(values: np.ndarray | None, model: BaseAlgorithm, env: VecEnv) -> np.ndarray | None:
     normalizer = getattr(model, "_vec_normalize_env", None) or unwrap_vec_normalize(env)
     if normalizer is None or values is None:
         return values

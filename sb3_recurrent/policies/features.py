@@ -20,7 +20,7 @@ from sb3_recurrent.stock import NotStock, has_stock_methods, is_all_stock, requi
 _FEATURE_METHODS = ("extract_features", "extract_feature_pair", "extract_actor_features")
 
 
-def fastest_features(policy: Any, layers: Layers) -> Callable[[Any], tuple[Tensor, Tensor]]:
+def fastest_features(policy: RecurrentActor, layers: Layers) -> Callable[[Any], tuple[Tensor, Tensor]]:
     """Return a function that does what `policy.extract_feature_pair` does, while the policy's modules stay as they are."""
     flattened = flat_features(policy, layers) if policy.device.type == "cpu" else None
     if flattened is None:

@@ -15,7 +15,7 @@ from sb3_recurrent.policies.sb3_base import ActorCriticBase
 from sb3_recurrent.policies.value_scale import ValueScale
 from sb3_recurrent.spaces.actions import _Categories, _Continuous
 from sb3_recurrent.spaces.distributions import ILLEGAL_LOGIT, Categorical, Gaussian, Joint, StateDependentGaussian
-from sb3_recurrent.stock import has_stock_methods, is_all_stock, is_stock, is_unpatched, require, view, weight_view
+from sb3_recurrent.stock import NotStock, has_stock_methods, is_all_stock, is_stock, is_unpatched, require, view, weight_view
 
 DISTRIBUTIONS = (Categorical, Gaussian, Joint, StateDependentGaussian)
 """Those that kernels stand in for."""
@@ -49,9 +49,10 @@ def values_layer(policy: ActorCriticBase) -> Layer:
     return lambda x, run: (mean + std * x.reshape(-1), lambda dy: std * dy.reshape(x.shape))
 
 
-def distribution_kind(policy: Any) -> type:
+def distribution_kind(policy: RecurrentActor) -> type:
     """Return which of the `DISTRIBUTIONS` the policy has. A `Joint` one is of categories alone."""
-    require(isinstance(policy, ActorCriticBase) and has_stock_methods(policy, "distribution_from"))
+    if not (isinstance(policy, ActorCriticBase) and has_stock_methods(policy, "distribution_from")):
+        raise NotStock
     adapter, sde = policy.action_adapter, policy.action_dist
     require(is_all_stock(adapter) and not adapter.is_mixed and all(map(is_unpatched, DISTRIBUTIONS)))
     part = adapter.parts[""]

@@ -10,6 +10,7 @@ from torch import Tensor
 from sb3_recurrent.batches import RNNStates, as_array, map_parts
 from sb3_recurrent.checks import all_finite
 from sb3_recurrent.fast.act import Move
+from sb3_recurrent.policies.actor import RecurrentActor
 from sb3_recurrent.spaces.masks import check_masks
 from sb3_recurrent.vec_env.faults import EnvironmentFault, check_step
 from sb3_recurrent.vec_env.masks import read_masks
@@ -54,8 +55,7 @@ class Endings(NamedTuple):
 class Acting(Protocol):
     """The agent's part in collection."""
 
-    policy: Any
-    """A `RecurrentActor`, or what stands in for one."""
+    policy: RecurrentActor
     is_watched: bool
     """Whether a user's code is handed each step. If not, a `Move` may hold arrays in place of tensors."""
 

@@ -59,13 +59,8 @@ class Learner:
         ranks: Ranks,
         statistics: RolloutStatistics,
     ) -> None:
-        self._model, self._present_value, self._rng, self._ranks, self._statistics = (
-            model,
-            present_value,
-            rng,
-            ranks,
-            statistics,
-        )
+        self._model, self._present_value = model, present_value
+        self._rng, self._ranks, self._statistics = rng, ranks, statistics
         self._auxiliary_losses: defaultdict[str, list[Tensor]] = defaultdict(list)
         self._last_steps: dict[Optimizer, CompiledStep | None] | None = None
 
