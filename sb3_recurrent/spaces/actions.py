@@ -75,6 +75,8 @@ class _Categories(_Part):
         return values - self.start
 
     def code(self, actions: Tensor) -> Tensor:
+        if self.width == 1:
+            return (actions == torch.arange(self.n_outputs, device=actions.device)).float()
         codes = [actions[:, column, None] == torch.arange(n, device=actions.device) for column, n in enumerate(self.choices)]
         return torch.cat(codes, dim=1).float()
 
@@ -94,7 +96,7 @@ class _Bits(_Part):
         return values
 
     def code(self, actions: Tensor) -> Tensor:
-        return actions.float()
+        return actions.to(torch.float32, copy=True)
 
 
 class _Continuous(_Part):
@@ -243,7 +245,9 @@ class ActionAdapter(nn.Module):
 
     def code(self, actions: Tensor) -> Tensor:
         """Return the actions `[N, A]` as an input `[N, code_size]`: one-hot categories, bits, and the rest from -1 to 1."""
-        columns = actions.split(self.widths, dim=1) if self.is_mixed else [actions]
+        if not self.is_mixed:
+            return self.parts[""].code(actions)
+        columns = actions.split(self.widths, dim=1)
         return torch.cat([part.code(column) for part, column in zip(self.parts.values(), columns, strict=True)], dim=1)
 
     def to_env(self, actions: Tensor) -> np.ndarray:
