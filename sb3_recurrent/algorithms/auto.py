@@ -11,6 +11,7 @@ import torch
 from gymnasium import spaces
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor, NatureCNN
 from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import VecEnv
 from torch import nn
@@ -22,15 +23,17 @@ from sb3_recurrent.devices import announce_device, faster_device
 from sb3_recurrent.distributed.connection import connection
 from sb3_recurrent.envs.nested import FlattenNestedObservation, leaves
 from sb3_recurrent.optimizers.soap import Soap
+from sb3_recurrent.policies.extractors import DenseExtractor, WindowExtractor
 from sb3_recurrent.policies.options import MemoryOptions, is_memoryless
 from sb3_recurrent.spaces.actions import ActionAdapter
-from sb3_recurrent.spaces.observations import ObservationAdapter, is_large_image
+from sb3_recurrent.spaces.observations import ObservationAdapter, holds_floats, is_large_image
 from sb3_recurrent.vec_env.wrapping import make_env
 
 N_ENVS = 16
 _ROLLOUT_SIZE, _FEWEST_STEPS, _BATCH_SIZE = 2048, 128, 512
 _WIDTH, _WINDOW = 64, 128
 _LEAST_ENV_BYTES, _LEAST_STEP_BYTES = 4096, 32
+_STOCK_EXTRACTORS = (FlattenExtractor, CombinedExtractor, NatureCNN, DenseExtractor, WindowExtractor)
 
 
 def auto_setup(env: Any, n_envs: int | None, env_kwargs: dict[str, Any] | None, given: dict[str, Any]) -> dict[str, Any]:
@@ -102,6 +105,8 @@ def auto_arguments(env: gym.Env | VecEnv, n_envs: int, given: dict[str, Any]) ->
     is_continuous = [isinstance(part, spaces.Box) for part in leaves(env.action_space).values()]
     use_sde, policy = flag("use_sde", given.get("use_sde", False)), given.get("policy")
     policy_class = POLICY_NAMES.get(policy) if isinstance(policy, str) else policy
+    if "normalize_observations" not in policy_kwargs:
+        policy_kwargs["normalize_observations"] = _what_to_standardize(env.observation_space, policy_kwargs)
     has_fixed_memory = getattr(policy_class, "_default_memory", "lstm") != "lstm"
     arguments = {
         "policy": _policy_name(env.observation_space),
@@ -135,13 +140,30 @@ def _n_inputs(env: gym.Env | VecEnv) -> int:
     return spaces.flatdim(observations.network_space()) + actions.code_size
 
 
+def _what_to_standardize(space: spaces.Space, policy_kwargs: dict[str, Any]) -> bool | str:
+    """Return `normalize_observations`. A user's own extractor may look up whole numbers, so it gets those as they are."""
+    extractor = policy_kwargs.get("features_extractor_class", FlattenExtractor)
+    is_slip = not callable(extractor) or isinstance(extractor, nn.Module)  # The policy will name it.
+    if is_slip or extractor in _STOCK_EXTRACTORS:
+        return True
+    adapter = ObservationAdapter(space)
+    boxes = [part for part in adapter.part_spaces().values() if isinstance(part, spaces.Box) and not is_large_image(part)]
+    if not all(map(holds_floats, boxes)):
+        return "floats"
+    if not boxes:
+        return True
+    # With no Box of whole numbers, an embedding's indices must come as floats.
+    options = dictionary("features_extractor_kwargs", policy_kwargs.get("features_extractor_kwargs"))
+    layers = extractor(adapter.network_space(), **options).modules()
+    return not any(isinstance(layer, nn.Embedding | nn.EmbeddingBag) for layer in layers)
+
+
 def _policy_kwargs(
     is_continuous: list[bool], n_inputs: int, use_sde: bool, has_fixed_memory: bool, given: dict[str, Any]
 ) -> dict[str, Any]:
     # The last action and the time are small memories too, so an agent without a memory gets them only if the user asks.
     remembers = not is_memoryless(given.get("memory"))
     ours: dict[str, Any] = {
-        "normalize_observations": True,
         "scale_actions": True,
         "previous_action": remembers or given.get("action_momentum") is not None,
         "clock": remembers,

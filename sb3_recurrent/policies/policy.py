@@ -39,6 +39,7 @@ class RecurrentActorCriticPolicy(ContribMethods, ActorCriticBase):  # type: igno
     - `reset_memory`: whether an episode's start clears the memory.
     - `critic_only_keys`: keys of a Dict observation that only the critic sees.
     - `normalize_observations`: standardise Box observations, except large images, by statistics that the policy keeps.
+      `"floats"` also leaves out Boxes of whole numbers.
     - `scale_actions`: let the network's continuous actions from -1 to 1 stand for the range between the space's bounds.
     - `previous_action`, `clock`: give the memory the last action, or the time since the episode began, as further inputs.
     - `action_momentum`: the share of the previous continuous action that is at first added to the next one's mean.

@@ -27,8 +27,8 @@ from sb3_recurrent.spaces.distributions import ActionDistribution, FromSb3, Nois
 from sb3_recurrent.spaces.observations import ObservationAdapter
 from sb3_recurrent.stock import has_stock_methods
 
-_SWITCHES = ("normalize_observations", "scale_actions", "predict_reward")
-POLICY_OPTIONS = SB3_OPTIONS + MEMORY_OPTIONS + _SWITCHES
+_SWITCHES = ("scale_actions", "predict_reward")
+POLICY_OPTIONS = SB3_OPTIONS + MEMORY_OPTIONS + ("normalize_observations", *_SWITCHES)
 _STOCK_DISTRIBUTIONS = (
     sb3_distributions.CategoricalDistribution,
     sb3_distributions.DiagGaussianDistribution,
@@ -71,7 +71,10 @@ class ActorCriticBase(RecurrentActor, ActorCriticPolicy):
         options = MemoryOptions.from_policy_kwargs(kwargs, self._default_memory, training_span)
         sb3_kwargs = checked_sb3_kwargs({"features_extractor_class": self._default_extractor} | kwargs, options)
         normalize_images = sb3_kwargs.get("normalize_images", True)
-        observations = ObservationAdapter(observation_space, normalize_images, standardize=is_on["normalize_observations"])
+        standardize = kwargs.get("normalize_observations", False)
+        if standardize != "floats":
+            standardize = flag("normalize_observations", standardize)
+        observations = ObservationAdapter(observation_space, normalize_images, standardize)
         actions = ActionAdapter(action_space, is_on["scale_actions"] or sb3_kwargs.get("squash_output", False))
         self._n_deviations = sum(actions.continuous_widths) if actions.is_mixed else None
 

@@ -43,6 +43,10 @@ def is_large_image(space: spaces.Space) -> bool:
     return is_image_space(space) and sorted(space.shape or ())[1] >= SMALLEST_CNN_IMAGE
 
 
+def holds_floats(space: spaces.Space) -> bool:
+    return np.issubdtype(space.dtype, np.floating)
+
+
 class _Part(nn.Module):
     """A Box or MultiBinary space."""
 
@@ -127,9 +131,12 @@ class _Categories(_Part):
 
 
 class ObservationAdapter(nn.Module):
-    """An observation space as the network sees it. With `standardize`, it keeps running statistics of its Boxes."""
+    """An observation space as the network sees it.
 
-    def __init__(self, space: spaces.Space, normalize_images: bool = True, standardize: bool = False) -> None:
+    With `standardize` it keeps running statistics of its Boxes; with `"floats"`, only of those that hold floats.
+    """
+
+    def __init__(self, space: spaces.Space, normalize_images: bool = True, standardize: bool | str = False) -> None:
         super().__init__()
         self.user_space, self.space = space, flat_space(space)
         self.normalize_images = normalize_images
@@ -242,7 +249,7 @@ def _cast(values: np.ndarray, space: Any) -> np.ndarray:
     return values.copy()  # `VecNormalize` makes fractions of whole numbers, and a category that is wrong must be named.
 
 
-def _part_for(key: str, space: spaces.Space, normalize_images: bool, standardize: bool) -> _Part:
+def _part_for(key: str, space: spaces.Space, normalize_images: bool, standardize: bool | str) -> _Part:
     if isinstance(space, _Categorical):
         return _Categories(space)
     if not isinstance(space, spaces.Box | spaces.MultiBinary):
@@ -252,7 +259,8 @@ def _part_for(key: str, space: spaces.Space, normalize_images: bool, standardize
             f"Observations of {space}{place} are not supported. Use Box, Discrete, MultiDiscrete, MultiBinary, Dict or "
             f"Tuple.{fix}"
         )
-    if isinstance(space, spaces.Box) and standardize and not is_large_image(space):
+    is_chosen = holds_floats(space) if standardize == "floats" else standardize
+    if isinstance(space, spaces.Box) and is_chosen and not is_large_image(space):
         return _Standardized(space)
     if isinstance(space, spaces.Box) and not space.shape:
         return _Scalar(space)

@@ -11,6 +11,7 @@ import torch
 from gymnasium import spaces
 from sb3_contrib.common.wrappers import ActionMasker
 from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 from sb3_recurrent import (
@@ -405,3 +406,28 @@ def test_env_kwargs_reach_every_copy_or_are_refused():
         auto_env(gym.make("CueRecall-v0"), None, {"delay": 3})
     with pytest.raises(TypeError, match="dealy"):
         auto_env("CueRecall-v0", 2, {"dealy": 3})
+
+
+class Reader(BaseFeaturesExtractor):
+    """Keeps what it is given. With `looks_up`, it has an embedding with a row for each number that the space allows."""
+
+    def __init__(self, space, looks_up):
+        super().__init__(space, 2)
+        self.table = torch.nn.Embedding(int(space["item"].high[0]) + 1, 2) if looks_up else None
+
+    def forward(self, obs):
+        self.seen = {key: part.tolist() for key, part in obs.items()}
+        return obs["item"].expand(-1, 2) if self.table is None else self.table(obs["item"][:, 0].long())
+
+
+@pytest.mark.parametrize(
+    ("dtype", "looks_up", "raw_keys"),
+    [(np.int64, True, ["item"]), (np.uint8, False, ["item"]), (np.float32, True, ["item", "price"]), (np.float32, False, [])],
+)
+def test_a_users_extractor_gets_whole_numbers_as_they_are(dtype, looks_up, raw_keys):
+    space = spaces.Dict(item=spaces.Box(0, 50, (1,), dtype), price=spaces.Box(100, 200, (1,)))
+    options = {"features_extractor_class": Reader, "features_extractor_kwargs": {"looks_up": looks_up}, "memory": "gru"}
+    small_auto(space, policy_kwargs=options | {"memory_kwargs": {"hidden_size": 8}}).learn(1).save(file := io.BytesIO())
+    model, obs = RecurrentPPO.load(file), {"item": [37], "price": [150]}
+    model.predict(obs, episode_start=True)
+    assert [key for key, seen in model.policy.features_extractor.seen.items() if seen == [obs[key]]] == raw_keys
