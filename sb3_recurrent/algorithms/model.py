@@ -38,6 +38,7 @@ from sb3_recurrent.vec_env.normalization import (
     hand_over_statistics,
     kept_statistics,
     normalized_as_in_training,
+    scales_observations,
     statistics_to_keep,
 )
 from sb3_recurrent.vec_env.seeding import seed_for_training, spread_pending_seed
@@ -248,6 +249,7 @@ class RecurrentModel(Savable):
             )
             self._check_first_observation(self.env)
         self._reset_watch.start(self.env, [])
+        self.policy.requires_statistics = scales_observations(kept_statistics(self))
         self._data_parallel.share_statistics()
         self._update_current_progress_remaining(self.num_timesteps, max(total_timesteps, 1))
         return total_timesteps, callback
@@ -415,6 +417,7 @@ class RecurrentModel(Savable):
 
     def _after_new_weights(self) -> None:
         self.policy.requires_masks |= self._env_has_masks()  # Weights do not say whether they were trained with masks.
+        self.policy.requires_statistics = scales_observations(kept_statistics(self))
 
     @classmethod
     def _algorithm_name(cls) -> str:

@@ -245,6 +245,7 @@ class RecurrentOnPolicyAlgorithm(ContribModel, RecurrentModel, OnPolicyAlgorithm
         normalizer = self._vec_normalize_env or frozen_normalizer(kept_statistics(self))
         if normalizer is not None:
             normalize(demonstrations, normalizer)
+            self.policy.requires_statistics = normalizer.norm_obs
         self.policy.requires_masks |= self._env_has_masks() or demonstrations[0].masks is not None
         self._critic_warmup = critic_warmup
         self._start_new_episodes()  # The live memory was written by other weights.

@@ -34,7 +34,7 @@ def policy_of(model: Any) -> RecurrentActor:
 
 def had_normalized_observations(model: Any) -> bool:
     """Return whether the model was trained on observations that its environment normalised."""
-    return scales_observations(kept_statistics(model))
+    return model.requires_statistics if isinstance(model, RecurrentActor) else scales_observations(kept_statistics(model))
 
 
 class Normalization(ObservationScaler):
@@ -60,10 +60,10 @@ def _normalizer(model: Any, statistics: Statistics, allow_code: bool) -> VecNorm
         return read_statistics(statistics, allow_code)
     if statistics is not None:
         return read_normalizer(statistics)
-    if isinstance(model, RecurrentActor):
+    if isinstance(model, RecurrentActor) and model.requires_statistics:
         raise TypeError(
-            "A policy alone does not know whether it was trained under `VecNormalize`. Pass its model. Or pass that wrapper "
-            "or its saved file as `vec_normalize`, or `vec_normalize=False` if there was none."
+            "The policy was trained under a normalising wrapper, and lacks its statistics. Pass its model. Or pass a "
+            "`VecNormalize` or its saved file as `vec_normalize`, or `vec_normalize=False` if you scale observations yourself."
         )
     kept = kept_statistics(model)
     if kept is None:

@@ -46,6 +46,8 @@ class RecurrentActor(Trunk, BasePolicy):
     action_momentum: nn.Parameter
     requires_masks = False
     """Whether it was trained with action masks, and so cannot play without them."""
+    requires_statistics = False
+    """Whether it was trained on observations that a wrapper normalised. Only its model has that wrapper's statistics."""
 
     @property
     def memories(self) -> list[Memory]:
@@ -174,12 +176,15 @@ class RecurrentActor(Trunk, BasePolicy):
 
     def save(self, path: File) -> None:
         """Save the policy alone. If saving fails, a file that was at `path` is untouched."""
-        write_policy(path, self._get_constructor_parameters(), self.state_dict())
+        note = {"requires_statistics": True} if self.requires_statistics else {}
+        write_policy(path, self._get_constructor_parameters() | note, self.state_dict())
 
     @classmethod
     def load(cls: type[SelfActor], path: File, device: torch.device | str = "auto", *, allow_code: bool = False) -> SelfActor:
         """Open the file of `save`. No code from it runs, unless `allow_code` is true."""
         arguments, weights = read_policy(path, allow_code)
+        requires_statistics = bool(arguments.pop("requires_statistics", False))
         policy = cls(**arguments)
+        policy.requires_statistics = requires_statistics
         policy.load_state_dict(weights)
         return policy.to(get_device(device))

@@ -55,10 +55,19 @@ def test_the_zip_is_the_whole_agent_however_often_it_is_saved(trained):
 
 
 def test_a_policy_alone_needs_to_be_told_its_statistics(trained, tmp_path):
-    for use in Agent, lambda policy: export_onnx(policy, tmp_path / "agent.onnx"):
-        with pytest.raises(TypeError, match="Pass its model"):
-            use(trained.policy)
+    trained.policy.save(tmp_path / "policy.pt")
+    for policy in trained.policy, RecurrentPPO.load(saved(trained)).policy, trained.policy.load(tmp_path / "policy.pt"):
+        for use in Agent, lambda it: export_onnx(it, tmp_path / "agent.onnx"):
+            with pytest.raises(TypeError, match="Pass its model"):
+                use(policy)
     np.testing.assert_array_equal(Agent(trained.policy, trained.env).act(RAW), Agent(trained).act(RAW))
+
+
+@pytest.mark.parametrize("wrap", [lambda env: env, lambda env: VecNormalize(env, norm_obs=False)], ids=["raw", "rewards"])
+def test_a_policy_that_saw_raw_observations_plays_alone(wrap):
+    model = make_model(wrap(far_env())).learn(16)
+    for policy in model.policy, RecurrentPPO.load(saved(model)).policy:
+        np.testing.assert_array_equal(Agent(policy).act(RAW), action_for(model, RAW))
 
 
 def test_parameters_come_with_their_statistics(trained):
