@@ -1,6 +1,7 @@
 """Building the value that a pickle's recipe describes, from the parts that are allowed and no others."""
 
 import codecs
+import datetime
 import io
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable
@@ -30,6 +31,7 @@ SPACE_ARGUMENTS: dict[str, Callable[[dict[str, Any]], dict[str, Any]]] = {
 _FACTORIES: dict[str, Any] = {"int": int, "float": float, "list": list, "dict": dict, "set": set}
 _TORCH_DTYPES = {name: value for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
 _ACTIVATIONS = ("relu", "relu6", "leaky_relu", "elu", "selu", "gelu", "silu", "mish", "softplus", "tanh", "sigmoid")
+_INITIALIZERS = [name for name in vars(torch.nn.init) if name.endswith("_") and not name.startswith("_")]
 _STORAGE_DTYPES = {
     **{"Float": "float32", "Double": "float64", "Half": "float16", "BFloat16": "bfloat16", "Bool": "bool", "Byte": "uint8"},
     **{"Char": "int8", "Short": "int16", "Int": "int32", "Long": "int64"},
@@ -84,6 +86,8 @@ class _Builder:
                 return np.sctypeDict[name]
             case Name("torch.nn.functional" | "torch._C._nn", name) if name in _ACTIVATIONS:
                 return getattr(torch.nn.functional, name)
+            case Name("torch.nn.init", name) if name in _INITIALIZERS:
+                return getattr(torch.nn.init, name)
             case Call(Name("builtins", "getattr"), (Name(_, "_VariableFunctionsClass"), name)) if name in _ACTIVATIONS:
                 return getattr(torch, name)
             case Name() | Call(Name("pkgutil", "resolve_name") | Name("_operator", "getitem")):
@@ -113,6 +117,14 @@ class _Builder:
                 return codecs.encode(text, encoding)
             case Call(Name("builtins", "slice"), (_, _, _)):
                 return slice(*build(recipe.arguments))
+            case Call(Name("builtins", "range" | "xrange"), (int(), int(), int())):
+                numbers = range(*recipe.arguments)
+                self._budget.spend(len(numbers))
+                return numbers
+            case Call(Name("builtins", "complex"), (float(), float())):
+                return complex(*recipe.arguments)
+            case Call(Name("datetime", "date" | "datetime" | "time" | "timedelta" | "timezone" as name)):
+                return getattr(datetime, name)(*build(recipe.arguments))
             case Call(Name("pathlib" | "pathlib._local", "PosixPath" | "WindowsPath" | "Path"), parts):
                 return Path(*build(parts))
 
@@ -120,6 +132,8 @@ class _Builder:
                 generator = np.random.default_rng()
                 generator.bit_generator.state = build(state)
                 return generator
+            case Call(Name("numpy", "__randomstate_ctor")):
+                return _random_state(build(recipe.state))
             case Call(Name("numpy", "dtype"), (str(code), *_)):
                 return _dtype(code, byte_order=recipe.state[1])
             case Call(Name("numpy", "scalar"), (dtype, content)):
@@ -220,6 +234,14 @@ def _partial(kind: type, arguments: tuple[Any, ...], keywords: dict[str, Any]) -
     if not all(isinstance(value, allowed) for group in groups for value in group):
         raise NeedsCode(f"a `partial` that gives `{kind.__name__}` more than numbers")
     return partial(kind, *arguments, **keywords)
+
+
+def _random_state(state: dict[str, Any]) -> np.random.RandomState:
+    if not 0 <= state["state"]["pos"] <= 624:  # NumPy would read past its table of that many numbers.
+        raise ValueError("a `RandomState` has an impossible position")
+    generator = np.random.RandomState()
+    generator.set_state(state)
+    return generator
 
 
 def _key_and_dtype(storage: Call) -> tuple[str, torch.dtype]:

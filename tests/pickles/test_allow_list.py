@@ -7,6 +7,7 @@ import pickle
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque
 from dataclasses import dataclass
+from datetime import date, datetime, timedelta, timezone
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -71,6 +72,7 @@ class Calls:
 VALUES = [
     [None, True, -3, 2**70, 0.5, "é", b"\xff", b"", (), (1,), (1, 2, 3, 4), {1: {2}}, frozenset([1]), slice(1, None)],
     [OrderedDict(b=1, a=2), deque([1], maxlen=2), deque([1]), Path("a/b")],
+    [range(1, 9, 2), 1j, date(2020, 1, 2), datetime(2020, 1, 2, 3, tzinfo=timezone(timedelta(hours=1))), nn.init.orthogonal_],
     [np.asfortranarray(np.arange(6, dtype=">i2").reshape(2, 3)), np.arange(6.0)[::2], np.zeros((0, 2), bool)],
     [np.float32(0.1), np.array(["ab", "c"]), np.array([{"a": 1}, None]), np.dtype("f4"), np.float32],
     [torch.arange(6.0).reshape(2, 3)[:, 1:], nn.Parameter(torch.ones(1)), torch.float16, torch.device("cpu"), torch.Size([2])],
@@ -96,6 +98,21 @@ def test_counts_and_a_random_generator_go_on_where_they_were():
     generator.random()
     visits, letters, copy = read_pickle(pickle.dumps((defaultdict(int, a=2), Counter("aab"), generator)))
     assert (visits["a"], visits["b"], letters["a"], letters["c"], copy.random()) == (2, 0, 2, 0, generator.random())
+
+
+def test_a_random_state_goes_on_where_it_was_unless_that_is_nowhere():
+    generator = np.random.RandomState(0)
+    generator.normal()  # It keeps the second of a pair.
+    assert read_pickle(pickle.dumps(generator)).normal(size=3).tolist() == generator.normal(size=3).tolist()
+    maker, arguments, state = generator.__reduce__()
+    state["state"]["pos"] = 625
+    with pytest.raises(ValueError, match="impossible position"):
+        read_pickle(pickle.dumps(Calls(maker, arguments, state)))
+
+
+def test_a_range_counts_as_all_its_numbers():
+    with pytest.raises(OverLimit):
+        read_pickle(pickle.dumps(range(10**12)))
 
 
 def test_a_module_keeps_its_weights_and_what_they_share():
