@@ -60,7 +60,8 @@ class ValueScale(nn.Module):
         One such reward would set the scale, and bury all others. Bounded, it is still the largest, so the agent seeks or
         avoids it. If it keeps coming, the scale grows with it, until it counts in full.
         """
-        sizes, mean, std = np.abs(rewards), abs(self.mean.item()), self.std.item()
+        sizes, mean = np.abs(rewards), abs(self.mean.item())
+        std = self.std.item() if self.count > 0 else 0  # Before the first update it says nothing about the rewards' unit.
         # A size is usual if 1% of the steps have it, or half of those that pay anything, or 5% of those that end an episode.
         groups = [(sizes, 0.99), (sizes[sizes > 0], 0.5), (sizes[:-1][starts[1:] > 0], 0.95)]
         # The deviation votes too, so that a single reward is no majority.
@@ -68,7 +69,7 @@ class ValueScale(nn.Module):
         is_outlier = sizes > _FENCE * max(usual, mean, 1)
         if is_outlier.any():
             # A step's return is about half of its episode's, and a goal must outweigh the costs of a whole one.
-            bound = max(_BOUND * usual, 2 * mean, sizes[~is_outlier].max(initial=0))
+            bound = max(_BOUND * usual, 2 * mean, sizes[~is_outlier].max(initial=0)) or 1
             np.clip(rewards, -bound, bound, out=rewards)
             warn_user(
                 f"A few rewards are over {_FENCE:,} times the usual ones. While they are rare, `normalize_value` counts them "

@@ -48,6 +48,8 @@ def test_rare_rewards_that_dwarf_all_others_are_bounded_and_keep_their_order():
         assert bounded(2, 1e6, -1e6) == [10, -10]
         assert bounded(0, 1e6, 3, 3) == [15, 3, 3]
         assert bounded(2, 1e6, 500) == [500, 500]
+        assert bounded(2**-20, 1e6) == [5 * 2**-20]
+        assert bounded(0, 1e6) == [1]
 
 
 @pytest.mark.filterwarnings("error")
