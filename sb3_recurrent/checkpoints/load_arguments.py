@@ -2,6 +2,7 @@
 
 import inspect
 import os
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -31,8 +32,9 @@ def screen_attributes(
     parts = _SB3S_PARTS + own_parts
     unread = {name: data.pop(name) for name in parts if isinstance(data.get(name), Withheld)}
     for name in data.keys() - given.keys():
-        on_class = None if name == "learner" else inspect.getattr_static(algorithm, name, None)  # A user's, in older files.
-        if name in parts or name.startswith("__") or callable(on_class) or hasattr(on_class, "__get__"):
+        on_class = inspect.getattr_static(algorithm, name, None)
+        is_method = hasattr(on_class, "__get__") and not isinstance(on_class, cached_property)  # That one only holds a value.
+        if name in parts or name.startswith("__") or is_method:
             raise ValueError(f"The file would replace the model's own `{name}`. {WAY_OUT}, or {how_to_supply([name])}")
     aside = {"env": unread["env"]} if "env" in unread else {}  # The others are made anew in any case.
     folder = data.get("tensorboard_log")

@@ -29,6 +29,7 @@ SelfSavable = TypeVar("SelfSavable", bound="Savable")
 
 # The file's names for the fields of a `RunState`.
 _RUN_ENTRIES = ("_last_obs", "_last_episode_starts", "_live_memory", "_random_state", "_requires_masks", "_normalization")
+_CLASS_SETTINGS = ("_optimizer_names", "_schedule_names", "_buffer_settings", "_of_this_process")
 
 
 class RunState(NamedTuple):
@@ -72,7 +73,7 @@ class Savable(BaseAlgorithm):
     """The arguments that may be schedules. One that is code is also saved as a table."""
     _buffer_settings: ClassVar[tuple[str, ...]] = ()
     """The arguments that describe the buffer. Like a schedule, they need not be readable for the model to predict."""
-    _of_this_process: ClassVar[tuple[str, ...]] = ("_set_aside",)
+    _of_this_process: ClassVar[tuple[str, ...]] = ("_set_aside", *_CLASS_SETTINGS)
     """The attributes that `save` leaves out, and that no file may set."""
 
     @classmethod

@@ -157,7 +157,7 @@ def normalized_as_in_training(model: Any, env: VecEnv, *, training: bool = False
             f"{without_statistics(kept)} This environment has no such wrapper. Wrap it as in training, for example with "
             "`VecNormalize.load(path, env)`; or in `VecNormalize(env, norm_obs=False)` if observations need no scaling."
         )
-    follower = kept.get("followed_by")
+    follower = kept.get("followed_by", "")
     if follower in _changing_wrappers(env, env.unwrapped):  # A new wrapper would come after it, and not before.
         raise ValueError(_wrap_in_order(f"`{follower}`"))
     normalizer = as_vec_normalize(kept)

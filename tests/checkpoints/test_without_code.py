@@ -4,7 +4,7 @@ import os
 import pickle
 import zipfile
 from collections import OrderedDict, deque
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 import cloudpickle
@@ -255,10 +255,29 @@ def test_other_algorithms_files_open_without_unpickling(algorithm, tmp_path, mon
         assert buffer.sample(2).actions.shape == (2, 2)
 
 
-@pytest.mark.parametrize("name", ["predict", "_setup_model", "load", "logger", "_position", "__class__", "env", "_logger"])
+@pytest.mark.parametrize(
+    "name",
+    ["predict", "_setup_model", "load", "logger", "_position", "__class__", "env", "_logger", "_rng", "_optimizer_names"],
+)
 def test_data_cannot_replace_the_models_own_parts(good, name):
     with pytest.raises(ValueError, match=f"replace the model's own `{name}`"):
         RecurrentPPO.load(with_entries(good, **{name: "text"}))
+
+
+class WithDefaults(RecurrentPPO):
+    loss_class = nn.MSELoss
+
+    @cached_property
+    def bonuses(self):
+        return []
+
+
+def test_a_subclass_keeps_its_cached_values_and_the_defaults_that_it_changed():
+    model = WithDefaults.load(saved(make_model()))
+    model.loss_class = nn.L1Loss
+    model.bonuses.append(3)
+    loaded = WithDefaults.load(saved(model))
+    assert (loaded.loss_class, loaded.bonuses) == (nn.L1Loss, [3])
 
 
 def test_tensors_go_only_where_the_class_says(good):
