@@ -26,7 +26,7 @@ from sb3_recurrent.optimizers.soap import Soap
 from sb3_recurrent.policies.extractors import DenseExtractor, WindowExtractor
 from sb3_recurrent.policies.options import MemoryOptions, is_memoryless
 from sb3_recurrent.spaces.actions import ActionAdapter
-from sb3_recurrent.spaces.observations import ObservationAdapter, holds_floats, is_large_image
+from sb3_recurrent.spaces.observations import ObservationAdapter, is_large_image
 from sb3_recurrent.vec_env.wrapping import make_env
 
 N_ENVS = 16
@@ -106,7 +106,7 @@ def auto_arguments(env: gym.Env | VecEnv, n_envs: int, given: dict[str, Any]) ->
     use_sde, policy = flag("use_sde", given.get("use_sde", False)), given.get("policy")
     policy_class = POLICY_NAMES.get(policy) if isinstance(policy, str) else policy
     if "normalize_observations" not in policy_kwargs:
-        policy_kwargs["normalize_observations"] = _what_to_standardize(env.observation_space, policy_kwargs)
+        policy_kwargs["normalize_observations"] = _what_to_standardize(policy_kwargs)
     has_fixed_memory = getattr(policy_class, "_default_memory", "lstm") != "lstm"
     arguments = {
         "policy": _policy_name(env.observation_space),
@@ -140,22 +140,9 @@ def _n_inputs(env: gym.Env | VecEnv) -> int:
     return spaces.flatdim(observations.network_space()) + actions.code_size
 
 
-def _what_to_standardize(space: spaces.Space, policy_kwargs: dict[str, Any]) -> bool | str:
+def _what_to_standardize(policy_kwargs: dict[str, Any]) -> bool | str:
     """Return `normalize_observations`. A user's own extractor may look up whole numbers, so it gets those as they are."""
-    extractor = policy_kwargs.get("features_extractor_class", FlattenExtractor)
-    is_slip = not callable(extractor) or isinstance(extractor, nn.Module)  # The policy will name it.
-    if is_slip or extractor in _STOCK_EXTRACTORS:
-        return True
-    adapter = ObservationAdapter(space)
-    boxes = [part for part in adapter.part_spaces().values() if isinstance(part, spaces.Box) and not is_large_image(part)]
-    if not all(map(holds_floats, boxes)):
-        return "floats"
-    if not boxes:
-        return True
-    # With no Box of whole numbers, an embedding's indices must come as floats.
-    options = dictionary("features_extractor_kwargs", policy_kwargs.get("features_extractor_kwargs"))
-    layers = extractor(adapter.network_space(), **options).modules()
-    return not any(isinstance(layer, nn.Embedding | nn.EmbeddingBag) for layer in layers)
+    return True if policy_kwargs.get("features_extractor_class", FlattenExtractor) in _STOCK_EXTRACTORS else "floats"
 
 
 def _policy_kwargs(

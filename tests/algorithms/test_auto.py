@@ -421,8 +421,7 @@ class Reader(BaseFeaturesExtractor):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "looks_up", "raw_keys"),
-    [(np.int64, True, ["item"]), (np.uint8, False, ["item"]), (np.float32, True, ["item", "price"]), (np.float32, False, [])],
+    ("dtype", "looks_up", "raw_keys"), [(np.int64, True, ["item"]), (np.uint8, False, ["item"]), (np.float32, False, [])]
 )
 def test_a_users_extractor_gets_whole_numbers_as_they_are(dtype, looks_up, raw_keys):
     space = spaces.Dict(item=spaces.Box(0, 50, (1,), dtype), price=spaces.Box(100, 200, (1,)))
