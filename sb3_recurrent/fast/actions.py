@@ -51,7 +51,7 @@ def actions_of(policy: RecurrentActor, layers: Layers) -> Actions:
         kind, width = distribution_kind(policy), policy.action_adapter.code_size
         if kind in (Categorical, Joint):
             return _Discrete(policy, layers)
-        return _Box(policy, layers, width) if kind is Gaussian else _StateDependent(policy, layers, -1, width)
+        return _Box(policy, layers, width) if kind is Gaussian else _StateDependent(policy, layers, width)
     except NotStock:
         return Actions(policy)
 
@@ -119,6 +119,10 @@ class _Box(Actions):
 class _StateDependent(_Box):
     """For gSDE."""
 
+    def __init__(self, policy: Any, layers: Layers, width: int) -> None:
+        super().__init__(policy, layers, -1, width)
+        self._epsilon = float(policy.action_dist.epsilon)
+
     def draw_noise(self, n_envs: int, generator: torch.Generator, rollout: Rollout) -> Noise:
         (normal,) = _draw(_normal, Noise(generator), rollout, [(n_envs, *self._log_std.shape)])
         exploration = normal * np.exp(self._log_std)
@@ -134,8 +138,7 @@ class _StateDependent(_Box):
             exploration = np.zeros_like(self._log_std) if noise is None else noise.exploration.numpy(force=True)
         if exploration.ndim == 2:
             exploration = exploration[None].repeat(len(outputs), 0)
-        epsilon = float(self._policy.action_dist.epsilon)
-        return self._kernel.sample_state_dependent(outputs, np.exp(self._log_std), latent, epsilon, exploration)
+        return self._kernel.sample_state_dependent(outputs, np.exp(self._log_std), latent, self._epsilon, exploration)
 
 
 def _draw(fill: _Fill, noise: Noise, rollout: Rollout, shapes: Sequence[tuple[int, ...]]) -> list[ndarray]:

@@ -37,8 +37,7 @@ class _Checked(NamedTuple):
 class _Entry(NamedTuple):
     group: dict[str, Any]
     state: dict[str, Any]
-    weight: Tensor
-    gradient: Tensor
+    weight: Any
     checked: _Checked
 
 
@@ -46,16 +45,16 @@ _checked: WeakKeyDictionary[Optimizer, dict[int, _Checked]] = WeakKeyDictionary(
 
 
 class CompiledStep:
-    """Stands in for `TorchStep`. It holds the addresses of the gradients as they are now, until `renew` is called."""
+    """Stands in for `TorchStep`. It knows the gradients by their addresses, so call `renew` whenever they are replaced."""
 
     def __init__(self, optimizer: Optimizer, entries: list[_Entry]) -> None:
         self._is_soap, self._entries = type(optimizer) is Soap, entries
-        rows = [(it.gradient.numel(), it.gradient.data_ptr(), *it.checked.addresses, it.checked.n_rows) for it in entries]
+        rows = [(it.weight.numel(), it.weight.grad.data_ptr(), *it.checked.addresses, it.checked.n_rows) for it in entries]
         self._table = np.array(rows, np.int64).reshape(len(rows), 4 + len(_STATE_KEYS[type(optimizer)]))
         self._weights = [weight for group in optimizer.param_groups for weight in group["params"]]
         self._used = [entry.weight for entry in entries]
         self._is_used = [weight.grad is not None for weight in self._weights]
-        self._gradients, self._is_outdated = [entry.gradient for entry in entries], False
+        self._is_outdated = False
         is_halved = torch.get_num_threads() > 1 and self._table[:, 0].sum() >= _SIZE_WORTH_TWO_THREADS[type(optimizer)]
         shares = _halves([entry.checked.cost for entry in entries]) if is_halved else [list(range(len(entries)))]
         self._calls = [self._with_like_settings(share) for share in shares]
@@ -68,10 +67,10 @@ class CompiledStep:
             return False
         if list(map(Tensor.data_ptr, self._used)) != self._table[:, 2].tolist():  # A `forward` has assigned to `.data`.
             return False
-        self._gradients = [gradient for gradient in gradients if gradient is not None]
-        self._table[:, 1] = list(map(Tensor.data_ptr, self._gradients))
-        sizes = [gradient.nbytes // 4 for gradient in self._gradients]
-        return sizes == self._table[:, 0].tolist() and all(map(Tensor.is_contiguous, self._gradients))
+        gradients = [gradient for gradient in gradients if gradient is not None]
+        self._table[:, 1] = list(map(Tensor.data_ptr, gradients))
+        sizes = [gradient.nbytes // 4 for gradient in gradients]
+        return sizes == self._table[:, 0].tolist() and all(map(Tensor.is_contiguous, gradients))
 
     def gradient_norm(self) -> float:
         return load_compiled("adam").gradient_norm(self._table)
@@ -133,12 +132,12 @@ def compiled_step(optimizer: Optimizer) -> CompiledStep | None:
             if checked is None or checked.addresses != addresses:
                 checked = _check(tensors, addresses, is_soap)
             if (
-                not (checked and _is_readable(gradient) and gradient.numel() == checked.aliases[0].numel())
+                not (checked and _is_readable(gradient) and gradient.numel() == weight.numel() == checked.aliases[0].numel())
                 or id(weight) in now
             ):
                 return None
             now[id(weight)] = checked
-            entries.append(_Entry(group, state, weight, gradient, checked))
+            entries.append(_Entry(group, state, weight, checked))
     return CompiledStep(optimizer, entries) if load_compiled("adam") and (not is_soap or load_compiled("soap")) else None
 
 

@@ -16,6 +16,7 @@ from sb3_recurrent.sequences import Packing
 
 # In multiplications: a minibatch's steps times the weights that they pass.
 _WORK_WORTH_A_THREAD, _WORK_WORTH_HALVING = 1_000_000, 5_000_000
+_MOST_BYTES_HELD = 2**22
 _NOTHING = np.empty(0, np.float32)
 
 
@@ -88,6 +89,9 @@ class _Node:
         self.outputs = [name for name in given if name in wanted or name in _read_by(later)]
         self.weights = list(dict.fromkeys(weight for link in own for weight in link.stage.weights))
         self.n_weights, self.is_last = sum(map(Tensor.numel, self.weights)), not later
+        self.last_outputs: list[ndarray] = []
+        """The memory's, held until the next pass. They lie beyond its activations in the heap, whose free end the C library
+        would otherwise give back to the system, for each minibatch to fault the pages in again."""
 
 
 def _read_by(links: list[Link]) -> set[str]:
@@ -98,12 +102,12 @@ class _Job:
     """The way forward and back through some links, for the sequences that have these `rows`."""
 
     def __init__(self, links: list[Link], rows: slice, run: Pass, needs_gradient: dict[str, bool]) -> None:
-        self.rows, self.run, self._links, self._needs_gradient = rows, run, links, needs_gradient
+        self.rows, self.run, self.links, self._needs_gradient = rows, run, links, needs_gradient
         self._ways_back: list[Any] = []
 
     def forward(self, inputs: dict[str, ndarray]) -> dict[str, ndarray]:
         values, run = {name: array[self.rows] for name, array in inputs.items()}, self.run
-        for stage, source, targets, constants, is_detached in self._links:
+        for stage, source, targets, constants, is_detached in self.links:
             x, needs_dx = values[source], self._needs_gradient.get(source, True) and not is_detached
             run.constant = None if needs_dx else x
             *outputs, way_back = stage.layer(x, run, *map(values.get, constants))  # type: ignore[misc]
@@ -113,7 +117,7 @@ class _Job:
 
     def backward(self, of_outputs: dict[str, ndarray]) -> dict[str, ndarray]:
         """Return the gradients of the values that the loss depends on, and note those of the weights."""
-        gradients = {name: of_outputs[name][self.rows] for link in self._links for name in link.targets if name in of_outputs}
+        gradients = {name: of_outputs[name][self.rows] for link in self.links for name in link.targets if name in of_outputs}
         for way_back, source, targets in reversed(self._ways_back):
             if not gradients.keys().isdisjoint(targets):
                 dx = way_back(*[gradients.pop(name, None) for name in targets])
@@ -137,6 +141,8 @@ class _RunNode(torch.autograd.Function):
                 jobs.append(_Job(links, rows, run, needs_gradient))
         ctx.node, ctx.is_halved, ctx.has_threads = node, is_halved, work > _WORK_WORTH_A_THREAD
         results = run_jobs([partial(job.forward, inputs) for job in jobs], ctx.has_threads)
+        first_outputs = [result[job.links[0].targets[0]] for job, result in zip(jobs, results, strict=True)]
+        node.last_outputs = [output for output in first_outputs if output.nbytes <= _MOST_BYTES_HELD]
         # The jobs hold the activations. As part of a saved tensor they are freed when autograd frees its own.
         holder: Any = torch.from_numpy(_NOTHING)
         holder.jobs = jobs
@@ -163,7 +169,7 @@ class _RunNode(torch.autograd.Function):
 
 
 # `Function.apply` first looks each argument over for `torch.func`, which takes longer than a small layer.
-_run_node = super(torch.autograd.Function, _RunNode).apply  # type: ignore[misc]
+_run_node = super(torch.autograd.Function, _RunNode).apply
 
 
 def _halves(lengths: ndarray) -> list[tuple[slice, slice]]:

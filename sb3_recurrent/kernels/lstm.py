@@ -29,10 +29,10 @@ def forward(
     n_steps, n_inputs, hidden = len(x), x.shape[1], h0.shape[1]
     check_fit(n_steps == len(rows) and h0.shape == c0.shape == (len(order), hidden) and len(b_ih) == len(b_hh) == 4 * hidden)
     check_fit(w_ih.shape == (4 * hidden, n_inputs) and w_hh.shape == (4 * hidden, hidden))
-    packed_x, gates = gather(x, rows), np.empty((n_steps, 4 * hidden), np.float32)
-    gate = gates.reshape(n_steps, 4, hidden)
-    y, previous_h = np.empty((n_steps, hidden), np.float32), np.empty((n_steps, hidden), np.float32)
-    cells = np.empty((n_steps, 2, hidden), np.float32)  # c and tanh(c')
+    # What the backward pass needs is one block. The C library keeps the pages of that for the next call, but not of several.
+    packed_x, saved = gather(x, rows), np.empty((7, n_steps, hidden), np.float32)
+    gates, gate = saved[:4].reshape(n_steps, 4 * hidden), saved[:4].reshape(n_steps, 4, hidden)
+    previous_h, previous_c, tanh_c, y = saved[4], saved[5], saved[6], np.empty((n_steps, hidden), np.float32)
     h, c = gather(h0, order), gather(c0, order)
     incoming, recurrent = panels_of(w_ih, kept_ih, n_steps), panels_of(w_hh, kept_hh, n_steps)
     n = n_projected = 0
@@ -51,23 +51,23 @@ def forward(
                 gate[n, 1, j] = f = sigmoid(gate[n, 1, j])
                 gate[n, 2, j] = g = tanh(gate[n, 2, j])
                 gate[n, 3, j] = sigmoid(gate[n, 3, j])
-                previous_h[n, j], cells[n, 0, j] = h[b, j], c[b, j]
+                previous_h[n, j], previous_c[n, j] = h[b, j], c[b, j]
                 c[b, j] = f * c[b, j] + i * g
             for j in lanes(hidden):
-                cells[n, 1, j] = squashed = tanh(c[b, j])
+                tanh_c[n, j] = squashed = tanh(c[b, j])
                 y[row, j] = h[b, j] = gate[n, 3, j] * squashed
             n += 1
-    return y, scatter(h, order), scatter(c, order), packed_x, previous_h, gate, cells
+    return y, scatter(h, order), scatter(c, order), packed_x, saved
 
 
-@compiled(*PACKING, numba.boolean, *_INPUTS, MATRIX, MATRIX, BLOCKS, BLOCKS, MATRIX, MATRIX, MATRIX)
+@compiled(*PACKING, numba.boolean, *_INPUTS, MATRIX, BLOCKS, MATRIX, MATRIX, MATRIX)
 def backward(
     order: ndarray, rows: ndarray, sizes: ndarray, needs_dx: bool,
     x: ndarray, h0: ndarray, c0: ndarray, w_ih: ndarray, w_hh: ndarray, b_ih: ndarray, b_hh: ndarray,
-    packed_x: ndarray, previous_h: ndarray, gate: ndarray, cells: ndarray,
-    dy: ndarray, dh_final: ndarray, dc_final: ndarray,
+    packed_x: ndarray, saved: ndarray, dy: ndarray, dh_final: ndarray, dc_final: ndarray,
 ) -> tuple[ndarray, ...]:  # fmt: skip
     n_steps, n_inputs, hidden = len(x), x.shape[1], h0.shape[1]
+    gate, previous_h, previous_c, tanh_c = saved[:4].reshape(n_steps, 4, hidden), saved[4], saved[5], saved[6]
     # A chunk of the gates' gradients, filled from its end: row `free` belongs to the packed step `first`.
     capacity = max(sizes[0], _CHUNK)
     # Rows that lie a power of two apart would push each other out of the cache.
@@ -83,10 +83,10 @@ def backward(
             n, row, m = first + b, rows[first + b], free + b
             for j in lanes(hidden):
                 i, f, g, o = gate[n, 0, j], gate[n, 1, j], gate[n, 2, j], gate[n, 3, j]
-                d_output, squashed = dh[b, j] + dy[row, j], cells[n, 1, j]
+                d_output, squashed = dh[b, j] + dy[row, j], tanh_c[n, j]
                 d_cell = dc[b, j] + d_output * o * (1 - squashed * squashed)
                 d_gates[m, j] = d_cell * g * i * (1 - i)
-                d_gates[m, hidden + j] = d_cell * cells[n, 0, j] * f * (1 - f)
+                d_gates[m, hidden + j] = d_cell * previous_c[n, j] * f * (1 - f)
                 d_gates[m, 2 * hidden + j] = d_cell * i * (1 - g * g)
                 d_gates[m, 3 * hidden + j] = d_output * squashed * o * (1 - o)
                 dh[b, j], dc[b, j] = 0, d_cell * f

@@ -81,7 +81,8 @@ class WindowAttention(nn.Module):
     def compiled(self, layers: Layers, hidden_size: int, first_part: int, depth: int, strips_key: object) -> Layer:
         """Return the layer that attends over the cache in `first_part` of the state, at this `depth`.
 
-        A single step has a kernel of its own. That for sequences copies the cache, and computes a block of steps at once.
+        A single step has a kernel of its own. That for sequences copies the cache and computes a block of steps at once, which
+        would make a rollout of `auto` take a fifth longer.
         """
         require(self.fits_kernel(hidden_size))
         weights, window = self.tables(), self.window

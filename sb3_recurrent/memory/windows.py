@@ -59,7 +59,7 @@ class Strips:
     given is not the last one returned. A batch of another size than `n_envs` is a step aside, and gets a plain copy.
     """
 
-    _STEPS_PER_STRIP = 32
+    _FEWEST_STEPS, _MOST_STEPS = 32, 128
     strip: np.ndarray
     end: int
     """The strip of the cache that `advance` has just returned, and where in it that cache ends."""
@@ -76,7 +76,7 @@ class Strips:
             return self.strip
         is_last = cache is self._last or cache.__array_interface__ == self._last.__array_interface__
         if self._end == self._strip.shape[2] or not is_last:
-            self._strip, self._end = _new_strip(cache, self._STEPS_PER_STRIP), window - 1
+            self._strip, self._end = _new_strip(cache, min(max(window, self._FEWEST_STEPS), self._MOST_STEPS)), window - 1
         self._end += 1
         self.strip, self.end, self._last = self._strip, self._end, self._strip[:, :, self._end - window : self._end]
         return self._last

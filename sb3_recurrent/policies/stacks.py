@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from sb3_recurrent.batches import SequenceBatch
 from sb3_recurrent.kernels.autograd import Link, Network, is_compilable
 from sb3_recurrent.kernels.layers import Layers, Stage
-from sb3_recurrent.memory import Memory
+from sb3_recurrent.memory import Memory, State
 from sb3_recurrent.memory.base import check_lengths
 from sb3_recurrent.policies.actor import RecurrentActor
 from sb3_recurrent.policies.head_layers import DISTRIBUTIONS, SDE_SETTINGS, distribution_stage, momentum_stage, values_layer
@@ -118,41 +118,51 @@ class Stacks:
                 values["features"] = x
             elif memory not in memory_inputs:  # A shared one reads the actor's.
                 values[f"input {memory}"] = memory_inputs[memory] = x
-        are_compilable, states = all(map(is_compilable, values.values())), [batch.states[index] for index in memory_inputs]
-        has_memories = are_compilable and all(self._memory_stages[index] for index in memory_inputs)
-        has_memories = has_memories and not any(part.requires_grad for state in states for part in state)
-        if memory_inputs and not has_memories:
-            memories = [self._memories[index] for index in memory_inputs]
-            outputs = type(memories[0]).unroll_many(memories, list(memory_inputs.values()), states, lengths)
-            values |= {f"memory {index}": output for index, output in zip(memory_inputs, outputs, strict=True)}
-            are_compilable = all(map(is_compilable, values.values()))
 
-        fields = None
-        if with_terms and are_compilable and not batch.actions.requires_grad:
+        states = [batch.states[memory] for memory in memory_inputs]
+        has_memories = self._can_compile(memory_inputs, states)
+        if memory_inputs and not has_memories:
+            modules = [self._memories[memory] for memory in memory_inputs]
+            outputs = type(modules[0]).unroll_many(modules, list(memory_inputs.values()), states, lengths)
+            values |= {f"memory {memory}": output for memory, output in zip(memory_inputs, outputs, strict=True)}
+
+        fields: tuple[str, ...] = ()
+        if with_terms and all(map(is_compilable, values.values())) and not batch.actions.requires_grad:
             fields = ("actions", "action_masks") if "action_masks" in batch.fields else ("actions",)
             values |= {name: batch.fields[name] for name in fields}
         network, results = self._wiring(tuple(inputs), has_memories, fields)
-        network.run(values, states if has_memories and states else [(), ()], lengths)
-        return [Replayed(*map(values.get, names), [values[name] for name in terms]) for names, terms in results]
+        network.run(values, states if has_memories else [(), ()], lengths)
+        return [
+            Replayed(values.get(memory), values.get(latent), values.get(head), [values[name] for name in terms])
+            for (memory, latent, head), terms in results
+        ]
 
-    def _wire(self, halves: tuple[int, ...], has_memories: bool, fields: tuple[str, ...] | None) -> tuple[Network, list[Any]]:
+    def _can_compile(self, memory_inputs: dict[int, Tensor], states: list[State]) -> bool:
+        """Return whether there are memories to run, and all have kernels that can take their inputs."""
+        have_kernels = all(self._memory_stages[memory] and is_compilable(x) for memory, x in memory_inputs.items())
+        return bool(states) and have_kernels and not any(part.requires_grad for state in states for part in state)
+
+    def _wire(self, halves: tuple[int, ...], has_memories: bool, fields: tuple[str, ...]) -> tuple[Network, list[Any]]:
         """Return the network of these halves, and for each the names of its `Replayed` values.
 
         Args:
             has_memories: Whether the network includes the memories. If not, their outputs are among its inputs.
-            fields: Those of the batch that the distribution reads; `None` to leave out the terms.
+            fields: Those of the batch that the distribution reads. Without any, the terms are left out.
         """
         branches: list[list[Link]] = []
-        results, wanted = [], set()
+        wanted: list[str] = []
+        results = []
         for half in halves:
             memory = self._memory_of[half]
             source = "features" if memory is None else f"memory {memory}"
             links, names = self._head_links(half, source)
             terms = _TERMS[half] if fields and half in self._ends else ()
             if terms:
-                links += self._end_links(half, names, fields or ())
+                links += self._end_links(half, names, fields)
             results.append((names, terms))
-            wanted.update((*terms, names[1] if half == ACTOR else "") if terms else names)
+            wanted += terms or names
+            if half == ACTOR:
+                wanted.append(names[1])  # Auxiliary losses read the last hidden layer.
 
             if has_memories and branches and memory != CRITIC:
                 branches[0] += links  # A critic without a memory of its own is too little work for a thread.

@@ -54,9 +54,7 @@ class StateStore:
             self.first = [tuple(part if isinstance(part, Tensor) else torch.from_numpy(part) for part in it) for it in states]
         for memory, slots, state in zip(self.memories, self.slots, states, strict=False):
             for slot, part in zip(slots, memory.record(state), strict=True):
-                if type(part) is not type(slot):
-                    part = as_array(part) if type(slot) is np.ndarray else torch.as_tensor(part)
-                slot[step] = part
+                slot[step] = as_array(part) if type(slot) is np.ndarray else torch.as_tensor(part)
 
     @torch.no_grad()
     def apply_resets(self, resets: np.ndarray) -> None:
