@@ -4,14 +4,15 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from gymnasium.wrappers import TransformReward
+from gymnasium.vector import SyncVectorEnv
+from gymnasium.wrappers import RecordEpisodeStatistics, TransformReward
 from sb3_contrib.common.wrappers import ActionMasker
 from stable_baselines3 import PPO
 from stable_baselines3.common import evaluation
 from stable_baselines3.common.callbacks import EveryNTimesteps, StopTrainingOnRewardThreshold
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.monitor import Monitor
-from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
+from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
 
 from sb3_recurrent import EvalCallback, RecurrentPPO, evaluate_policy
 from tests.scripted import Scripted, small_model, weights
@@ -196,3 +197,9 @@ def test_a_wrapper_may_have_episode_returns_of_its_own():
     env = TransformReward(Monitor(Paying(0)), float)
     env.episode_returns = np.zeros(3)
     assert evaluate_policy(small_model(), env, 2) == (0, 0)
+
+
+@pytest.mark.parametrize("vectorize", [DummyVecEnv, SyncVectorEnv])
+def test_small_returns_are_exact_under_gymnasiums_statistics_too(vectorize):
+    env = vectorize([lambda it=it: RecordEpisodeStatistics(Monitor(Paying(it)), stats_key="own") for it in (1e-9, 3e-9)])
+    assert evaluate_policy(small_model(Paying(1)), env, 2, return_episode_rewards=True)[0] == [2e-9, 6e-9]

@@ -59,8 +59,11 @@ def restore_small_return(env: VecEnv, index: int, info: dict[str, Any]) -> None:
     if not (isinstance(report, dict) and isinstance(report.get("r"), float) and abs(report["r"]) < _SMALL_RETURN):
         return
     if isinstance(inner, DummyVecEnv | SubprocVecEnv | GymnasiumVecEnv) and inner.has_attr("get_episode_rewards"):
-        (returns,) = inner.get_attr("episode_returns", index)
-        # Another wrapper may have that attribute too, or have written the report.
+        if isinstance(inner, GymnasiumVecEnv):  # It asks all its environments at once.
+            returns = inner.env_method("get_episode_rewards")[index]
+        else:
+            (returns,) = inner.env_method("get_episode_rewards", indices=index)
+        # Another wrapper may have written the report.
         if isinstance(returns, list) and returns and isinstance(returns[-1], float) and round(returns[-1], 6) == report["r"]:
             report["r"] = returns[-1]
 

@@ -28,7 +28,7 @@ STEP_RULE = "`step` must return `(observation, reward, terminated, truncated, in
 RESET_RULE = "`reset` must return `(observation, info)`"
 _RULES = (
     f"{STEP_RULE}, and {RESET_RULE}. The observation must fit its space, the reward must be one number, `info` must be a "
-    "dict, and `terminated` and `truncated` must each be true or false."
+    "dict that can be copied, and `terminated` and `truncated` must each be true or false."
 )
 # The code that takes an environment's results apart before they reach us.
 _LIBRARIES = (
@@ -214,7 +214,7 @@ def _unpacking_line(error: Exception) -> str | None:
     """Return the line at which a library failed to unpack an environment's results; `None` if the error arose elsewhere."""
     for frame, number in reversed(list(traceback.walk_tb(error.__traceback__))):
         module, code = frame.f_globals.get("__name__", ""), frame.f_code
-        if not (module.startswith(("numpy", "torch")) or code.co_name.startswith("<")):
+        if not (module.startswith(("numpy", "torch", "copy")) or code.co_name.startswith("<")):
             line = linecache.getline(code.co_filename, number).strip()
             is_unpacking = module.startswith(_LIBRARIES) and _UNPACKING.fullmatch(code.co_name)
             return line if is_unpacking and not line.startswith("raise") else None

@@ -72,6 +72,12 @@ def test_evaluation_names_a_slip_too():
         evaluate_policy(small_model(), make_vec_env(lambda: Slipping(**giving(1, None))))
 
 
+@pytest.mark.parametrize("value", [(it for it in ()), 2 * torch.ones(1, requires_grad=True)], ids=["generator", "graph"])
+def test_an_info_that_cannot_be_copied_is_named(value):
+    with pytest.raises(ValueError, match="`info` must be a dict that can be copied"):
+        small_model(Slipping(**giving(4, {"extra": value}))).learn(1)
+
+
 def test_an_environments_own_error_is_left_alone():
     with pytest.raises(KeyError, match="level"):
         small_model(Slipping(step=lambda *_: {}["level"])).learn(1)
