@@ -20,7 +20,6 @@ from sb3_recurrent.stock import Watch, has_stock_methods, require
 
 Predict = Callable[..., tuple[Any, Arrays]]
 _CPU = torch.device("cpu")
-_MOST_ENVS = 256  # Beyond that the arithmetic counts, and torch has more threads for it.
 
 
 def fastest_predict(policy: RecurrentActor) -> Predict:
@@ -57,8 +56,6 @@ def _predict(
 ) -> tuple[Any, Arrays]:
     batch, is_batch = policy.observation_adapter.to_batch(observation, policy.critic_only_keys, policy.has_finite_features)
     n_envs = count_envs(batch)
-    if n_envs > _MOST_ENVS:
-        return policy.predict(observation, state, episode_start, deterministic, action_masks=action_masks)
     starts = check_episode_start(episode_start, n_envs)
     arrays = actor.memory.initial_state(n_envs) if state is None else _checked_state(policy, actor, state, n_envs)
     if state is not None and actor.resets_memory and (envs := starts.nonzero()[0].tolist()):
