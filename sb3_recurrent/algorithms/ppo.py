@@ -129,7 +129,7 @@ class RecurrentPPO(RecurrentOnPolicyAlgorithm):
             if isinstance(auxiliary_loss, Tensor):
                 loss = loss + auxiliary_loss
 
-            history.append(_Metrics(epoch, *(term.detach() for term in (loss, surrogate, value_loss, entropy, log_ratio))))
+            history.append(_Metrics(epoch, *map(Tensor.detach, (loss, surrogate, value_loss, entropy, log_ratio))))
             kl_over_limit = None if self.target_kl is None else approximate_kl(log_ratio.detach()) - 1.5 * self.target_kl
             if not learner.step(loss, skip_if=kl_over_limit):
                 if self.verbose >= 1:

@@ -25,6 +25,9 @@ def fastest_features(policy: RecurrentActor, layers: Layers) -> Callable[[Any], 
     flattened = flat_features(policy, layers) if policy.device.type == "cpu" else None
     if flattened is None:
         return convolved_features(policy)
+    part = policy.observation_adapter.parts.get("")
+    if type(part) is observations._Part and len(part.shape) == 1:  # A vector is its own features.
+        return lambda obs: (obs.float(),) * 2
 
     def features(obs: Any) -> tuple[Tensor, Tensor]:
         if any(part.requires_grad for part in (obs.values() if isinstance(obs, dict) else [obs])):
