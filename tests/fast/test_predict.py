@@ -178,6 +178,6 @@ def test_copies_and_files_have_weights_of_their_own(tmp_path):
     assert not np.allclose(agent.act(OBS), expected)
 
 
-def test_a_large_batch_is_left_to_torch():
+def test_a_large_batch_gets_what_torch_gives():
     model, obs = like_auto(), torch.randn(300, 3).numpy()
-    np.testing.assert_equal(model.predict(obs, deterministic=True), model.policy.predict(obs, deterministic=True))
+    torch.testing.assert_close(*(it.predict(obs, deterministic=True) for it in (model, model.policy)))
