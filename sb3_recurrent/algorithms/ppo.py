@@ -109,11 +109,13 @@ class RecurrentPPO(RecurrentOnPolicyAlgorithm):
     def update(self) -> None:
         """Take a gradient step on each minibatch, for `n_epochs` epochs or until the policy has moved by `target_kl`."""
         require_trainable(self.policy.parameters(), "The policy")
-        learner, history = self.learner, []
+        learner, history, last_batch = self.learner, [], None
         clip_range, ent_coef = learner.scheduled("clip_range", low=0), learner.scheduled("ent_coef")
         clip_range_vf = None if self.clip_range_vf is None else learner.scheduled("clip_range_vf", low=0)
         for epoch, batch in learner.epochs(self.n_epochs, self.batch_size):
-            advantages = learner.normalized(batch.advantages) if self.normalize_advantage else batch.advantages
+            if batch is not last_batch:  # One that holds the whole rollout comes again in each epoch.
+                advantages = learner.normalized(batch.advantages) if self.normalize_advantage else batch.advantages
+                last_batch = batch
             values, log_prob, entropy = evaluation = learner.evaluate(batch)
             log_ratio = log_prob - batch.old_log_prob
             if clip_range_vf is not None:
