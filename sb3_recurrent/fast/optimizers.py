@@ -1,4 +1,4 @@
-"""The gradient norm, and Adam's or Soap's step, in compiled code."""
+"""The gradient norm, and the step of Adam, RMSprop or Soap, in compiled code."""
 
 import inspect
 from collections import defaultdict
@@ -9,20 +9,31 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
+from torch.optim import Adam, Optimizer, RMSprop
 
 from sb3_recurrent.hooks import has_step_hooks
 from sb3_recurrent.kernels import load_compiled, run_jobs
 from sb3_recurrent.optimizers.soap import Soap, refresh_bases, step_size
 from sb3_recurrent.stock import is_ours
 
-_PLAIN_ADAM = {"weight_decay": 0, "amsgrad": False, "maximize": False, "differentiable": False, "fused": True}
-_STATE_KEYS = {
-    torch.optim.Adam: ("exp_avg", "exp_avg_sq", "step"),
-    Soap: ("mean", "mean_square", "rows_basis", "rows_covariance", "columns_basis", "columns_covariance"),
-}
 _NOT_ROTATED = torch.empty(0, 0, dtype=torch.float32)
-_SIZE_WORTH_TWO_THREADS = {torch.optim.Adam: 100_000, Soap: 10_000}
+_PLAIN = {"weight_decay": 0, "maximize": False, "differentiable": False}
+
+
+class _Kind(NamedTuple):
+    kernel: str
+    settings: dict[str, Any]
+    """Those that the kernel assumes."""
+    state_keys: tuple[str, ...]
+    size_worth_two_threads: int
+
+
+_SOAP_KEYS = ("mean", "mean_square", "rows_basis", "rows_covariance", "columns_basis", "columns_covariance")
+_KINDS = {
+    Adam: _Kind("adam", _PLAIN | {"amsgrad": False, "fused": True}, ("exp_avg", "exp_avg_sq", "step"), 100_000),
+    RMSprop: _Kind("rmsprop", _PLAIN | {"momentum": 0, "centered": False}, ("square_avg", "step"), 100_000),
+    Soap: _Kind("soap", {}, _SOAP_KEYS, 10_000),
+}
 
 
 class _Checked(NamedTuple):
@@ -48,14 +59,15 @@ class CompiledStep:
     """Stands in for `TorchStep`. It knows the gradients by their addresses, so call `renew` whenever they are replaced."""
 
     def __init__(self, optimizer: Optimizer, entries: list[_Entry]) -> None:
-        self._is_soap, self._entries = type(optimizer) is Soap, entries
+        kind = _KINDS[type(optimizer)]
+        self._is_soap, self._kernel, self._entries = type(optimizer) is Soap, load_compiled(kind.kernel), entries
         rows = [(it.weight.numel(), it.weight.grad.data_ptr(), *it.checked.addresses, it.checked.n_rows) for it in entries]
-        self._table = np.array(rows, np.int64).reshape(len(rows), 4 + len(_STATE_KEYS[type(optimizer)]))
+        self._table = np.array(rows, np.int64).reshape(len(rows), 4 + len(kind.state_keys))
         self._weights = [weight for group in optimizer.param_groups for weight in group["params"]]
         self._used = [entry.weight for entry in entries]
         self._is_used = [weight.grad is not None for weight in self._weights]
         self._is_outdated = False
-        is_halved = torch.get_num_threads() > 1 and self._table[:, 0].sum() >= _SIZE_WORTH_TWO_THREADS[type(optimizer)]
+        is_halved = torch.get_num_threads() > 1 and self._table[:, 0].sum() >= kind.size_worth_two_threads
         shares = _halves([entry.checked.cost for entry in entries]) if is_halved else [list(range(len(entries)))]
         self._calls = [self._with_like_settings(share) for share in shares]
         """For each thread, the table's rows in each of its calls."""
@@ -89,16 +101,17 @@ class CompiledStep:
     def _step(self, calls: list[list[int]], gradient_scale: float) -> None:
         for rows in calls:
             group, table = self._entries[rows[0]].group, self._table.take(rows, 0)
-            rate, settings = float(group["lr"]), (*map(float, group["betas"]), group["eps"])
+            decays = group["betas"] if "betas" in group else [group["alpha"]]
+            rate, settings = float(group["lr"]), (*map(float, decays), group["eps"])
             if not self._is_soap:
-                load_compiled("adam").step(table, gradient_scale, rate, *settings)
+                self._kernel.step(table, gradient_scale, rate, *settings)
                 continue
             states = [self._entries[row].state for row in rows]
             n_steps = states[0]["step"] + 1
             for state in states:
                 state["step"] = n_steps
             size = float(step_size(group, n_steps))
-            load_compiled("soap").step(table, gradient_scale, *settings, 1 - rate * group["weight_decay"], size)
+            self._kernel.step(table, gradient_scale, *settings, 1 - rate * group["weight_decay"], size)
             if n_steps % group["refresh_every"] == 0:
                 self._is_outdated = True  # The states get new tensors.
                 for state in states:
@@ -107,23 +120,25 @@ class CompiledStep:
 
 def compiled_step(optimizer: Optimizer) -> CompiledStep | None:
     """Return the compiled step, or `None` unless it does exactly what `optimizer.step()` would."""
-    keys, is_soap = _STATE_KEYS.get(type(optimizer)), type(optimizer) is Soap
-    if keys is None or has_step_hooks(optimizer) or _has_patched_step(type(optimizer)):
+    kind, is_soap = _KINDS.get(type(optimizer)), type(optimizer) is Soap
+    if kind is None or has_step_hooks(optimizer) or _has_patched_step(type(optimizer)):
         return None
     before, entries = _checked.get(optimizer, {}), []
     now = _checked[optimizer] = {}
     for group in optimizer.param_groups:
-        if not (is_soap or _PLAIN_ADAM.items() <= group.items()):
+        if not kind.settings.items() <= group.items():
             return None
         for weight in group["params"]:
             gradient, state = weight.grad, optimizer.state.get(weight)
             if gradient is None:
                 continue
             if not state:
-                if is_soap or not _is_readable(weight):  # The optimizer makes it, in a first step of its own.
+                if type(optimizer) is not Adam or not _is_readable(
+                    weight
+                ):  # The optimizer makes it, in a first step of its own.
                     return None
                 state = optimizer.state[weight] = _first_adam_state(weight)
-            tensors = [weight, *[state.get(key, _NOT_ROTATED) for key in keys]]
+            tensors = [weight, *[state.get(key, _NOT_ROTATED) for key in kind.state_keys]]
             try:
                 addresses = list(map(Tensor.data_ptr, tensors))
             except TypeError:
@@ -138,7 +153,7 @@ def compiled_step(optimizer: Optimizer) -> CompiledStep | None:
                 return None
             now[id(weight)] = checked
             entries.append(_Entry(group, state, weight, checked))
-    return CompiledStep(optimizer, entries) if load_compiled("adam") and (not is_soap or load_compiled("soap")) else None
+    return CompiledStep(optimizer, entries) if load_compiled("adam") and load_compiled(kind.kernel) else None
 
 
 def _has_patched_step(kind: type[Optimizer]) -> bool:
@@ -157,7 +172,7 @@ def _check(tensors: list[Tensor], addresses: list[int], is_soap: bool) -> _Check
     if not (size and all(map(_is_readable, tensors))):
         return None
     n_rows = len(weight) if weight.ndim > 1 else 1
-    sizes, cost = [size, size, size, 1], size
+    sizes, cost = [size] * (len(tensors) - 1) + [1], size
     if is_soap:
         sides = [0 if basis is _NOT_ROTATED else side for basis, side in ((tensors[3], n_rows), (tensors[5], size // n_rows))]
         sizes, cost = [size] * 3 + [sides[0] ** 2] * 2 + [sides[1] ** 2] * 2, size * (1 + sum(sides))

@@ -45,15 +45,24 @@ def test_steps_equal_soaps_own(shapes, set_threads):
         assert_as_accurate(*(stepped(optimizer, gradients, step_for) for optimizer, step_for in runs))
 
 
-def test_adams_step_on_two_threads_equals_torchs(set_threads):
+@pytest.mark.parametrize(("kind", "options"), [(torch.optim.Adam, {"fused": True}), (torch.optim.RMSprop, {"alpha": 0.9})])
+def test_a_step_on_two_threads_equals_torchs(kind, options, set_threads):
     set_threads(2)
     shapes = [(400, 300), (7,), (300, 100)]
-    fast = torch.optim.Adam([nn.Parameter(torch.randn(shape)) for shape in shapes], lr=0.1, fused=True)
+    fast = kind([nn.Parameter(torch.randn(shape)) for shape in shapes], lr=0.1, **options)
+    stepped(fast, map(torch.randn, shapes), TorchStep)
     plain = copy.deepcopy(fast)
     for _ in range(3):
         gradients = [torch.randn(shape) for shape in shapes]
         stepped(fast, gradients, compiled_step), stepped(plain, gradients, TorchStep)
-    torch.testing.assert_close(*(it.param_groups[0]["params"] for it in (fast, plain)))
+    torch.testing.assert_close(*((it.param_groups[0]["params"], it.state_dict()["state"]) for it in (fast, plain)))
+
+
+@pytest.mark.parametrize("options", [{"momentum": 0.9}, {"centered": True}, {"weight_decay": 0.1}])
+def test_rmsprops_other_forms_are_left_to_torch(options):
+    optimizer = torch.optim.RMSprop([nn.Parameter(torch.ones(4))], **options)
+    stepped(optimizer, [torch.ones(4)], TorchStep)
+    assert compiled_step(optimizer) is None
 
 
 def test_refreshed_bases_are_used():
