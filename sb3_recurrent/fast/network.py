@@ -128,7 +128,7 @@ def as_features(features: Any, n_rows: int) -> ndarray | None:
 
 def _through(head: Head, x: ndarray, rollout: Rollout) -> tuple[ndarray, ndarray]:
     """Return a head's last hidden layer and its last layer."""
-    run, outputs = rollout.stateless_pass, [x]
+    run, outputs = Pass.single_step(len(x), (), rollout), [x]
     for stage in head.stages:
         if stage.layer is not None and x.ndim == 2:
             x = stage.layer(x, run)[0]

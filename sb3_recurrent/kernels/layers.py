@@ -9,7 +9,7 @@ To give a kind of module full speed, write its kernel, and add it to `Layers.of_
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cache, cached_property, reduce
+from functools import cache, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,11 +30,6 @@ class Rollout:
     is_watched: bool = True
     """Whether a user's code runs between steps. If none does, the weights stay as they are."""
     kept: dict[Any, Any] = field(default_factory=dict)
-
-    @cached_property
-    def stateless_pass(self) -> "Pass":
-        """The pass that serves every step through layers without a memory."""
-        return Pass.single_step(0, (), self)
 
 
 class Pass:
