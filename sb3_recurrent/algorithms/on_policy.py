@@ -291,6 +291,10 @@ class RecurrentOnPolicyAlgorithm(ContribModel, RecurrentModel, OnPolicyAlgorithm
 
     def _new_buffer(self, n_envs: int) -> RecurrentRolloutBuffer:
         kind: Any = self.rollout_buffer_class or RecurrentRolloutBuffer
+        try:
+            inspect.signature(kind).bind_partial(**self.rollout_buffer_kwargs)
+        except TypeError as error:
+            raise TypeError(f"`rollout_buffer_kwargs` must hold arguments of {kind.__name__}, which {error}.") from error
         return kind(
             self.n_steps,
             self.policy.observation_adapter.space,
