@@ -22,7 +22,7 @@ from sb3_recurrent.devices import faster_device
 from sb3_recurrent.distributed.connection import connection
 from sb3_recurrent.files import File
 from sb3_recurrent.spaces.observations import ObservationAdapter
-from sb3_recurrent.vec_env.normalization import Kept, hand_over_statistics
+from sb3_recurrent.vec_env.normalization import Kept, check_copy, hand_over_statistics
 from sb3_recurrent.vec_env.seeding import seed_for_training
 
 SelfSavable = TypeVar("SelfSavable", bound="Savable")
@@ -157,6 +157,7 @@ class Savable(BaseAlgorithm):
             aside["env"] = data.pop("env")
         env = take_env(data, env, force_reset)
         run = RunState(*map(data.get, _RUN_ENTRIES))
+        check_copy(run.normalization)
         for name in "_live_memory", "_random_state", "_requires_masks":  # They are no attributes.
             data.pop(name, None)
         unread = {name: data.pop(name) for name in cls._unread_settings(data)}  # The model is built with their defaults.
@@ -231,6 +232,7 @@ class Savable(BaseAlgorithm):
             state_dicts, statistics = read_parameters(load_path_or_dict, flag("allow_code", allow_code))
             with misfit_named(load_path_or_dict):
                 state_dicts = self._fitting(state_dicts, exact_match)
+            check_copy(statistics.get("_normalization"))
             vars(self).update(statistics)  # The weights come with those that they were trained under.
             if self.env is not None:
                 hand_over_statistics(statistics.get("_normalization"), self.env)

@@ -116,6 +116,15 @@ def as_vec_normalize(kept: dict[str, Any]) -> VecNormalize:
     return normalizer
 
 
+def check_copy(kept: Kept) -> None:
+    """Raise an error if the copy that a file holds is not whole."""
+    try:
+        if isinstance(kept, dict):
+            as_vec_normalize(kept)
+    except (KeyError, TypeError, AttributeError, ValueError) as error:
+        raise ValueError(f"The saved `_normalization` is damaged ({error!r}). Use another copy of the file.") from error
+
+
 def frozen_normalizer(kept: Kept) -> VecNormalize | None:
     """Return a `VecNormalize` that applies the copy and never changes it, or `None` if observations were not normalised."""
     if not scales_observations(kept):
