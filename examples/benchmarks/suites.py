@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from examples.benchmarks.tasks import BSUITE, POPGYM_EASY, POPGYM_HARDER, TUNING
+from examples.benchmarks.tasks import BSUITE, POPGYM_EASY, POPGYM_HARDER, REAL, TUNING
 from examples.benchmarks.training import Command, InPython
 
 KINDS = ("lstm", "gru", "ln_lstm", "linear", "transformer")
@@ -69,6 +69,8 @@ def algorithm(name: str, n_timesteps: int, **settings: Any) -> Command:
 LEARNERS: dict[str, InPython | Command] = {
     "auto": InPython(),
     "auto, one environment": InPython(n_envs=1),
+    "auto, in calls of 10,000 steps": InPython(steps_per_call=10_000),
+    "auto, then loaded for 10,000 steps in one environment": InPython(further_steps=10_000),
     "auto, n_steps=1024": InPython({"n_steps": 1024}),
     'auto, learning_rate="lin_0.001"': InPython({"learning_rate": "lin_0.001"}),
     **{name: learner for name, (learner, _) in ABLATIONS.items()},
@@ -96,6 +98,12 @@ _BEHIND_THE_GRU = (
 )
 
 SUITES = {
+    "real": [on_new_seeds(task, "auto") for task in REAL],
+    "in_use": [
+        on_new_seeds(task, learner)
+        for task in ("hopper", "cartpole")
+        for learner in ("auto, in calls of 10,000 steps", "auto, then loaded for 10,000 steps in one environment")
+    ],
     "popgym": [Cell(task, "auto") for task in POPGYM_EASY],
     "popgym_lower_rate": [Cell(task, 'auto, learning_rate="lin_0.001"') for task in _BEHIND_THE_GRU],
     "popgym_harder": [Cell(task, "auto") for task in POPGYM_HARDER],

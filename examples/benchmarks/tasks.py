@@ -133,6 +133,19 @@ def minigrid_memory() -> gym.Env:
     return FlattenObservation(ImgObsWrapper(OneHotPartialObsWrapper(env)))
 
 
+def occluded(robot: str, n_joints: int, shows_velocities: bool) -> gym.Env:
+    """Return a PyBullet robot as in Ni et al. (2022, arXiv:2110.05038): with only its velocities, or with all but those."""
+    env_id = f"pybullet_envs_gymnasium:{robot}BulletEnv-v0"
+    velocities = [3, 4, 5, *range(9, 8 + 2 * n_joints, 2)]  # The body's, and then each joint's, which follows its angle.
+    env = gym.make(env_id, disable_env_checker=True)
+    entries = [entry for entry in range(spaces.flatdim(env.observation_space)) if (entry in velocities) == shows_velocities]
+    return TransformObservation(env, lambda obs: obs[entries], spaces.Box(-np.inf, np.inf, (len(entries),)))
+
+
+def fetch_reach() -> gym.Env:
+    return gym.make("gymnasium_robotics:FetchReachDense-v4", disable_env_checker=True)
+
+
 def unflagged_cue(delay: int) -> gym.Env:
     """Return cue recall with `is_cue` always 0, so that only its coming first sets the cue apart."""
     env = CueRecall(delay)
@@ -147,6 +160,8 @@ class Task(NamedTuple):
     low: float = 0
     high: float = 1
     n_test_episodes: int = 200
+    scores_success: bool = False
+    """Whether the score is instead the share of episodes that end with `is_success`."""
 
 
 TUNING = {
@@ -168,6 +183,14 @@ DELAYED = {
     "tmaze": Task(partial(PassiveTMaze, 50), 500_000),
     "minigrid": Task(minigrid_memory, 1_000_000),
     "cue500": Task(partial(BuriedCue, 500), 3_000_000),
+}
+REAL = {
+    "hopper": Task(partial(showing, "Hopper-v5", list(range(5))), n_test_episodes=50),
+    "cheetah": Task(partial(showing, "HalfCheetah-v5", list(range(8))), n_test_episodes=50),
+    "lunar": Task(partial(showing, "LunarLander-v3", [0, 1, 4, 6, 7]), 500_000, n_test_episodes=100),
+    "fetch": Task(fetch_reach, 30_000, n_test_episodes=100, scores_success=True),
+    "Hopper-V": Task(partial(occluded, "Hopper", 3, shows_velocities=True), 1_000_000, n_test_episodes=50),
+    "Walker2D-P": Task(partial(occluded, "Walker2D", 6, shows_velocities=False), 1_000_000, n_test_episodes=50),
 }
 
 # What the POPGym paper (arXiv:2303.01859, table 3) gives for its GRU and for the best of its 13 models.
@@ -201,6 +224,7 @@ CUES = {
 TASKS = {
     **TUNING,
     **DELAYED,
+    **REAL,
     "switch": Task(Switch, low=5 / 6),
     **{name: Task(partial(popgym_task, name), 1_000_000) for name in POPGYM_EASY},
     **{name: Task(partial(popgym_task, name), 2_000_000) for name in POPGYM_HARDER},

@@ -1,5 +1,6 @@
 """One run: train an agent on one thread, then score its final weights on new episodes, with the likeliest actions."""
 
+import io
 import json
 import os
 import re
@@ -17,7 +18,7 @@ import torch
 import yaml
 from stable_baselines3.common.monitor import load_results
 
-from examples.benchmarks.tasks import TASKS
+from examples.benchmarks.tasks import TASKS, Task
 from sb3_recurrent import RecurrentPPO, TrainingWarning, evaluate_policy
 from sb3_recurrent.algorithms.auto import auto_arguments, auto_env
 
@@ -26,32 +27,40 @@ N_CURVE_POINTS, N_TEST_ENVS, TEST_SEED = 20, 50, 10**6
 
 @dataclass(frozen=True)
 class InPython:
-    """`RecurrentPPO.auto`, or else the plain constructor, with these arguments, on one of `TASKS`."""
+    """`RecurrentPPO.auto`, or else the plain constructor, with these arguments, on one of `TASKS`.
+
+    Attributes:
+        steps_per_call: Train in several calls of `learn`, each of which starts new episodes.
+        further_steps: Then save the model, load it with one environment, and train it for this many more.
+    """
 
     arguments: dict[str, Any] = field(default_factory=dict)
     n_envs: int = 16
     auto: bool = True
+    steps_per_call: int | None = None
+    further_steps: int = 0
 
     def run(self, name: str, seed: int) -> dict[str, Any]:
         torch.set_num_threads(1)
         task = TASKS[name]
         env = auto_env(task.make_env, self.n_envs)
-        arguments = auto_arguments(env, self.n_envs, self.arguments) if self.auto else self.arguments
+        arguments = auto_arguments(env, self.arguments) if self.auto else self.arguments
         settings = {"n_envs": self.n_envs, "n_timesteps": task.n_steps} | json.loads(json.dumps(arguments, default=repr))
         model, start = RecurrentPPO(env=env, seed=seed, device="cpu", **arguments), time.process_time()
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", TrainingWarning)
-            model.learn(task.n_steps)
+            while model.age < task.n_steps:
+                model.learn(self.steps_per_call or task.n_steps)
+            if self.further_steps:
+                model.save(file := io.BytesIO())
+                model = RecurrentPPO.load(file, task.make_env(), device="cpu").learn(self.further_steps)
         seconds = time.process_time() - start
 
-        test_env = auto_env(task.make_env, N_TEST_ENVS)
-        test_env.seed(TEST_SEED)
-        mean_return, _ = evaluate_policy(model, test_env, task.n_test_episodes)
         times, lengths, returns = (
             np.concatenate(env.env_method(f"get_episode_{name}")) for name in ("times", "lengths", "rewards")
         )
         return {
-            "score": round((float(mean_return) - task.low) / (task.high - task.low), 3),
+            "score": round(score(model, task), 3),
             **learning_curve(times, lengths, (returns - task.low) / (task.high - task.low), task.n_steps),
             "cpu_seconds": round(seconds),
             "warnings": [str(warning.message) for warning in caught if warning.category is TrainingWarning],
@@ -87,6 +96,18 @@ class Command:
             "warnings": re.findall(r"Diagnosis: .*", output.stderr),
             "settings": {"command": self.line} | json.loads(json.dumps(entry, default=repr)),
         }
+
+
+def score(model: RecurrentPPO, task: Task) -> float:
+    env, successes = auto_env(task.make_env, N_TEST_ENVS), []
+    env.seed(TEST_SEED)
+
+    def note_success(variables: dict[str, Any], _: Any) -> None:
+        if variables["done"]:
+            successes.append(variables["info"].get("is_success", False))
+
+    mean_return, _ = evaluate_policy(model, env, task.n_test_episodes, callback=note_success)
+    return float(np.mean(successes) if task.scores_success else (mean_return - task.low) / (task.high - task.low))
 
 
 def run_module(*line: str) -> subprocess.CompletedProcess[str]:
