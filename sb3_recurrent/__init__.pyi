@@ -25,6 +25,7 @@ from .policies import RecurrentActorCriticPolicy as RecurrentActorCriticPolicy
 from .policies.extractors import DenseExtractor as DenseExtractor
 from .policies.extractors import WindowExtractor as WindowExtractor
 from .rollouts.buffer import RecurrentRolloutBuffer as RecurrentRolloutBuffer
+from .schedules import DecaySchedule as DecaySchedule
 from .schedules import StepSchedule as StepSchedule
 from .training.learner import Learner as Learner
 

@@ -31,6 +31,7 @@ _MOVED = {
     "policies.prediction": ["prediction"],
     "policies.reward_predictor": ["policies.auxiliary_losses"],
     "policies.window": ["policies.extractors"],
+    "spaces.running_moments": ["running_moments"],
 }
 _RENAMED = {"FastPredict": "StandIns"}
 

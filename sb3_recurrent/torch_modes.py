@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.policies import BaseModel
 from torch.backends import cudnn
 
 _switches_lock = threading.RLock()
 
 
 @contextmanager
-def evaluation_mode(policy: BasePolicy) -> Iterator[None]:
+def evaluation_mode(policy: BaseModel) -> Iterator[None]:
     """Switch dropout and BatchNorm's counting off in the block. Each module then gets its own mode back: TRPO mixes them."""
     modes = {module: module.training for module in policy.modules()}
     policy.set_training_mode(False)

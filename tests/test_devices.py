@@ -70,7 +70,7 @@ def test_auto_takes_the_faster_device_and_says_which(space, given, device, said,
     env = Scripted(observation_space=space)
     assert auto_setup(env, None, None, given)["device"] == device
     assert capsys.readouterr().out.partition(",")[0] == said
-    assert "device" not in auto_arguments(env, 1, {})  # The command saves these, and may go on on another machine.
+    assert "device" not in auto_arguments(env, {})  # The command saves these, and may go on on another machine.
 
 
 def test_auto_says_nothing_where_there_is_no_choice(monkeypatch, capsys):

@@ -1,6 +1,6 @@
 import pytest
 
-from sb3_recurrent import StepSchedule
+from sb3_recurrent import DecaySchedule, StepSchedule
 
 
 def test_steps_down_to_the_floor():
@@ -20,3 +20,9 @@ def test_rounding_never_delays_a_drop():
 def test_bad_arguments_are_named(name, value):
     with pytest.raises(ValueError, match=f"`{name}` must be"):
         StepSchedule(**{"start": 0.6, "decrement": 0.1, "every": 0.25, "floor": 0.1, name: value})
+
+
+@pytest.mark.parametrize(("name", "value"), [("halved_at", 0), ("floor", 2), ("start", "much")])
+def test_a_decay_names_a_bad_argument(name, value):
+    with pytest.raises((TypeError, ValueError), match=name):
+        DecaySchedule(**{"start": 1, "halved_at": 10, name: value})

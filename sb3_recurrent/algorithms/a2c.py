@@ -92,6 +92,7 @@ class RecurrentA2C(AdvantageActorCritic):
         critic_learning_rate: float | Schedule | None = None,
         action_std: float | Schedule | None = None,
         bootstrap_time_limits: bool | str = True,
+        lasting_noise: float = 0.0,
     ) -> None:
         self.rms_prop_eps = rms_prop_eps
         self.use_rms_prop = use_rms_prop

@@ -14,6 +14,7 @@ from sb3_recurrent.batches import SequenceBatch
 from sb3_recurrent.checks import count, number, positive
 from sb3_recurrent.optimizers.kfac import Kfac
 from sb3_recurrent.rollouts.buffer import RecurrentRolloutBuffer
+from sb3_recurrent.schedules import DecaySchedule
 from sb3_recurrent.training.optimizers import require_trainable
 
 
@@ -24,6 +25,7 @@ class RecurrentACKTR(AdvantageActorCritic):
     `momentum`, `decay` and `max_size`.
 
     Args:
+        learning_rate: `None` is `DecaySchedule(0.25, 50_000, floor=0.01)`. The original's falls to 0 within each `learn`.
         max_grad_norm: By default no gradient is clipped, since the trust region bounds the step.
         vf_fisher_coef: The critic's weight in the Fisher matrix. It counts as a Gaussian of deviation `0.5 / vf_fisher_coef`.
         kfac_clip: The size of the trust region: twice the most KL divergence of an update, as K-FAC estimates it.
@@ -37,7 +39,7 @@ class RecurrentACKTR(AdvantageActorCritic):
         self,
         policy: str | type[BasePolicy],
         env: GymEnv | str | None,
-        learning_rate: float | Schedule | str = "lin_0.25",
+        learning_rate: float | Schedule | str | None = None,
         n_steps: int = 20,
         gamma: float = 0.99,
         gae_lambda: float | str = 1.0,
@@ -65,7 +67,10 @@ class RecurrentACKTR(AdvantageActorCritic):
         critic_learning_rate: float | Schedule | None = None,
         action_std: float | Schedule | None = None,
         bootstrap_time_limits: bool | str = True,
+        lasting_noise: float = 0.0,
     ) -> None:
+        if learning_rate is None:
+            learning_rate = DecaySchedule(0.25, halved_at=50_000, floor=0.01)
         self.vf_fisher_coef = vf_fisher_coef
         self.kfac_clip = kfac_clip
         self.kfac_update = kfac_update

@@ -13,6 +13,7 @@ from sb3_recurrent.rollouts.buffer import RecurrentRolloutBuffer
 
 Check = Callable[[str, Any], Any]
 
+AUTO_ROLLOUT_SIZE, _FEWEST_AUTO_STEPS = 2048, 128
 _non_negative: Check = partial(number, low=0)
 
 
@@ -70,9 +71,10 @@ SCHEDULES = ("learning_rate", "critic_learning_rate", "clip_range", "clip_range_
 _CHECKS: dict[str, Check] = {
     "learning_rate": _schedule(_non_negative),
     "critic_learning_rate": _optional(_schedule(_non_negative)),
-    "n_steps": count,
+    "n_steps": _or_word("auto", count),
     "batch_size": _optional(count),
     "n_epochs": count,
+    "early_steps": partial(count, low=0),
     "sequence_length": _optional(count),
     "gamma": fraction,
     "gae_lambda": _or_word("auto", fraction),
@@ -83,6 +85,7 @@ _CHECKS: dict[str, Check] = {
     "vf_coef": _non_negative,
     "max_grad_norm": _limit(positive),
     "target_kl": _optional(_limit(_non_negative)),
+    "usual_kl": _optional(positive),
     "rms_prop_eps": positive,
     "use_rms_prop": flag,
     "vf_fisher_coef": _non_negative,
@@ -98,6 +101,7 @@ _CHECKS: dict[str, Check] = {
     "normalize_value": _or_word("balanced", flag),
     "refresh_states": flag,
     "bootstrap_time_limits": _or_word("auto", flag),
+    "lasting_noise": fraction,
     "use_sde": flag,
     "sde_sample_freq": partial(count, low=-1),
     "_stats_window_size": _optional(_up_to(10**18)),
@@ -112,6 +116,11 @@ _CHECKS: dict[str, Check] = {
 def checked(name: str, value: Any) -> Any:
     """Return an attribute's value, checked if it is an argument."""
     return _CHECKS[name](name.lstrip("_"), value) if name in _CHECKS else value
+
+
+def auto_n_steps(n_envs: int) -> int:
+    """Return what `n_steps="auto"` stands for. Fewer than 128 steps would keep the gradient from reaching far back."""
+    return max(AUTO_ROLLOUT_SIZE // n_envs, _FEWEST_AUTO_STEPS)
 
 
 def check_action_std(action_std: Any, has_deviation: bool) -> None:

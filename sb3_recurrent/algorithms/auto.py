@@ -1,36 +1,34 @@
-"""The settings of `RecurrentPPO.auto`. They are ordinary arguments, and depend only on the spaces and the number of envs."""
+"""The settings of `RecurrentPPO.auto`. They are ordinary arguments, and depend only on the spaces."""
 
-import itertools
 import math
-from functools import partial
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 import torch
 from gymnasium import spaces
-from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor, NatureCNN
 from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import VecEnv
 from torch import nn
 
+from sb3_recurrent.algorithms.arguments import auto_n_steps, checked
 from sb3_recurrent.algorithms.building import POLICY_NAMES
 from sb3_recurrent.capacity import require_capacity
 from sb3_recurrent.checks import count, dictionary, flag
 from sb3_recurrent.devices import announce_device, faster_device
 from sb3_recurrent.distributed.connection import connection
-from sb3_recurrent.envs.nested import FlattenNestedObservation, leaves
+from sb3_recurrent.envs.nested import leaves
 from sb3_recurrent.optimizers.soap import Soap
 from sb3_recurrent.policies.extractors import DenseExtractor, WindowExtractor
 from sb3_recurrent.policies.options import MemoryOptions, is_memoryless
 from sb3_recurrent.spaces.actions import ActionAdapter
 from sb3_recurrent.spaces.observations import ObservationAdapter, is_large_image
-from sb3_recurrent.vec_env.wrapping import make_env
+from sb3_recurrent.vec_env.wrapping import copies_of, is_maker, make_env, one_of
 
 N_ENVS = 16
-_ROLLOUT_SIZE, _FEWEST_STEPS, _BATCH_SIZE = 2048, 128, 512
+_BATCH_SIZE = 512
 _WIDTH, _WINDOW = 64, 128
 _LEAST_ENV_BYTES, _LEAST_STEP_BYTES = 4096, 32
 _STOCK_EXTRACTORS = (FlattenExtractor, CombinedExtractor, NatureCNN, DenseExtractor, WindowExtractor)
@@ -39,7 +37,7 @@ _STOCK_EXTRACTORS = (FlattenExtractor, CombinedExtractor, NatureCNN, DenseExtrac
 def auto_setup(env: Any, n_envs: int | None, env_kwargs: dict[str, Any] | None, given: dict[str, Any]) -> dict[str, Any]:
     """Return all of the constructor's arguments: the settings, the environments, and unless it is `given` the device."""
     env = auto_env(env, n_envs, env_kwargs, given)
-    arguments = auto_arguments(env, getattr(env, "num_envs", 1), given)
+    arguments = auto_arguments(env, given)
     if arguments.get("device", "auto") == "auto":
         arguments["device"] = faster_device(env.observation_space, arguments["policy_kwargs"], arguments["policy"])
         if arguments.get("verbose") != 0 and connection.rank == 0:
@@ -59,12 +57,11 @@ def auto_env(
         raise TypeError("`auto` chooses the policy itself. Give the environment first: `RecurrentPPO.auto(env)`.")
     if isinstance(env, list | tuple):
         raise TypeError("`env` must not be a list. Give one function that makes an environment, with `n_envs`, or a `VecEnv`.")
-    if isinstance(env, str) or (callable(env) and not isinstance(env, gym.Env | VecEnv)):
+    if isinstance(env, str) or is_maker(env):
         n_envs = N_ENVS if n_envs is None else count("n_envs", n_envs)
-        first = _one_env(env, env_kwargs)
+        first = one_of(env, env_kwargs)
         _require_room(first, n_envs, given or {})
-        copies = itertools.chain([first], (_one_env(env, env_kwargs) for _ in range(n_envs - 1)))
-        return make_vec_env(lambda: FlattenNestedObservation(next(copies)), n_envs)
+        return copies_of(env, n_envs, env_kwargs, first)
     env = make_env(env)
     if env_kwargs:
         raise ValueError("`env_kwargs` needs an id or a function as `env`. This environment has been made already.")
@@ -73,32 +70,20 @@ def auto_env(
     return env
 
 
-def _one_env(maker: Any, env_kwargs: dict[str, Any]) -> gym.Env:
-    if isinstance(maker, str) and env_kwargs:
-        maker = partial(gym.make, maker)
-    env = maker if isinstance(maker, str) else maker(**env_kwargs)
-    if env is None:
-        raise TypeError("The function given as `env` returned `None`. It must return an environment.")
-    env = make_env(env)
-    if isinstance(env, VecEnv):
-        raise TypeError("The function given as `env` must make one environment. Pass a `VecEnv` itself instead.")
-    ObservationAdapter(env.observation_space)  # It explains a space that SB3's `VecEnv` would only trip over.
-    return env
-
-
 def _require_room(env: gym.Env, n_envs: int, given: dict[str, Any]) -> None:
     """Raise an error if `n_envs` copies of `env` cannot fit. The model checks too, but only once they have all been made."""
-    arguments, host = auto_arguments(env, n_envs, given), torch.device("cpu")
+    arguments, host = auto_arguments(env, given), torch.device("cpu")
     parts = leaves(env.observation_space).values()
     observation_bytes = sum(math.prod(part.shape or ()) * np.dtype(part.dtype).itemsize for part in parts)
-    rollout_bytes = count("n_steps", arguments["n_steps"]) * (observation_bytes + _LEAST_STEP_BYTES)
+    n_steps = auto_n_steps(n_envs) if arguments["n_steps"] == "auto" else count("n_steps", arguments["n_steps"])
+    rollout_bytes = n_steps * (observation_bytes + _LEAST_STEP_BYTES)
     what = f"n_envs={n_envs:,} environments with their rollout"
     require_capacity(n_envs * (_LEAST_ENV_BYTES + rollout_bytes), host, what, "Lower `n_envs` or `n_steps`.")
     if arguments["policy"] == _policy_name(env.observation_space):  # Another policy may have other memories.
         MemoryOptions.from_policy_kwargs(arguments["policy_kwargs"], "lstm").require_room_for_states(n_envs, host)
 
 
-def auto_arguments(env: gym.Env | VecEnv, n_envs: int, given: dict[str, Any]) -> dict[str, Any]:
+def auto_arguments(env: gym.Env | VecEnv, given: dict[str, Any]) -> dict[str, Any]:
     """Return the constructor's arguments for `env`'s spaces: those `given`, and ours for the rest."""
     given = dict(given)
     policy_kwargs = dictionary("policy_kwargs", given.pop("policy_kwargs", None))
@@ -108,11 +93,12 @@ def auto_arguments(env: gym.Env | VecEnv, n_envs: int, given: dict[str, Any]) ->
     if "normalize_observations" not in policy_kwargs:
         policy_kwargs["normalize_observations"] = _what_to_standardize(policy_kwargs)
     has_fixed_memory = getattr(policy_class, "_default_memory", "lstm") != "lstm"
+    n_steps = checked("n_steps", given.get("n_steps", "auto"))
     arguments = {
         "policy": _policy_name(env.observation_space),
-        "n_steps": max(_ROLLOUT_SIZE // n_envs, _FEWEST_STEPS),
+        "n_steps": "auto",
         # A gradient reaches no further back than a minibatch is long, so that must grow with a user's `n_steps`.
-        "batch_size": max(_BATCH_SIZE, count("n_steps", given.get("n_steps", 1))),
+        "batch_size": max(_BATCH_SIZE, 1 if n_steps == "auto" else n_steps),
         "n_epochs": 3,
         # With continuous actions the higher rate can lose a solved task. The rate does not fall to 0, or a `learn` of one
         # rollout would train nothing.
@@ -161,7 +147,9 @@ def _policy_kwargs(
         "optimizer_class": Soap,
     }
     # Where the user has made a choice in other words, or one that ours cannot go with, ours is left out.
-    can_carry_on = all(flag(name, (ours | given)[name]) for name in ("previous_action", "scale_actions"))
+    can_carry_on = all(
+        (ours | given)[name] == "log" or flag(name, (ours | given)[name]) for name in ("previous_action", "scale_actions")
+    )
     if any(is_continuous) and can_carry_on and not use_sde:
         ours |= {"action_momentum": 0.9, "log_std_init": -0.5}
     if use_sde:

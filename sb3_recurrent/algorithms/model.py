@@ -11,7 +11,7 @@ import torch
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
-from stable_baselines3.common.utils import check_for_correct_spaces, update_learning_rate
+from stable_baselines3.common.utils import FloatSchedule, check_for_correct_spaces, update_learning_rate
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 from torch.optim import Optimizer
 
@@ -27,6 +27,7 @@ from sb3_recurrent.distributed.ranks import Ranks
 from sb3_recurrent.envs.nested import is_nested
 from sb3_recurrent.fast.prediction import fastest_predict
 from sb3_recurrent.policies.actor import RecurrentActor
+from sb3_recurrent.schedules import DecaySchedule
 from sb3_recurrent.spaces.actions import ActionAdapter
 from sb3_recurrent.spaces.observations import ObservationAdapter, flat_space
 from sb3_recurrent.torch_modes import reseed, without_tf32
@@ -44,7 +45,15 @@ from sb3_recurrent.vec_env.normalization import (
 from sb3_recurrent.vec_env.seeding import seed_for_training, spread_pending_seed
 from sb3_recurrent.vec_env.sharing import ResetWatch
 from sb3_recurrent.vec_env.slips import StepReader, check_reset, check_stacking, slips_named
-from sb3_recurrent.vec_env.wrapping import drain_replies, make_env, refuse_other_count, transposed_keys, wrap_env
+from sb3_recurrent.vec_env.wrapping import (
+    copies_of,
+    drain_replies,
+    is_maker,
+    make_env,
+    refuse_other_count,
+    transposed_keys,
+    wrap_env,
+)
 
 SelfModel = TypeVar("SelfModel", bound="RecurrentModel")
 
@@ -159,8 +168,8 @@ class RecurrentModel(Savable):
         return fastest_predict(self.policy)(observation, state, episode_start, deterministic, **masks)
 
     def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
-        """Go on in another environment, or another number of them."""
-        env = wrap_env(env, self.verbose)
+        """Go on in another environment, or another number of them. Of a function, as many are made as the model has."""
+        env = wrap_env(copies_of(env, self.n_envs) if is_maker(env) else env, self.verbose)
         check_for_correct_spaces(env, flat_space(self.observation_space), self.action_space)
         if not force_reset:
             refuse_other_count(env.num_envs, self.n_envs)
@@ -317,6 +326,7 @@ class RecurrentModel(Savable):
             position = collector.position
             timestep = self.num_timesteps + env.num_envs * self._ranks.size
             step = collector.step(timestep)
+            self.age += timestep - self.num_timesteps
             self.num_timesteps = timestep
             self._small_returns.restore(env, step.rewards, step.dones, step.infos)
             if collector.is_watched:
@@ -375,6 +385,14 @@ class RecurrentModel(Savable):
     def _update_current_progress_remaining(self, num_timesteps: int, total_timesteps: int) -> None:
         # The last rollout may overshoot, and a linear schedule would then turn the learning rate negative.
         self._current_progress_remaining = max(1 - num_timesteps / total_timesteps, 0.0)
+        self._age_schedules()
+
+    def _age_schedules(self) -> None:
+        for name in *self._schedule_names, "lr_schedule":
+            schedule = getattr(self, name, None)
+            schedule = schedule.value_schedule if isinstance(schedule, FloatSchedule) else schedule
+            if isinstance(schedule, DecaySchedule):
+                schedule.age = self.age
 
     def _update_learning_rate(self, optimizers: list[Optimizer] | Optimizer) -> None:
         self._follow_learning_rate()
@@ -401,6 +419,7 @@ class RecurrentModel(Savable):
 
     def _restore_run(self, run: RunState) -> None:
         self.policy.requires_masks = bool(run.requires_masks)
+        self._age_schedules()
         if run.random_state is not None:
             run.restore_generator(self._rng)
         self._start_new_episodes()

@@ -16,7 +16,7 @@ from stable_baselines3.common.utils import explained_variance
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_recurrent.algorithms import building
-from sb3_recurrent.algorithms.arguments import check_action_std, checked
+from sb3_recurrent.algorithms.arguments import AUTO_ROLLOUT_SIZE, auto_n_steps, check_action_std, checked
 from sb3_recurrent.algorithms.callback_checks import warn_if_never_due
 from sb3_recurrent.algorithms.model import RecurrentModel
 from sb3_recurrent.batches import RNNStates, as_array
@@ -35,6 +35,7 @@ from sb3_recurrent.torch_modes import draw_seed, global_torch_seed, without_tf32
 from sb3_recurrent.training.acting import ActorCriticActing
 from sb3_recurrent.training.collector import Collector, Endings, Transition
 from sb3_recurrent.training.diagnosis import Diagnosis
+from sb3_recurrent.training.lasting_noise import LastingNoise
 from sb3_recurrent.training.learner import Learner, non_finite_error
 from sb3_recurrent.training.optimizers import critic_groups, prepare_optimizer
 from sb3_recurrent.training.rollout_statistics import RolloutStatistics
@@ -42,10 +43,13 @@ from sb3_recurrent.training.time_limits import TimeLimits
 from sb3_recurrent.vec_env.gymnasium_vector import check_autoreset, resetting_steps_marked
 from sb3_recurrent.vec_env.normalization import frozen_normalizer, kept_statistics
 
+_FEWEST_UPDATES = 10
+
 
 class RecurrentOnPolicyAlgorithm(ContribModel, RecurrentModel, OnPolicyAlgorithm):
     """Collects a rollout with a recurrent policy, and learns from it, in turn. A subclass supplies `update`.
 
+    `n_steps` may be `"auto"`: 2,048 divided by the number of environments, and at least 128, also when that number changes.
     It takes the arguments of SB3's `OnPolicyAlgorithm`, and:
 
     Args:
@@ -57,6 +61,7 @@ class RecurrentOnPolicyAlgorithm(ContribModel, RecurrentModel, OnPolicyAlgorithm
         action_std: A number or schedule that replaces the learned deviation of continuous actions.
         bootstrap_time_limits: When a time limit ends an episode, add its last observation's value to the reward. `"auto"`
             adds only negative values while finishing has proved better than running out of time.
+        lasting_noise: The share of the environments in which the noise of continuous actions lasts for about 20 steps.
     """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = building.POLICY_NAMES
@@ -65,11 +70,14 @@ class RecurrentOnPolicyAlgorithm(ContribModel, RecurrentModel, OnPolicyAlgorithm
     policy: RecurrentActorCriticPolicy
     rollout_buffer: RecurrentRolloutBuffer
     bootstrap_time_limits: bool | str = True
+    lasting_noise = 0.0
     _step_size_name: ClassVar[str] = "learning_rate"
     _buffer_settings = ("rollout_buffer_class", "rollout_buffer_kwargs")
     _of_this_process = (*RecurrentModel._of_this_process, "_diagnosis", "_rollout_statistics")
     _critic_warmup = 0
     """How many more rollouts train the critic alone."""
+    _auto_n_steps: int | None = None
+    """What `n_steps="auto"` has been replaced by."""
 
     def __init__(
         self,
@@ -82,6 +90,7 @@ class RecurrentOnPolicyAlgorithm(ContribModel, RecurrentModel, OnPolicyAlgorithm
         critic_learning_rate: float | Schedule | None = None,
         action_std: float | Schedule | None = None,
         bootstrap_time_limits: bool | str = True,
+        lasting_noise: float = 0.0,
         use_sde: bool = False,
         verbose: int = 0,
         _init_setup_model: bool = True,
@@ -96,6 +105,7 @@ class RecurrentOnPolicyAlgorithm(ContribModel, RecurrentModel, OnPolicyAlgorithm
         self.critic_learning_rate = critic_learning_rate
         self.action_std = action_std
         self.bootstrap_time_limits = bootstrap_time_limits
+        self.lasting_noise = lasting_noise
         if _init_setup_model:
             self._setup_model()
             recommend_cpu(self.device, self.observation_space, self.policy_kwargs, self.policy_class)
@@ -110,7 +120,8 @@ class RecurrentOnPolicyAlgorithm(ContribModel, RecurrentModel, OnPolicyAlgorithm
         self.policy.set_training_mode(False)
         callback.on_rollout_start()
         is_watched = is_anyone_watching(self, callback, buffer)
-        acting = ActorCriticActing(self.policy, env.num_envs, draw_seed(self._rng), self.sde_sample_freq, is_watched)
+        seed, noise = draw_seed(self._rng), self._new_lasting_noise(env.num_envs)
+        acting = ActorCriticActing(self.policy, env.num_envs, seed, self.sde_sample_freq, is_watched, noise)
         time_limits = TimeLimits(env, self.bootstrap_time_limits, vars(self).setdefault("_returns_by_ending", {}))
         needs_rewards = self.gae_lambda == "auto" or any("rewards" in loss.fields for loss in auxiliary_losses_of(self.policy))
         variables = {"rollout_buffer": buffer, "n_rollout_steps": n_rollout_steps}
@@ -137,6 +148,12 @@ class RecurrentOnPolicyAlgorithm(ContribModel, RecurrentModel, OnPolicyAlgorithm
         callback.on_rollout_end()
         self._diagnose(buffer)
         return True
+
+    def _new_lasting_noise(self, n_envs: int) -> LastingNoise | None:
+        if not self.lasting_noise:
+            return None
+        time, width = self.age // (n_envs * self._ranks.size), sum(self.policy.action_adapter.widths)
+        return LastingNoise(self.lasting_noise, n_envs, width, time, draw_seed(self._rng))
 
     # Learning from it.
 
@@ -260,9 +277,21 @@ class RecurrentOnPolicyAlgorithm(ContribModel, RecurrentModel, OnPolicyAlgorithm
         if self.use_sde:
             self.policy.reset_noise()  # On the policy's device.
         check_action_std(self.action_std, has_deviation=hasattr(self.policy, "log_std") and not self.use_sde)
+        if self.lasting_noise and (self.use_sde or not hasattr(self.policy, "log_std")):
+            raise ValueError("`lasting_noise` is for continuous actions without gSDE. Set it to 0 for this model.")
         prepare_optimizer(self.policy.optimizer, [] if self.critic_learning_rate is None else self.policy.critic_parameters())
         self.rollout_buffer = self._new_buffer(self.n_envs)
         self._apply_action_std()
+
+    def _check_arguments(self) -> None:
+        self._fit_n_steps(self.n_envs)
+        super()._check_arguments()
+
+    def _fit_n_steps(self, n_envs: int) -> None:
+        if self.n_steps in ("auto", self._auto_n_steps or "auto"):
+            self.n_steps = self._auto_n_steps = auto_n_steps(n_envs)
+        else:
+            self._auto_n_steps = None
 
     def _build_policy(self) -> RecurrentActorCriticPolicy:
         for name in {"use_sde", "normalize_value"} & self.policy_kwargs.keys():
@@ -322,8 +351,18 @@ class RecurrentOnPolicyAlgorithm(ContribModel, RecurrentModel, OnPolicyAlgorithm
             steps_per_call = self.n_envs * self._ranks.size
             n_rollouts = math.ceil((total_timesteps - self.num_timesteps) / (steps_per_call * self.n_steps))
             warn_if_never_due(callback, n_rollouts * self.n_steps, steps_per_call, self.num_timesteps)
+            self._warn_of_few_updates(n_rollouts, steps_per_call)
         self._apply_action_std()
         return total_timesteps, callback
+
+    def _warn_of_few_updates(self, n_rollouts: int, n_envs: int) -> None:
+        size = n_envs * self.n_steps
+        if self._auto_n_steps and self.age == 0 and size > AUTO_ROLLOUT_SIZE and n_rollouts < _FEWEST_UPDATES:
+            warn_user(
+                f"With {n_envs:,} environments a rollout has {size:,} steps, so this `learn` updates the agent only "
+                f"{'once' if n_rollouts == 1 else f'{n_rollouts} times'}. Use fewer environments, such as 16, or train for "
+                f"at least {_FEWEST_UPDATES * size:,} steps in all."
+            )
 
     def _prepare_to_learn(self) -> None:
         assert self.env is not None
@@ -349,6 +388,7 @@ class RecurrentOnPolicyAlgorithm(ContribModel, RecurrentModel, OnPolicyAlgorithm
     def _follow_rollout_settings(self) -> None:
         self.bootstrap_time_limits = checked("bootstrap_time_limits", self.bootstrap_time_limits)
         if self.rollout_buffer.buffer_size != self.n_steps:
+            self._fit_n_steps(self.n_envs)
             self.n_steps = checked("n_steps", self.n_steps)
             self._renew_buffer()
         buffer = self.rollout_buffer
@@ -368,6 +408,7 @@ class RecurrentOnPolicyAlgorithm(ContribModel, RecurrentModel, OnPolicyAlgorithm
 
     def _prepare_for(self, env: VecEnv) -> None:
         if env.num_envs != self.n_envs:
+            self._fit_n_steps(env.num_envs)
             self.rollout_buffer = self._new_buffer(env.num_envs)
         if self.num_timesteps:
             self._returns_by_ending = {}

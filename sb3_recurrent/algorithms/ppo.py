@@ -1,5 +1,6 @@
 """Proximal Policy Optimization (Schulman et al., 2017) with memory."""
 
+import math
 from collections.abc import Callable
 from inspect import signature
 from typing import Any, NamedTuple, TypeVar
@@ -21,6 +22,7 @@ from sb3_recurrent.rollouts.buffer import RecurrentRolloutBuffer
 from sb3_recurrent.training.optimizers import require_trainable
 
 SelfPPO = TypeVar("SelfPPO", bound="RecurrentPPO")
+_LEAST_RATE_SHARE = 0.05
 
 
 class _Metrics(NamedTuple):
@@ -38,8 +40,18 @@ class RecurrentPPO(RecurrentOnPolicyAlgorithm):
     """PPO with a memory. It takes the arguments of sb3-contrib's `RecurrentPPO`, in the same order and with the same defaults.
 
     `batch_size` counts real steps, and `None` means the whole rollout. `ent_coef` may be a schedule. The keyword-only
-    arguments are those of `RecurrentOnPolicyAlgorithm`, with SB3's `rollout_buffer_class` and `rollout_buffer_kwargs`.
+    arguments are those of `RecurrentOnPolicyAlgorithm`, with SB3's `rollout_buffer_class` and `rollout_buffer_kwargs`, and:
+
+    Args:
+        early_steps: Up to this age the model gets more out of each rollout: three times the epochs, with minibatches of half
+            the size, at half the learning rate.
+        usual_kl: Take less than the whole learning rate while updates move the policy by a larger KL divergence than this.
     """
+
+    early_steps = 0
+    usual_kl: float | None = None
+    _rate_share = 1.0
+    """How much of the learning rate `usual_kl` allows at present."""
 
     def __init__(
         self,
@@ -74,11 +86,16 @@ class RecurrentPPO(RecurrentOnPolicyAlgorithm):
         critic_learning_rate: float | Schedule | None = None,
         action_std: float | Schedule | None = None,
         bootstrap_time_limits: bool | str = True,
+        lasting_noise: float = 0.0,
+        early_steps: int = 0,
+        usual_kl: float | None = None,
         rollout_buffer_class: type[RecurrentRolloutBuffer] | None = None,
         rollout_buffer_kwargs: dict[str, Any] | None = None,
     ) -> None:
         self.batch_size = batch_size
         self.n_epochs = n_epochs
+        self.early_steps = early_steps
+        self.usual_kl = usual_kl
         self.clip_range = clip_range
         self.clip_range_vf = clip_range_vf
         self.normalize_advantage = normalize_advantage
@@ -112,7 +129,7 @@ class RecurrentPPO(RecurrentOnPolicyAlgorithm):
         learner, history, last_batch = self.learner, [], None
         clip_range, ent_coef = learner.scheduled("clip_range", low=0), learner.scheduled("ent_coef")
         clip_range_vf = None if self.clip_range_vf is None else learner.scheduled("clip_range_vf", low=0)
-        for epoch, batch in learner.epochs(self.n_epochs, self.batch_size):
+        for epoch, batch in learner.epochs(*self._epochs_and_batch_size()):
             if batch is not last_batch:  # One that holds the whole rollout comes again in each epoch.
                 advantages = learner.normalized(batch.advantages) if self.normalize_advantage else batch.advantages
                 last_batch = batch
@@ -137,19 +154,40 @@ class RecurrentPPO(RecurrentOnPolicyAlgorithm):
                 if self.verbose >= 1:
                     print(f"Early stopping in epoch {epoch}: the KL divergence passed 1.5 times `target_kl`.")
                 break
-        self._log(history, clip_range)
+        kl = approximate_kl(torch.cat([metrics.log_ratio for metrics in history if metrics.epoch == history[-1].epoch]))
+        self._follow_kl(kl)
+        self._log(history, clip_range, kl)
 
-    def _log(self, history: list[_Metrics], clip_range: float) -> None:
+    def _follow_kl(self, kl: Tensor) -> None:
+        """The KL divergence grows about as the square of the rate. One update's is noisy, so the rate moves in small steps."""
+        if self.usual_kl is not None:
+            change = math.sqrt(self.usual_kl / max(self.learner.mean_over_ranks(kl).item(), 1e-9))
+            self._rate_share = min(max(self._rate_share * min(max(change, 0.7), 1.2), _LEAST_RATE_SHARE), 1.0)
+
+    def _epochs_and_batch_size(self) -> tuple[int, int | None]:
+        if not self._is_early():
+            return self.n_epochs, self.batch_size
+        return 3 * self.n_epochs, self.batch_size and math.ceil(self.batch_size / 2)
+
+    def _present_value(self, name: str) -> Any:
+        value = super()._present_value(name)
+        if name == "lr_schedule" and self.usual_kl is not None:
+            value *= self._rate_share
+        return value / 2 if name == "lr_schedule" and self._is_early() else value
+
+    def _is_early(self) -> bool:
+        return self.early_steps > 0 and self.age <= self.early_steps
+
+    def _log(self, history: list[_Metrics], clip_range: float, kl: Tensor) -> None:
         """Log what SB3 does: means over the update, but the last epoch's KL and the last minibatch's loss."""
         _, losses, surrogates, value_losses, entropies, log_ratios = zip(*history, strict=True)
-        last_epoch = [metrics.log_ratio for metrics in history if metrics.epoch == history[-1].epoch]
         means = {
             "loss": losses[-1],
             "policy_gradient_loss": -torch.stack(surrogates).mean(),
             "value_loss": torch.stack(value_losses).mean(),
             "entropy_loss": -torch.cat(entropies).mean(),
             "clip_fraction": torch.cat(log_ratios).expm1_().abs_().gt_(clip_range).mean(),
-            "approx_kl": approximate_kl(torch.cat(last_epoch)),
+            "approx_kl": kl,
         }
         for name, mean in means.items():
             self.logger.record(f"train/{name}", mean.item())

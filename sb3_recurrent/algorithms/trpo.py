@@ -83,6 +83,7 @@ class RecurrentTRPO(RecurrentOnPolicyAlgorithm):
         critic_learning_rate: None = None,
         action_std: float | Schedule | None = None,
         bootstrap_time_limits: bool | str = True,
+        lasting_noise: float = 0.0,
     ) -> None:
         self.batch_size = batch_size
         self.cg_max_steps = cg_max_steps

@@ -15,7 +15,7 @@ from sb3_recurrent.checks import count, known_names, verbosity
 from sb3_recurrent.contrib.zips import refuse_other_start
 from sb3_recurrent.pickles.limits import WAY_OUT
 from sb3_recurrent.spaces.observations import flat_space
-from sb3_recurrent.vec_env.wrapping import refuse_other_count, wrap_env
+from sb3_recurrent.vec_env.wrapping import copies_of, is_maker, refuse_other_count, wrap_env
 
 _ESSENTIALS = {"policy_class": object, "observation_space": spaces.Space, "action_space": spaces.Space, "n_envs": object}
 # The parts that SB3 makes. An `env` given as text, for one, would import a module of the file's choosing.
@@ -70,10 +70,12 @@ def merged_attributes(
     for name, kind in _ESSENTIALS.items():
         if name not in data or not isinstance(data[name], kind):
             raise ValueError(f"The file has no usable `{name}`. Use another copy of it, or {how_to_supply([name])}")
+    timesteps = count("num_timesteps", data.get("num_timesteps", 0), low=0)
     return data | {
         "verbose": verbosity(data.get("verbose", 0)),
         "n_envs": count("n_envs", data["n_envs"]),
-        "num_timesteps": count("num_timesteps", data.get("num_timesteps", 0), low=0),
+        "num_timesteps": timesteps,
+        "age": count("age", data.get("age", timesteps), low=0),
     }
 
 
@@ -82,7 +84,7 @@ def take_env(data: dict[str, Any], env: Any, force_reset: bool) -> Any:
     saved_env = data.pop("env", None)
     if env is None:
         return saved_env
-    env = wrap_env(env, data["verbose"])
+    env = wrap_env(copies_of(env, data["n_envs"]) if is_maker(env) else env, data["verbose"])
     refuse_other_start(env, data)
     check_for_correct_spaces(env, flat_space(data["observation_space"]), data["action_space"])
     if force_reset:

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from sb3_recurrent.checks import warn_user
 from sb3_recurrent.contrib.names import as_spelt_in
 from sb3_recurrent.files import File, name_of
-from sb3_recurrent.spaces.running_moments import RunningMoments, complete_old_moments
+from sb3_recurrent.running_moments import RunningMoments, complete_old_moments
 
 # How a step is computed belongs to the optimizer at hand, not to the file.
 _NOT_SETTINGS = {"params", "param_names", "fused", "foreach", "capturable", "differentiable", "initial_lr"}

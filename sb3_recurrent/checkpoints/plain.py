@@ -15,7 +15,7 @@ from stable_baselines3.common.utils import ConstantSchedule, FloatSchedule, Line
 
 from sb3_recurrent.pickles.classes import ZOO_SCHEDULE, ZooSchedule, harmless_classes
 from sb3_recurrent.pickles.limits import MAX_DEPTH
-from sb3_recurrent.schedules import StepSchedule
+from sb3_recurrent.schedules import DecaySchedule, StepSchedule
 
 # The `data` document and an attribute's entry take two levels of their own.
 _MAX_LEVELS = MAX_DEPTH - 2
@@ -96,6 +96,7 @@ _FORMS = {
     "LinearSchedule": _Form(LinearSchedule, _fields("start", "end", "end_fraction"), LinearSchedule),
     "SimpleLinearSchedule": _Form(ZooSchedule, _fields("initial_value"), ZooSchedule),
     "StepSchedule": _Form(StepSchedule, _fields("start", "decrement", "every", "floor"), StepSchedule),
+    "DecaySchedule": _Form(DecaySchedule, _fields("start", "halved_at", "floor"), DecaySchedule),
 }
 _TAGS = {form.kind: tag for tag, form in _FORMS.items()}
 _ATOMS = (type(None), bool, int, float, str)

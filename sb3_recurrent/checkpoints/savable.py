@@ -67,6 +67,8 @@ class Savable(BaseAlgorithm):
     A subclass supplies the four class attributes and the four methods that follow.
     """
 
+    age = 0
+    """The steps that the model has trained on in its whole life. Unlike `num_timesteps`, no call of `learn` resets it."""
     _optimizer_names: ClassVar[tuple[str, ...]] = ("policy.optimizer",)
     """The attributes that hold optimizers. Their state is saved by the names of the policy's parameters."""
     _schedule_names: ClassVar[tuple[str, ...]] = ()
@@ -112,6 +114,7 @@ class Savable(BaseAlgorithm):
 
     def get_parameters(self) -> dict[str, dict]:
         named = {name: with_names(recursive_getattr(self, name), self.policy) for name in self._optimizer_names}
+        named[self._optimizer_names[0]]["age"] = self.age  # Whoever takes the weights must not train them as if they were new.
         return super().get_parameters() | named
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
@@ -138,6 +141,7 @@ class Savable(BaseAlgorithm):
         """Open a saved model, ours or sb3-contrib's. The arguments are SB3's, and:
 
         Args:
+            env: It may be a function that makes one. As many are made as the model had, unless you give `n_envs`.
             force_reset: `False` goes on from the saved observations and memory, for an environment that is still there.
             allow_code: Let the file run code, as SB3's `load` does. For a file that you trust, and that is refused without it.
             kwargs: Constructor arguments to change, such as `n_steps`.
@@ -156,6 +160,8 @@ class Savable(BaseAlgorithm):
         if isinstance(data.get("env"), Withheld):
             aside["env"] = data.pop("env")
         env = take_env(data, env, force_reset)
+        if "n_steps" in given:
+            data.pop("_auto_n_steps", None)
         run = RunState(*map(data.get, _RUN_ENTRIES))
         check_copy(run.normalization)
         for name in "_live_memory", "_random_state", "_requires_masks":  # They are no attributes.
@@ -226,17 +232,19 @@ class Savable(BaseAlgorithm):
     ) -> None:
         """Take the weights and optimizer state of a dict from `get_parameters` or of a saved model, ours or sb3-contrib's."""
         if isinstance(load_path_or_dict, dict):
-            state_dicts = self._fitting(load_path_or_dict, exact_match)
+            saved = load_path_or_dict
+            state_dicts = self._fitting(saved, exact_match)
         else:
             connection.wait_until_written(load_path_or_dict)
-            state_dicts, statistics = read_parameters(load_path_or_dict, flag("allow_code", allow_code))
+            saved, statistics = read_parameters(load_path_or_dict, flag("allow_code", allow_code))
             with misfit_named(load_path_or_dict):
-                state_dicts = self._fitting(state_dicts, exact_match)
+                state_dicts = self._fitting(saved, exact_match)
             check_copy(statistics.get("_normalization"))
             vars(self).update(statistics)  # The weights come with those that they were trained under.
             if self.env is not None:
                 hand_over_statistics(statistics.get("_normalization"), self.env)
         super().set_parameters(state_dicts, exact_match, device)
+        self.age = count("age", saved.get(self._optimizer_names[0], {}).get("age", self.age), low=0)
         self._after_new_weights()
 
     def _fitting(self, state_dicts: dict[str, Any], exact_match: bool) -> dict[str, Any]:

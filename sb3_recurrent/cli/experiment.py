@@ -256,7 +256,7 @@ class Experiment(ExperimentManager):
         if self.continue_training:  # The file has the settings.
             return hyperparams
         if self._entry.is_auto:
-            hyperparams = auto_arguments(env, self.n_envs, hyperparams)
+            hyperparams = auto_arguments(env, hyperparams)
         if self.device == "auto" and self.algo in ALGORITHMS:
             self.device = faster_device(env.observation_space, hyperparams.get("policy_kwargs"), hyperparams["policy"])
         return hyperparams

@@ -19,7 +19,7 @@ from sb3_recurrent.evaluation import EvalCallback
 from sb3_recurrent.extras import require
 from sb3_recurrent.optimizers.soap import Soap
 from sb3_recurrent.policies.extractors import DenseExtractor, WindowExtractor
-from sb3_recurrent.schedules import StepSchedule
+from sb3_recurrent.schedules import DecaySchedule, StepSchedule
 
 _MEMORIES = ("lstm", "gru", "ln_lstm", "linear", "transformer", "gru+transformer+sums")
 _MEMORY_PARAMS = ("memory", "memory_size_pow")
@@ -116,7 +116,9 @@ ALGORITHMS = {
     "acktr_lstm": _Algorithm(RecurrentACKTR, acktr_space),
 }
 """Each also has a file `hyperparams/NAME.yml`."""
-ENTRY_NAMES = {known.__name__: known for known in (DenseExtractor, WindowExtractor, LinearSchedule, StepSchedule, Soap)}
+ENTRY_NAMES = {
+    known.__name__: known for known in (DenseExtractor, WindowExtractor, LinearSchedule, StepSchedule, DecaySchedule, Soap)
+}
 """What the Python in an entry may use, beside the zoo's own names."""
 
 

@@ -216,7 +216,7 @@ class Tuning(Experiment):
             changes["policy_kwargs"] = evaluated("policy_kwargs", changes["policy_kwargs"])
             if self._entry.is_auto:  # Some of its options depend on the memory.
                 given = {key: self._hyperparams[key] for key in ("policy", "use_sde") if key in values} | changes
-                changes["policy_kwargs"] = auto_arguments(self._env_with_spaces, self.n_envs, given)["policy_kwargs"]
+                changes["policy_kwargs"] = auto_arguments(self._env_with_spaces, given)["policy_kwargs"]
             own._hyperparams = self._hyperparams | changes
         return Experiment.objective(own, trial)
 

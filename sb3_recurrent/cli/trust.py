@@ -24,12 +24,12 @@ from sb3_recurrent.cli.yaml_file import Section, Tagged
 from sb3_recurrent.pickles.classes import find_part
 from sb3_recurrent.pickles.limits import NeedsCode
 from sb3_recurrent.pickles.recipes import Name
-from sb3_recurrent.schedules import StepSchedule
+from sb3_recurrent.schedules import DecaySchedule, StepSchedule
 
 COMPONENTS = {"env_wrapper": gym.Wrapper, "vec_env_wrapper": VecEnvWrapper, "callback": BaseCallback}
 """The keys of an entry that list classes to build, and the kind of each."""
 _WRITERS = (gym.wrappers.RecordVideo, VecVideoRecorder, CheckpointCallback, EvalCallback, SaveVecNormalizeCallback)
-_SCHEDULES = (LinearSchedule, ConstantSchedule, SimpleLinearSchedule, StepSchedule)
+_SCHEDULES = (LinearSchedule, ConstantSchedule, SimpleLinearSchedule, StepSchedule, DecaySchedule)
 # A run may have these imported. Whole packages would not do: they also hold scripts, which start when they are imported.
 _KNOWN_MODULES = {"sb3_contrib.common.wrappers", "stable_baselines3.common.atari_wrappers"}
 _KNOWN_MODULES |= {"popgym", "popgym.wrappers", "minigrid", "minigrid.wrappers", "memory_gym", "gymnasium_robotics"}

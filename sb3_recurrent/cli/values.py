@@ -24,7 +24,9 @@ _SCHEDULES = ("learning_rate", "critic_learning_rate", "clip_range", "clip_range
 _SYNONYMS = {"lstm_hidden_size": "hidden_size", "n_lstm_layers": "n_layers"}
 """sb3-contrib's names in `policy_kwargs`, and ours in its `memory_kwargs`."""
 _PYTHON_NAMES = vars(exp_manager) | ENTRY_NAMES | {"torch": torch}
-_SMALL_MEMORIES = {"previous_action": False, "clock": False, "action_momentum": None}
+_SMALL_MEMORIES = {"action_momentum": None} | dict.fromkeys(
+    ["previous_action", "clock", "observation_change", "action_history"], False
+)
 
 
 def tidied(key: str, value: Any, env_id: str, trust: Trust = OWN) -> Any:

@@ -14,6 +14,8 @@ from sb3_recurrent.checks import count, fraction, number, positive
 from sb3_recurrent.cloning.demonstrations import Demonstration
 from sb3_recurrent.memory import State
 from sb3_recurrent.memory.base import join_states
+from sb3_recurrent.memory.inputs import Change
+from sb3_recurrent.memory.rewinding import StepCounter
 from sb3_recurrent.policies import RecurrentActorCriticPolicy
 from sb3_recurrent.torch_modes import draw_seed, evaluation_mode, global_torch_seed, without_tf32
 from sb3_recurrent.training.learner import Learner
@@ -91,6 +93,17 @@ class Cloner:
                 moments.update(np.concatenate([episode.observations[key] for episode in episodes]))
                 # Or one rollout would outweigh a few demonstrations, and shift the clone's inputs faster than it can follow.
                 moments.count.clamp_(min=_LEAST_COUNT)
+        counter = self.policy.stage(StepCounter)
+        if counter is not None:
+            counter.longest.clamp_(min=max(len(episode.actions) for episode in episodes))
+        change = self.policy.stage(Change)
+        if change is not None:
+            parts = {key: np.concatenate([it.observations[key] for it in episodes]) for key in episodes[0].observations}
+            with torch.no_grad(), evaluation_mode(self.policy):
+                obs = as_tensors(self.policy.observation_adapter.from_parts(parts), self.policy.device)
+                features = self.policy.extract_actor_features(obs).cpu().numpy()
+            change.take_in(features, np.concatenate([np.arange(len(episode.actions)) == 0 for episode in episodes]))
+            change.moments.count.clamp_(min=_LEAST_COUNT)
 
     def _train_epoch(self, episodes: list[Demonstration]) -> float:
         total = 0.0

@@ -66,7 +66,7 @@ class ContribMethods(Adaptable):
         features = self.extract_actor_features(obs)
         memory_output, state = self._run_memory(self.actor_memory, features, lstm_states, episode_starts)
         masks = _checked_masks(self, action_masks, len(memory_output))
-        if self.action_adapter.is_mixed or masks is not None or self.has_momentum:
+        if self.action_adapter.is_mixed or masks is not None or self.has_momentum or self.action_history:
             return self.action_distribution(memory_output, masks), state
         return self._get_action_dist_from_latent(self.mlp_extractor.forward_actor(memory_output)), state
 

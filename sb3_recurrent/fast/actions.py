@@ -104,7 +104,9 @@ class _Box(Actions):
     def choose(
         self, outputs: ndarray, latent: ndarray, masks: ndarray | None, noise: Noise | None, rollout: Rollout
     ) -> tuple[ndarray, ndarray]:
-        normal = np.zeros(outputs.shape, np.float32) if noise is None else _draw(_normal, noise, rollout, [outputs.shape])[0]
+        normal = np.zeros(outputs.shape, np.float32) if noise is None else noise.normal
+        if noise is not None and normal is None:
+            (normal,) = _draw(_normal, noise, rollout, [outputs.shape])
         return self._kernel.sample_gaussian(outputs, self._log_std, normal)
 
     def code(self, actions: ndarray) -> ndarray:

@@ -1,7 +1,7 @@
 """One step of the actor and the critic on arrays, through the layers that training replays them with."""
 
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -10,17 +10,19 @@ from numpy import ndarray
 from sb3_recurrent.fast.actions import actions_of
 from sb3_recurrent.kernels.layers import Layers, Pass, Rollout
 from sb3_recurrent.memory import Memory
+from sb3_recurrent.memory.composite import CompositeMemory
+from sb3_recurrent.memory.rewinding import StepCounter
 from sb3_recurrent.policies.actor import RecurrentActor
 from sb3_recurrent.policies.features import flat_features
-from sb3_recurrent.policies.head_layers import momentum_stage, values_layer
+from sb3_recurrent.policies.head_layers import past_actions_stage, values_layer
 from sb3_recurrent.policies.policy import RecurrentActorCriticPolicy
 from sb3_recurrent.policies.stacks import Head, actor_head, critic_head, has_stock_actor_head, has_stock_heads, memory_stage
 from sb3_recurrent.spaces.distributions import Noise
-from sb3_recurrent.stock import has_stock_methods, require
+from sb3_recurrent.stock import has_stock_methods, require, view
 
 Arrays = tuple[ndarray, ...]
 # The policy's methods that are not called. A policy that replaces one is not stock.
-_ACTOR_METHODS = ("step_actor", "memories", "initial_states", "reset_memory", "remember_action", "_with_momentum")
+_ACTOR_METHODS = ("step_actor", "memories", "initial_states", "reset_memory", "remember_action", "_with_past_actions")
 _ACT_METHODS = ("act", "step_critic", "reset_states", "draw_noise", "_step_memories", "remember_in_both")
 _STATE_TYPES = (torch.float32, torch.float64, torch.int64, torch.int32, torch.bool)
 _form_of = attrgetter("shape", "dtype")
@@ -91,14 +93,24 @@ class Actor:
         self.memory, self._head = ArrayMemory(policy.memories[0], layers), actor_head(policy, layers)
         self.actions = actions_of(policy, layers)
         self.remembers_action, self.resets_memory = policy.remembers_action, policy.reset_memory
-        self._momentum = momentum_stage(policy).layer if policy.has_momentum else None
+        stage = past_actions_stage(policy)
+        self._past_actions = stage.layer if stage else None
+        self._policy, counter = policy, policy.stage(StepCounter)
+        self._longest = None if counter is None else view(counter.longest, dtype=torch.int64)
+        self._count_part = 0 if counter is None else cast(CompositeMemory, policy.memories[0]).first_stage_part
+
+    def rewound_where_due(self, state: Arrays) -> Arrays:
+        """Call the policy's method of this name, but only at the rare steps where it changes something."""
+        if self._longest is None or not 0 < self._longest <= state[self._count_part].max():
+            return state
+        return tuple(part.numpy() for part in self._policy.rewound_where_due(tuple(map(torch.tensor, state))))
 
     def step(self, features: ndarray, state: Arrays, masks: ndarray | None, noise: Noise | None, rollout: Rollout) -> Choice:
         """Sample actions, or without `noise` take the likeliest."""
         memory_output, state = self.memory.step(features, state, rollout)
         latent, outputs = _through(self._head, memory_output, rollout)
-        if self._momentum is not None:
-            outputs, _ = self._momentum(outputs, None, memory_output)
+        if self._past_actions is not None:
+            outputs, _ = self._past_actions(outputs, None, memory_output)
         actions, log_probs = self.actions.choose(outputs, latent, masks, noise, rollout)
         if self.remembers_action:
             state = (*state[:-1], self.actions.code(actions)[None])

@@ -65,7 +65,7 @@ def _predict(
         if (features := _features(policy, actor, batch, n_envs)) is None:
             return policy.predict(observation, state, episode_start, deterministic, action_masks=action_masks)
         noise = None if deterministic else policy.prediction_noise(n_envs)
-        chosen, log_probs, arrays, _ = actor.step(features, arrays, masks, noise, Rollout())
+        chosen, log_probs, arrays, _ = actor.step(features, actor.rewound_where_due(arrays), masks, noise, Rollout())
         if not all_finite(log_probs):
             raise ValueError(OUTPUT_NOT_FINITE)
         actions = actor.actions.to_env(chosen)

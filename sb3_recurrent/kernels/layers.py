@@ -92,6 +92,25 @@ class Stage(NamedTuple):
         return x
 
 
+class FirstColumns(nn.Module):
+    """Passes on only the first `width` columns of its input."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.width = width
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x[:, : self.width]
+
+    def layer(self, x: ndarray, run: Pass) -> tuple[ndarray, Backward]:
+        def backward(dy: ndarray) -> ndarray:
+            dx = np.zeros(x.shape, np.float32)
+            dx[:, : self.width] = dy
+            return dx
+
+        return np.ascontiguousarray(x[:, : self.width]), backward
+
+
 class Layers:
     """Makes the layers for stock modules. Each method raises `NotStock` where no layer would do the same as the module.
 
@@ -124,6 +143,8 @@ class Layers:
 
     def of_module(self, module: Any, following: Any = None) -> tuple[int, Layer]:
         """Return how many of the two modules the layer stands for, and the layer."""
+        if is_stock(module, FirstColumns):
+            return 1, module.layer
         if is_stock(module, nn.SiLU):
             return 1, self.silu()
         if is_stock(module, nn.LayerNorm) and module.eps == 1e-5 and len(module.normalized_shape) == 1:

@@ -102,6 +102,13 @@ class Memory(nn.Module, ABC):
         """Return the parts of the state that are a transformer's cache. The part after a cache counts its slots in use."""
         return []
 
+    def rewound(self, state: State, length: Tensor, kept: Tensor) -> State:
+        """Return a state after `length` steps as it might be after only `kept`, with what it remembers left in it.
+
+        The option `rewind_memory` calls this. Only a memory whose state drifts with the length needs to change it.
+        """
+        return state
+
     def record(self, state: State) -> State:
         """Return what to store of `state` at each step so that `restore` can rebuild it, with the batch on axis 1."""
         return state

@@ -54,6 +54,10 @@ class SumsMemory(StackedMemory):
         running = torch.cat([sums + terms, maxima], dim=1)
         return self._output(running), (running,)
 
+    def rewound(self, state: State, length: Tensor, kept: Tensor) -> State:
+        sums, maxima = self._halves(state[0])
+        return (torch.cat([sums * (kept / length), maxima], dim=2),)
+
     def _unroll_in_torch(self, x: Tensor, state: State, lengths: np.ndarray) -> tuple[Tensor, State]:
         self._check_shapes(x, state, lengths)
         groups, finals = group_by_length(lengths), []

@@ -100,6 +100,15 @@ class TransformerMemory(Memory):
     def _cache_parts(self) -> list[int]:
         return [0]
 
+    def rewound(self, state: State, length: Tensor, kept: Tensor) -> State:
+        """Drop entries from the middle. The oldest are the episode's first, which may hold a cue, and the newest its last."""
+        cache, n_filled = state
+        n_before, n_after = length.clamp(max=self.window), kept.clamp(max=self.window)
+        ages = torch.arange(self.window - 1, -1, -1, device=cache.device)
+        source_ages = torch.where(2 * ages < n_after, ages, ages + n_before - n_after).clamp(max=self.window - 1)
+        cache = cache.index_select(2, self.window - 1 - source_ages) * (ages < n_after).unsqueeze(1)
+        return cache, n_after.expand_as(n_filled)
+
     def record(self, state: State) -> State:
         """Return only the cache's newest entry, with `n_filled`. The older entries were each the newest at an earlier step."""
         cache, n_filled = state

@@ -28,7 +28,7 @@ from torch.optim import Optimizer
 from sb3_recurrent.memory import MEMORY_KINDS
 from sb3_recurrent.pickles.limits import NeedsCode
 from sb3_recurrent.pickles.recipes import Call, Name
-from sb3_recurrent.schedules import StepSchedule
+from sb3_recurrent.schedules import DecaySchedule, StepSchedule
 
 
 @dataclasses.dataclass
@@ -52,7 +52,7 @@ _RECORDS = (
     *(argparse.Namespace, types.SimpleNamespace),
 )
 """The kinds of object that are restored by setting their attributes."""
-_SCHEDULES = (ConstantSchedule, FloatSchedule, LinearSchedule, StepSchedule, ZooSchedule)
+_SCHEDULES = (ConstantSchedule, FloatSchedule, LinearSchedule, StepSchedule, DecaySchedule, ZooSchedule)
 _KIND_BY_OPTION: dict[str, type] = {
     "policy_class": BasePolicy,
     "features_extractor_class": BaseFeaturesExtractor,

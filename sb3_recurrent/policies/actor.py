@@ -2,7 +2,7 @@
 
 import math
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from sb3_recurrent.batches import as_tensors
 from sb3_recurrent.files import File
 from sb3_recurrent.memory import Memory, State
+from sb3_recurrent.memory.action_history import ActionHistory
 from sb3_recurrent.memory.base import reset_where
 from sb3_recurrent.pickles.policy_file import read_policy, write_policy
 from sb3_recurrent.policies.trunk import Trunk
@@ -57,9 +58,14 @@ class RecurrentActor(Trunk, BasePolicy):
     def has_momentum(self) -> bool:
         return self._options.action_momentum is not None
 
+    @property
+    def action_history(self) -> ActionHistory | None:
+        """With the option of that name, the part of the memory whose output comes last."""
+        return cast(Any, self.actor_memory).tails[0] if self._options.action_history else None
+
     def step_actor(self, obs: Any, state: State, masks: Tensor | None = None) -> tuple[ActionDistribution, State]:
         """Run the actor alone for one step, and return its distribution and next state. It needs no critic-only keys."""
-        memory_output, state = self.memories[0].step(self.extract_actor_features(obs), state)
+        memory_output, state = self.memories[0].step(self.extract_actor_features(obs), self.rewound_where_due(state))
         return self.action_distribution(memory_output, masks), state
 
     def extract_actor_features(self, obs: Any) -> Tensor:
@@ -72,17 +78,16 @@ class RecurrentActor(Trunk, BasePolicy):
     def action_distribution(self, memory_output: Tensor, masks: Tensor | None) -> ActionDistribution:
         """Return the distribution over legal actions, given the output `[N, F]` of the actor's memory."""
         latent = self.mlp_extractor.forward_actor(memory_output)
-        outputs = self._with_momentum(self.action_net(latent), memory_output)
-        return self.distribution_from(outputs, latent, masks)
+        return self.distribution_from(self._with_past_actions(self.action_net(latent), memory_output), latent, masks)
 
-    def _with_momentum(self, outputs: Tensor, memory_output: Tensor) -> Tensor:
-        """With `action_momentum`, add a learned share of the previous action, which ends the memory's output.
-
-        Noise that is drawn afresh at each step averages out before it has moved anything heavy. This makes it last.
-        """
-        if self._options.action_momentum is None:
-            return outputs
-        return outputs + self.action_momentum * memory_output.detach()[:, -outputs.shape[1] :]
+    def _with_past_actions(self, outputs: Tensor, memory_output: Tensor) -> Tensor:
+        """Let what ends the memory's output, the previous action or each action's history, act on the head's `outputs`."""
+        history = self.action_history
+        if history is not None:
+            return history.logits(outputs, memory_output[:, -history.output_size :])
+        if self.has_momentum:
+            return outputs + self.action_momentum * memory_output.detach()[:, -outputs.shape[1] :]
+        return outputs
 
     def distribution_from(self, outputs: Tensor, latent: Tensor, masks: Tensor | None) -> ActionDistribution:
         """Return the distribution that the last layer stands for: its `outputs` are logits, or means beside `log_std`."""

@@ -4,7 +4,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from sb3_recurrent.batches import SequenceBatch
-from sb3_recurrent.spaces.running_moments import RunningMoments
+from sb3_recurrent.running_moments import RunningMoments
 
 _HUBER_DELTA = 10.0  # In deviations. A rare reward is many of them, and must count nearly in full.
 

@@ -13,8 +13,8 @@ from sb3_recurrent.batches import map_parts
 from sb3_recurrent.kernels.layers import Layers
 from sb3_recurrent.policies.actor import RecurrentActor
 from sb3_recurrent.policies.convolutions import convolved_features
+from sb3_recurrent.running_moments import LIMIT, exact_type
 from sb3_recurrent.spaces import observations
-from sb3_recurrent.spaces.running_moments import LIMIT, exact_type
 from sb3_recurrent.stock import NotStock, has_stock_methods, is_all_stock, require, view
 
 _FEATURE_METHODS = ("extract_features", "extract_feature_pair", "extract_actor_features")

@@ -1,4 +1,4 @@
-"""Compiled layers for what follows a head's last linear layer: the momentum, the distribution and the values' scale.
+"""Compiled layers for what follows a head's last linear layer: the past actions, the distribution and the values' scale.
 
 Each function raises `NotStock` unless its layer does what the policy does.
 """
@@ -6,10 +6,12 @@ Each function raises `NotStock` unless its layer does what the policy does.
 from typing import Any
 
 import numpy as np
+import torch
 from numpy import ndarray
 from stable_baselines3.common.distributions import StateDependentNoiseDistribution
 
 from sb3_recurrent.kernels.layers import Backward, Layer, Layers, Pass, Stage
+from sb3_recurrent.memory.action_history import GAIN, N_FEATURES, ActionHistory
 from sb3_recurrent.policies.actor import RecurrentActor
 from sb3_recurrent.policies.sb3_base import ActorCriticBase
 from sb3_recurrent.policies.value_scale import ValueScale
@@ -22,9 +24,32 @@ DISTRIBUTIONS = (Categorical, Gaussian, Joint, StateDependentGaussian)
 SDE_SETTINGS = {"bijector", "epsilon", "full_std", "use_expln"}
 
 
-def momentum_stage(policy: RecurrentActor) -> Stage:
-    """Return the stage for `_with_momentum`. Its layer also takes the memory's output."""
-    require(has_stock_methods(policy, "_with_momentum"))
+def past_actions_stage(policy: RecurrentActor) -> Stage | None:
+    """Return the stage for `_with_past_actions`, if that does anything. Its layer also takes the memory's output."""
+    require(has_stock_methods(policy, "_with_past_actions"))
+    if policy.action_history is not None:
+        return _history(policy.action_history, policy.action_adapter.choices)
+    return _momentum(policy) if policy.has_momentum else None
+
+
+def _history(history: ActionHistory, choices: list[int]) -> Stage:
+    require(is_stock(history, ActionHistory))
+    options, axes = view(history.options, -1, -1, dtype=torch.int64), set(range(1, len(choices) + 1))
+
+    def forward(outputs: ndarray, run: Pass, memory_output: ndarray) -> tuple[ndarray, Backward]:
+        features = memory_output[:, -history.output_size :].reshape(len(outputs), N_FEATURES, -1)
+
+        def backward(dy: ndarray) -> ndarray:
+            d_options = [dy.reshape(-1, *choices).sum(tuple(axes - {axis})) for axis in sorted(axes)]
+            return np.concatenate([*d_options, GAIN * np.einsum("nfa,na->nf", features, dy)], 1)
+
+        from_history = np.einsum("nf,nfa->na", outputs[:, -N_FEATURES:], features)
+        return outputs.take(options, 1).sum(1) + GAIN * from_history, backward
+
+    return Stage([], forward)
+
+
+def _momentum(policy: RecurrentActor) -> Stage:
     weights, shares = [policy.action_momentum], weight_view(policy.action_momentum, -1)
 
     def forward(outputs: ndarray, run: Pass, memory_output: ndarray) -> tuple[ndarray, Backward]:
@@ -57,8 +82,9 @@ def distribution_kind(policy: RecurrentActor) -> type:
     require(is_all_stock(adapter) and not adapter.is_mixed and all(map(is_unpatched, DISTRIBUTIONS)))
     part = adapter.parts[""]
     if type(part) is _Categories:
+        require(not part.is_joint)
         return Categorical if part.width == 1 else Joint
-    require(type(part) is _Continuous)
+    require(isinstance(part, _Continuous))
     if not isinstance(sde, StateDependentNoiseDistribution):
         return Gaussian
     require(is_unpatched(type(sde)) and sde.full_std and not sde.use_expln and sde.bijector is None)

@@ -1,6 +1,7 @@
 """The options for what lies between the extractor and the heads, in our spelling or sb3-contrib's, and building it."""
 
 import inspect
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,16 +11,19 @@ from torch import nn
 from sb3_recurrent.capacity import require_capacity
 from sb3_recurrent.checks import choice, count, dictionary, flag, fraction, known_names
 from sb3_recurrent.memory import MEMORY_KINDS, Memory
+from sb3_recurrent.memory.action_history import ActionHistory
 from sb3_recurrent.memory.composite import CompositeMemory
-from sb3_recurrent.memory.inputs import Clock, Delay
+from sb3_recurrent.memory.inputs import Change, Clock, Delay
 from sb3_recurrent.memory.long_init import time_scale_for
+from sb3_recurrent.memory.rewinding import StepCounter
 from sb3_recurrent.memory.stacked import StackedMemory
 
 _CRITIC_MODES = ("separate", "shared", "detached", "none")
 CONTRIB_OPTIONS = ("lstm_hidden_size", "n_lstm_layers", "shared_lstm", "enable_critic_lstm", "lstm_kwargs")
+_SWITCHES = ("previous_action", "clock", "observation_change", "action_history", "rewind_memory")
 MEMORY_OPTIONS = (
     *("memory", "memory_kwargs", "critic_memory", "reset_memory", "critic_only_keys"),
-    *("encoder_size", "previous_action", "clock", "action_momentum"),
+    *("encoder_size", "action_momentum", *_SWITCHES),
     *CONTRIB_OPTIONS,
 )
 
@@ -45,6 +49,9 @@ class MemoryOptions:
     previous_action: bool = False
     clock: bool = False
     action_momentum: float | None = None
+    observation_change: bool = False
+    action_history: bool = False
+    rewind_memory: bool = False
 
     @classmethod
     def from_policy_kwargs(cls, given: dict[str, Any], default_kind: str, training_span: int | None = None) -> "MemoryOptions":
@@ -61,6 +68,7 @@ class MemoryOptions:
         momentum, critic = given.get("action_momentum"), _critic_mode(given)
         if is_memoryless(kinds) and keys and encoder_size is None and critic == "separate":
             critic = "none"  # The critic's features are wider than the actor's, and this mode's layer makes them fit.
+        switches: dict[str, Any] = {name: flag(name, given.get(name, False)) for name in _SWITCHES}
         return cls(
             *memories[0],
             critic=critic,
@@ -68,9 +76,8 @@ class MemoryOptions:
             critic_only_keys=(keys,) if isinstance(keys, str) else tuple(map(str, keys)),
             beside=tuple(memories[1:]),
             encoder_size=None if encoder_size is None else count("encoder_size", encoder_size, low=2),
-            previous_action=flag("previous_action", given.get("previous_action", False)),
-            clock=flag("clock", given.get("clock", False)),
             action_momentum=None if momentum is None else fraction("action_momentum", momentum),
+            **switches,
         )
 
     @property
@@ -82,11 +89,19 @@ class MemoryOptions:
         n_bytes = 3 * n_envs * sum(part.nbytes for memory in self._unallocated(1) for part in memory.initial_state(1))
         require_capacity(n_bytes, device, "The memory's states", "Lower its window, its size or the number of environments.")
 
-    def build(self, n_features: int, action_code_size: int) -> Memory:
-        """Return the memory for an extractor's features. With `previous_action`, its input ends with an action's code."""
+    def build(self, n_features: int, action_code_size: int, choices: Sequence[int] = ()) -> Memory:
+        """Return the memory for an extractor's features. With `previous_action`, its input ends with an action's code.
+
+        `choices` has the number of options in each discrete column of an action.
+        """
         n_delayed = action_code_size if self.previous_action else 0
         size = int(n_features) + n_delayed  # SB3's extractors may count in NumPy integers, which torch's LSTM refuses.
         stages: list[Memory] = []
+        if self.rewind_memory:
+            stages.append(StepCounter(size))  # First, where `first_stage_part` finds its count.
+        if self.observation_change:
+            stages.append(Change(size, int(n_features)))
+            size = stages[-1].output_size
         if self.clock:
             stages.append(Clock(size))
             size = stages[-1].output_size
@@ -101,7 +116,10 @@ class MemoryOptions:
         memories = self._build_side_by_side(size)
         if len(memories) == 1 and not stages and encoder is None:
             return memories[0]
-        return CompositeMemory(stages, encoder, memories, size, n_passed=0 if self.action_momentum is None else n_delayed)
+        n_passed = n_delayed if self.action_history or self.action_momentum is not None else 0
+        return CompositeMemory(
+            stages, encoder, memories, size, n_passed, ActionHistory(choices) if self.action_history else None
+        )
 
     def _build_side_by_side(self, input_size: int) -> list[Memory]:
         n_bytes = sum(weight.nbytes for memory in self._unallocated(input_size) for weight in memory.parameters())

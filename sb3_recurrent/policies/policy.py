@@ -41,8 +41,12 @@ class RecurrentActorCriticPolicy(ContribMethods, ActorCriticBase):  # type: igno
     - `normalize_observations`: standardise Box observations, except large images, by statistics that the policy keeps.
       `"floats"` also leaves out Boxes of whole numbers.
     - `scale_actions`: let the network's continuous actions from -1 to 1 stand for the range between the space's bounds.
+      With `"log"`, wide ranges around 0 are on a logarithmic scale.
     - `previous_action`, `clock`: give the memory the last action, or the time since the episode began, as further inputs.
     - `action_momentum`: the share of the previous continuous action that is at first added to the next one's mean.
+    - `observation_change`: give the memory the features' standardised change since the last step as a further input.
+    - `action_history`: keep for each action whether, how often and how lately it was taken, and let that move its logit.
+    - `rewind_memory`: in play, wind the memory back whenever it is as old as the longest episode of training.
     - `encoder_size`: the width of a layer before the memory, whose output the heads read too.
     - `predict_reward`: also train the actor to predict the reward of its action.
 
@@ -178,7 +182,7 @@ class RecurrentActorCriticPolicy(ContribMethods, ActorCriticBase):  # type: igno
         masks = batch.fields.get("action_masks")
         if actor.latent is None or actor.head is None:
             return self.action_distribution(actor.memory, masks)
-        return self.distribution_from(self._with_momentum(actor.head, actor.memory), actor.latent, masks)
+        return self.distribution_from(self._with_past_actions(actor.head, actor.memory), actor.latent, masks)
 
     def _replayed_values(self, critic: Replayed) -> Tensor:
         if critic.head is None:

@@ -16,7 +16,9 @@ from stable_baselines3.common.type_aliases import Schedule
 from torch import Tensor, nn
 
 from sb3_recurrent.checks import flag, known_names
+from sb3_recurrent.kernels.layers import FirstColumns
 from sb3_recurrent.memory import Memory
+from sb3_recurrent.memory.action_history import N_FEATURES
 from sb3_recurrent.policies.actor import RecurrentActor
 from sb3_recurrent.policies.auxiliary_losses import RewardPredictor
 from sb3_recurrent.policies.options import CONTRIB_OPTIONS, MEMORY_OPTIONS, MemoryOptions
@@ -27,8 +29,7 @@ from sb3_recurrent.spaces.distributions import ActionDistribution, FromSb3, Nois
 from sb3_recurrent.spaces.observations import ObservationAdapter
 from sb3_recurrent.stock import has_stock_methods
 
-_SWITCHES = ("scale_actions", "predict_reward")
-POLICY_OPTIONS = SB3_OPTIONS + MEMORY_OPTIONS + ("normalize_observations", *_SWITCHES)
+POLICY_OPTIONS = SB3_OPTIONS + MEMORY_OPTIONS + ("normalize_observations", "scale_actions", "predict_reward")
 _STOCK_DISTRIBUTIONS = (
     sb3_distributions.CategoricalDistribution,
     sb3_distributions.DiagGaussianDistribution,
@@ -67,7 +68,6 @@ class ActorCriticBase(RecurrentActor, ActorCriticPolicy):
     ) -> None:
         self._given_kwargs = kwargs = dict(zip(SB3_OPTIONS + CONTRIB_OPTIONS, args, strict=False), **kwargs)
         known_names("`policy_kwargs` key", kwargs, POLICY_OPTIONS)
-        is_on = {name: flag(name, kwargs.get(name, False)) for name in _SWITCHES}
         options = MemoryOptions.from_policy_kwargs(kwargs, self._default_memory, training_span)
         sb3_kwargs = checked_sb3_kwargs({"features_extractor_class": self._default_extractor} | kwargs, options)
         normalize_images = sb3_kwargs.get("normalize_images", True)
@@ -75,7 +75,9 @@ class ActorCriticBase(RecurrentActor, ActorCriticPolicy):
         if standardize != "floats":
             standardize = flag("normalize_observations", standardize)
         observations = ObservationAdapter(observation_space, normalize_images, standardize)
-        actions = ActionAdapter(action_space, is_on["scale_actions"] or sb3_kwargs.get("squash_output", False))
+        scale = kwargs.get("scale_actions", False)
+        is_scaled = scale == "log" or flag("scale_actions", scale) or sb3_kwargs.get("squash_output", False)
+        actions = ActionAdapter(action_space, is_scaled, is_logarithmic=scale == "log", is_joint=options.action_history)
         self._n_deviations = sum(actions.continuous_widths) if actions.is_mixed else None
 
         super().__init__(observations, actions, options, lr_schedule=lr_schedule, **sb3_kwargs)
@@ -88,7 +90,7 @@ class ActorCriticBase(RecurrentActor, ActorCriticPolicy):
         if normalize_value == "balanced":
             nn.init.zeros_(self.value_net.weight)  # Random first values would drown small rewards.
             nn.init.zeros_(self.value_net.bias)
-        if is_on["predict_reward"]:
+        if flag("predict_reward", kwargs.get("predict_reward", False)):
             self.reward_predictor = RewardPredictor(self.mlp_extractor.latent_dim_pi, actions.code_size)
             self.optimizer.param_groups[0]["params"] += self.reward_predictor.parameters()
         if options.action_momentum is not None:
@@ -104,6 +106,9 @@ class ActorCriticBase(RecurrentActor, ActorCriticPolicy):
         self._build_memories()
         super()._build(lr_schedule)
         self._stock_optimizer = self.optimizer
+        if self.action_history is not None:
+            self.action_net = nn.Linear(self.mlp_extractor.latent_dim_pi, self._action_code_size + N_FEATURES)
+            self.init_weights(self.action_net, gain=0.01)
         if self._n_deviations is not None:
             # SB3 took a mixed space's head for one Gaussian, and gave the logits deviations too.
             del self.log_std
@@ -128,7 +133,12 @@ class ActorCriticBase(RecurrentActor, ActorCriticPolicy):
 
     def _build_mlp_extractor(self) -> None:
         require_room_for_heads(self.lstm_output_dim, self.net_arch)
-        self.mlp_extractor = MlpExtractor(self.lstm_output_dim, self.net_arch, self.activation_fn, self.device)
+        history = self.action_history
+        n_inputs = self.lstm_output_dim - (0 if history is None else history.output_size)
+        self.mlp_extractor = MlpExtractor(n_inputs, self.net_arch, self.activation_fn, self.device)
+        if history is not None:  # It goes straight to the logits.
+            self.mlp_extractor.policy_net.insert(0, FirstColumns(n_inputs))
+            self.mlp_extractor.value_net.insert(0, FirstColumns(n_inputs))
 
     def _finish_building(self, lr_schedule: Schedule) -> None:
         """Supply what a subclass's `_build` leaves out, since in sb3-contrib the LSTMs and the optimizer come after it."""

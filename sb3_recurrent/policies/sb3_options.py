@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import math
 from typing import Any
 
 import torch
@@ -12,12 +13,13 @@ from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtr
 from torch import nn
 
 from sb3_recurrent.capacity import require_capacity
-from sb3_recurrent.checks import count, flag, known_names, number, suggestion
+from sb3_recurrent.checks import count, dictionary, flag, known_names, number, suggestion
 from sb3_recurrent.policies.options import MemoryOptions
 from sb3_recurrent.spaces.actions import ActionAdapter
 from sb3_recurrent.spaces.observations import SMALLEST_CNN_IMAGE, ObservationAdapter
 
 SB3_OPTIONS = tuple(inspect.signature(ActorCriticPolicy.__init__).parameters)[4:]  # After `self`, the spaces and the schedule.
+_MOST_ACTIONS_WITH_HISTORY = 4096
 _SB3_FLAGS = ("ortho_init", "full_std", "use_expln", "squash_output", "share_features_extractor", "normalize_images")
 
 
@@ -25,6 +27,7 @@ def checked_sb3_kwargs(given: dict[str, Any], options: MemoryOptions) -> dict[st
     # SB3 writes into the dicts that it is given.
     kwargs = {name: dict(value) if isinstance(value, dict) else value for name, value in given.items() if name in SB3_OPTIONS}
     kwargs |= {name: flag(name, kwargs[name]) for name in _SB3_FLAGS if name in kwargs}
+    dictionary("optimizer_kwargs", kwargs.get("optimizer_kwargs"))
     if "log_std_init" in kwargs:
         kwargs["log_std_init"] = number("log_std_init", kwargs["log_std_init"])
     if kwargs.get("net_arch") is not None:
@@ -72,9 +75,23 @@ def check_spaces(
     is_scaled = all(getattr(part, "is_squashed", True) for part in actions.parts.values())
     if options.action_momentum is not None and not (options.previous_action and is_scaled):
         raise ValueError("`action_momentum` needs `previous_action=True` and `scale_actions=True` in `policy_kwargs`.")
+    if options.action_history:
+        _check_action_history(actions, options)
     if options.previous_action or (is_scaled and not kwargs.get("squash_output")):  # SB3's own option takes any bounds.
         actions.require_scalable()
     _check_critic_only_keys(options.critic_only_keys, list(observations.parts) if observations.is_dict else [])
+
+
+def _check_action_history(actions: ActionAdapter, options: MemoryOptions) -> None:
+    if not isinstance(actions.space, spaces.Discrete | spaces.MultiDiscrete):
+        raise ValueError(f"`action_history` needs Discrete or MultiDiscrete actions, got {actions.space}.")
+    if not options.previous_action or options.action_momentum is not None:
+        raise ValueError("`action_history` needs `previous_action=True` in `policy_kwargs`, and no `action_momentum`.")
+    n_actions = math.prod(actions.choices)
+    if n_actions > _MOST_ACTIONS_WITH_HISTORY:
+        raise ValueError(
+            f"`action_history` serves at most {_MOST_ACTIONS_WITH_HISTORY:,} actions, but got {actions.space}. Switch it off."
+        )
 
 
 def _require_room_for_actions(actions: ActionAdapter, net_arch: Any) -> None:

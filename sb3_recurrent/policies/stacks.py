@@ -15,7 +15,13 @@ from sb3_recurrent.kernels.layers import Layers, Stage
 from sb3_recurrent.memory import Memory, State
 from sb3_recurrent.memory.base import check_lengths
 from sb3_recurrent.policies.actor import RecurrentActor
-from sb3_recurrent.policies.head_layers import DISTRIBUTIONS, SDE_SETTINGS, distribution_stage, momentum_stage, values_layer
+from sb3_recurrent.policies.head_layers import (
+    DISTRIBUTIONS,
+    SDE_SETTINGS,
+    distribution_stage,
+    past_actions_stage,
+    values_layer,
+)
 from sb3_recurrent.policies.sb3_base import ActorCriticBase
 from sb3_recurrent.stock import NotStock, Watch, has_stock_methods, is_all_stock, is_stock, require
 
@@ -96,11 +102,11 @@ class Stacks:
         self._memory_of = [0, len(self._memories) - 1 if policy.critic is None else None]
         self._is_detached = policy.critic_mode == "detached"
         self._heads = [actor_head(policy, layers), critic_head(policy, layers)] if has_stock_heads(policy) else None
-        self._momentum, self._ends = None, {}
+        self._past_actions, self._ends = None, {}
         """The stages that give each half's terms, where its last layer is compiled."""
         with suppress(NotStock):
             require(self._heads and self._heads[ACTOR].stages[-1].layer)
-            self._momentum = momentum_stage(policy) if policy.has_momentum else None
+            self._past_actions = past_actions_stage(policy)
             self._ends[ACTOR] = distribution_stage(policy, layers)
         with suppress(NotStock):
             require(self._heads and self._heads[CRITIC].stages[-1].layer)
@@ -187,6 +193,6 @@ class Stacks:
         if half == CRITIC:
             return [Link(end, head, _TERMS[CRITIC])]
         constants = fields[0], latent, *fields[1:]
-        if self._momentum is None:
+        if self._past_actions is None:
             return [Link(end, head, _TERMS[ACTOR], constants)]
-        return [Link(self._momentum, head, ("mean",), (memory,)), Link(end, "mean", _TERMS[ACTOR], constants)]
+        return [Link(self._past_actions, head, ("outputs",), (memory,)), Link(end, "outputs", _TERMS[ACTOR], constants)]

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
@@ -10,15 +10,21 @@ from stable_baselines3.common.policies import BaseModel
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import Tensor
 
-from sb3_recurrent.batches import RNNStates, SequenceBatch
+from sb3_recurrent.batches import RNNStates, SequenceBatch, as_tensors
 from sb3_recurrent.memory import Memory, State
 from sb3_recurrent.memory.base import reset_where
+from sb3_recurrent.memory.composite import CompositeMemory
+from sb3_recurrent.memory.inputs import Change
+from sb3_recurrent.memory.rewinding import StepCounter
 from sb3_recurrent.policies.extractors import extractor_for
 from sb3_recurrent.policies.options import MemoryOptions
 from sb3_recurrent.policies.sb3_options import check_spaces
 from sb3_recurrent.spaces.actions import ActionAdapter
 from sb3_recurrent.spaces.observations import ObservationAdapter
 from sb3_recurrent.stock import StandIns
+from sb3_recurrent.torch_modes import evaluation_mode
+
+SomeMemory = TypeVar("SomeMemory", bound=Memory)
 
 
 class Trunk(BaseModel):
@@ -31,12 +37,14 @@ class Trunk(BaseModel):
     features_extractor: BaseFeaturesExtractor
     share_features_extractor = True
     """Whether `features_extractor` is the only one."""
+    _choices: Sequence[int] = ()
 
     def __init__(
         self, observations: ObservationAdapter, actions: ActionAdapter, options: MemoryOptions, **sb3_kwargs: Any
     ) -> None:
         check_spaces(observations, actions, sb3_kwargs, options)
         self._options, self._action_code_size = options, actions.code_size
+        self._choices = actions.choices
         self._actor_space = observations.network_space(without=options.critic_only_keys)
         # SB3 builds for the spaces as the network sees them, and users then find their own.
         super().__init__(observations.network_space(), actions.sb3_space, **sb3_kwargs)
@@ -82,7 +90,7 @@ class Trunk(BaseModel):
         return self._options.reset
 
     def make_memory(self, n_features: int) -> Memory:
-        return self._options.build(n_features, self._action_code_size)
+        return self._options.build(n_features, self._action_code_size, self._choices)
 
     def initial_states(self, n_envs: int) -> RNNStates:
         """Return the states of empty memories."""
@@ -110,6 +118,30 @@ class Trunk(BaseModel):
             arguments = self.memory_input(own_features, batch), state, batch.lengths
             results.append(Memory.unroll(memory, *arguments) if by_steps else memory.unroll(*arguments))
         return results
+
+    def stage(self, kind: type[SomeMemory], index: int = 0) -> SomeMemory | None:
+        """Return the part of this kind that the input of memory `index` passes through, if there is one."""
+        memory = self.memories[index]
+        stages = list(memory.stages) if isinstance(memory, CompositeMemory) else []
+        return next((stage for stage in stages if isinstance(stage, kind)), None)
+
+    @torch.no_grad()
+    def take_in_changes(self, obs: Any, is_first: np.ndarray) -> None:
+        """With `observation_change`, update its statistics with consecutive observations `[N, ...]`, given as arrays."""
+        with evaluation_mode(self):
+            features = self.extract_feature_pair(as_tensors(obs, self.device))
+        for index in range(len(self.memories)):
+            change = self.stage(Change, index)
+            if change is not None:
+                change.take_in(features[index].cpu().numpy(), is_first)
+
+    def rewound_where_due(self, state: State) -> State:
+        """With `rewind_memory`, rewind the actor's state where it is as old as the longest episode of training."""
+        counter = self.stage(StepCounter) if self._options.rewind_memory else None
+        if counter is None:
+            return state
+        memory = cast(CompositeMemory, self.memories[0])
+        return counter.rewind_where_due(memory, state, state[memory.first_stage_part][0])
 
     # The previous action. In a single step it reaches the memory through the state, and in a batch through the input.
 

@@ -16,8 +16,8 @@ from sb3_recurrent.capacity import require_capacity
 from sb3_recurrent.contrib.buffers import count_as_sb3_contribs, in_contrib_layout
 from sb3_recurrent.memory import Memory
 from sb3_recurrent.rollouts.states import StateStore
+from sb3_recurrent.running_moments import exact_type
 from sb3_recurrent.sequences import Sequences, cut, shuffle, to_device
-from sb3_recurrent.spaces.running_moments import exact_type
 
 _SCALAR_FIELDS = ("rewards", "episode_starts", "values", "log_probs", "advantages", "returns")
 _LOWEST_LAMBDA, _HIGHEST_LAMBDA = 0.3, 0.95
@@ -128,6 +128,10 @@ class RecurrentRolloutBuffer(RolloutBuffer):
         finally:
             self.last_gae_lambda, self.gae_lambda = self.gae_lambda, given
         self.forget_tensors()
+
+    def stored_states(self, part: int) -> np.ndarray:
+        """Return one part `[T, layers, E, ...]` of the records of the actor's memory."""
+        return self._states.as_array(0, part)
 
     def get(self, batch_size: int | None = None) -> Iterator[Any]:
         """Serve one epoch in sb3-contrib's form, for code written for it: padded rows, with a `mask` of the real steps."""

@@ -15,12 +15,14 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from sb3_recurrent.envs.nested import leaves, unflatten
+from sb3_recurrent.running_moments import exact_type
 from sb3_recurrent.sequences import offsets
-from sb3_recurrent.spaces.distributions import ActionDistribution, Bernoulli, Categorical, Gaussian, Joint
-from sb3_recurrent.spaces.running_moments import exact_type
+from sb3_recurrent.spaces.distributions import ActionDistribution, Bernoulli, Categorical, Combinations, Gaussian, Joint
 
 # Squashed actions stay inside the bounds, which are infinitely far away before the tanh.
 _LARGEST_SQUASHED = 0.999
+_WIDE, _MOST_UNITS, _MEANINGLESS = 10, 200, 100_000
+_LARGEST_EXPONENT = 80  # float32 ends near 88.
 
 Array = TypeVar("Array", Tensor, np.ndarray)
 
@@ -55,16 +57,19 @@ class _Part(nn.Module, ABC):
 
 class _Categories(_Part):
     start: Tensor
+    is_joint = False
 
-    def __init__(self, space: spaces.Discrete | spaces.MultiDiscrete) -> None:
+    def __init__(self, space: spaces.Discrete | spaces.MultiDiscrete, is_joint: bool) -> None:
         choices = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec).tolist()
         super().__init__(space, choices, sum(choices))
-        self.has_offset = bool(np.any(space.start))
+        self.has_offset, self.is_joint = bool(np.any(space.start)), is_joint and self.width > 1
         self.register_buffer("start", torch.tensor(np.ravel(space.start).tolist()), persistent=False)
 
     def distribution(self, outputs: Tensor, log_std: Any, mask: Tensor | None) -> ActionDistribution:
         if self.width == 1:
             return Categorical(outputs, mask)
+        if self.is_joint:
+            return Combinations(outputs, self.choices, mask)
         masks = _split(mask, self.choices)
         return Joint(list(map(Categorical, outputs.split(self.choices, dim=1), masks)), [1] * self.width)
 
@@ -150,17 +155,60 @@ class _Continuous(_Part):
         return _in_unit_range(self.within(actions, low, high), low, high)
 
 
+class _Logarithmic(_Continuous):
+    """A scaled Box with entries whose bounds lie far to both sides of 0. Such bounds often only stand for "any".
+
+    The action for the network's `u` is then `unit * sinh(k u)`: fine near 0, and still reaching the bounds. The unit is 1, or
+    a 200th of a larger bound. Bounds from 100,000 on say nothing about the scale, so they get the curve of 100.
+    """
+
+    def __init__(self, space: spaces.Box) -> None:
+        super().__init__(space, is_squashed=True)
+        reach = np.maximum(-self.bounds[0], self.bounds[1]).clip(min=1)
+        reach = np.where(reach < _MEANINGLESS, reach, 100)
+        unit = (reach / _MOST_UNITS).clip(min=1)
+        self.curve = np.stack([np.where(_is_wide(space), np.arcsinh(reach / unit), 0), unit]).astype(np.float32)
+        """`k` and the unit of each entry. `k` is 0 for one that is scaled evenly."""
+
+    def within(self, actions: Array, low: Array, high: Array) -> Array:
+        library, (steepness, unit) = self._for(actions)
+        growth = library.exp((steepness * actions).clip(-_LARGEST_EXPONENT, _LARGEST_EXPONENT))  # ONNX lacks float64's sinh.
+        evenly = low + (actions.clip(-1, 1) + 1) * (high / 2 - low / 2)
+        actions = library.where(steepness > 0, unit * (growth - 1 / growth) / 2, evenly).clip(low, high)
+        return actions.round() if self.is_whole else actions
+
+    def encode(self, values: Tensor) -> Tensor:
+        return self._straightened(values, super().encode(values))
+
+    def code_within(self, actions: Array, low: Array, high: Array) -> Array:
+        values = self.within(actions, low, high)
+        return self._straightened(values, _in_unit_range(values, low, high))
+
+    def _straightened(self, values: Array, evenly: Array) -> Array:
+        """Return the network's actions for these values, given those of the entries that are scaled `evenly`."""
+        library, (steepness, unit) = self._for(values)
+        return library.where(steepness > 0, library.arcsinh(values / unit) / (steepness + (steepness == 0)), evenly)
+
+    def _for(self, values: Array) -> tuple[Any, Any]:
+        """Return torch or NumPy, whichever `values` belong to, and `curve` in its form."""
+        return (torch, torch.tensor(self.curve, device=values.device)) if isinstance(values, Tensor) else (np, self.curve)
+
+
+def _is_wide(space: spaces.Box) -> np.ndarray:
+    return ((space.low <= -_WIDE) & (space.high >= _WIDE)).ravel()
+
+
 def _in_unit_range(values: Array, low: Array, high: Array) -> Array:
     return 2 * (values - low) / (high - low + (high == low)) - 1
 
 
-def _part_for(key: str, space: spaces.Space, is_squashed: bool) -> _Part:
+def _part_for(key: str, space: spaces.Space, is_squashed: bool, is_logarithmic: bool, is_joint: bool) -> _Part:
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-        return _Categories(space)
+        return _Categories(space, is_joint)
     if isinstance(space, spaces.MultiBinary):
         return _Bits(space)
     if isinstance(space, spaces.Box):
-        return _Continuous(space, is_squashed)
+        return _Logarithmic(space) if is_logarithmic and _is_wide(space).any() else _Continuous(space, is_squashed)
     place = f", as under the key {key!r}," if key else ""
     raise TypeError(
         f"Actions of {space}{place} are not supported. Use Box, Discrete, MultiDiscrete, MultiBinary, or a Dict or Tuple of "
@@ -175,14 +223,17 @@ def _split(tensor: Tensor | None, widths: list[int]) -> Sequence[Tensor | None]:
 class ActionAdapter(nn.Module):
     """An action space as the network sees it: simple parts side by side.
 
-    With `is_squashed`, the network's continuous actions from -1 to 1 stand for the range between the space's bounds.
+    With `is_squashed`, the network's continuous actions from -1 to 1 stand for the range between the space's bounds, and with
+    `is_logarithmic` wide ranges are on that scale. With `is_joint`, the head has a logit for each combination of categories.
     """
 
-    def __init__(self, space: spaces.Space, is_squashed: bool = False) -> None:
+    def __init__(
+        self, space: spaces.Space, is_squashed: bool = False, is_logarithmic: bool = False, is_joint: bool = False
+    ) -> None:
         super().__init__()
         self.space = space
         self.is_mixed = isinstance(space, spaces.Dict | spaces.Tuple)
-        self.parts = {key: _part_for(key, part, is_squashed) for key, part in leaves(space).items()}
+        self.parts = {key: _part_for(key, part, is_squashed, is_logarithmic, is_joint) for key, part in leaves(space).items()}
         if not self.parts:
             raise ValueError(f"The action space {space} is empty.")
         self.part_modules = nn.ModuleList(self.parts.values())  # So that their tensors follow the policy's device.

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from stable_baselines3.common.distributions import Distribution, TanhBijector, kl_divergence
 from torch import Tensor
@@ -24,6 +25,8 @@ class Noise(NamedTuple):
     """`None` is torch's global one."""
     exploration: Any = None
     """gSDE's matrices, `[E, latent, A]` or one `[latent, A]` for all."""
+    normal: Any = None
+    """An array `[E, A]` of standard normal numbers for a `Gaussian` to use, in place of new ones."""
 
 
 def positive_uniform(out: Tensor, noise: Noise) -> Tensor:
@@ -118,7 +121,11 @@ class Gaussian(ActionDistribution):
         self.mean, self.log_std = mean, log_std
 
     def sample(self, noise: Noise) -> Tensor:
-        return self.mean.addcmul(torch.empty_like(self.mean).normal_(generator=noise.generator), self.log_std.exp())
+        if noise.normal is None:
+            normal = torch.empty_like(self.mean).normal_(generator=noise.generator)
+        else:
+            normal = self.mean.new_tensor(noise.normal)
+        return self.mean.addcmul(normal, self.log_std.exp())
 
     def mode(self) -> Tensor:
         return self.mean
@@ -180,7 +187,9 @@ class Joint(ActionDistribution):
         self.parts, self.widths = parts, list(widths)
 
     def sample(self, noise: Noise) -> Tensor:
-        return torch.cat([part.sample(noise) for part in self.parts], dim=1)
+        normals = [None] * len(self.parts) if noise.normal is None else np.split(noise.normal, np.cumsum(self.widths)[:-1], 1)
+        samples = [part.sample(noise._replace(normal=normal)) for part, normal in zip(self.parts, normals, strict=True)]
+        return torch.cat(samples, dim=1)
 
     def mode(self) -> Tensor:
         return torch.cat([part.mode() for part in self.parts], dim=1)
@@ -195,6 +204,35 @@ class Joint(ActionDistribution):
 
     def kl_divergence(self, other: "Joint") -> Tensor:
         return _total([part.kl_divergence(theirs) for part, theirs in zip(self.parts, other.parts, strict=True)])
+
+
+class Combinations(ActionDistribution):
+    """Several columns of categories that are chosen together, from `logits` with one entry for each combination.
+
+    The last column changes fastest among them. A `mask` has an entry for each option of each column, as for `Joint`.
+    """
+
+    def __init__(self, logits: Tensor, choices: Sequence[int], mask: Tensor | None = None) -> None:
+        self._table = torch.tensor(np.indices(choices).reshape(len(choices), -1).T, device=logits.device)
+        self._strides = self._table.new_tensor([math.prod(choices[column + 1 :]) for column in range(len(choices))])
+        if mask is not None:
+            mask = mask[:, self._table + self._table.new_tensor(np.cumsum([0, *choices[:-1]]))].all(2)
+        self.categorical = Categorical(logits, mask)
+
+    def sample(self, noise: Noise) -> Tensor:
+        return self._table[self.categorical.sample(noise).squeeze(1)]
+
+    def mode(self) -> Tensor:
+        return self._table[self.categorical.mode().squeeze(1)]
+
+    def log_prob(self, actions: Tensor) -> Tensor:
+        return self.categorical.log_prob((actions.long() * self._strides).sum(1, keepdim=True))
+
+    def entropy(self) -> Tensor:
+        return self.categorical.entropy()
+
+    def kl_divergence(self, other: "Combinations") -> Tensor:
+        return self.categorical.kl_divergence(other.categorical)
 
 
 class FromSb3(ActionDistribution):

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from sb3_recurrent.capacity import require_capacity
 from sb3_recurrent.checks import all_finite
 from sb3_recurrent.envs.nested import flatten, is_nested, leaves
-from sb3_recurrent.spaces.running_moments import LIMIT, RunningMoments
+from sb3_recurrent.running_moments import LIMIT, RunningMoments
 
 SMALLEST_CNN_IMAGE = 36
 """The fewest pixels a side that SB3's `NatureCNN` can read."""

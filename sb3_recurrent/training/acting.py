@@ -12,6 +12,7 @@ from sb3_recurrent.fast.act import FastActing, Move
 from sb3_recurrent.policies import RecurrentActorCriticPolicy
 from sb3_recurrent.spaces.distributions import Noise
 from sb3_recurrent.spaces.masks import refuse_illegal
+from sb3_recurrent.training.lasting_noise import LastingNoise
 
 
 class ActorCriticActing:
@@ -20,10 +21,17 @@ class ActorCriticActing:
     Args:
         seed: Of the actions' randomness.
         sde_sample_freq: Under gSDE, the steps between draws of the exploration noise. -1 draws it once.
+        lasting_noise: The source of the continuous actions' noise, if that is not independent from step to step.
     """
 
     def __init__(
-        self, policy: RecurrentActorCriticPolicy, n_envs: int, seed: int, sde_sample_freq: int, is_watched: bool
+        self,
+        policy: RecurrentActorCriticPolicy,
+        n_envs: int,
+        seed: int,
+        sde_sample_freq: int,
+        is_watched: bool,
+        lasting_noise: LastingNoise | None = None,
     ) -> None:
         self.policy = policy.for_collection()  # Itself, unless it was written for sb3-contrib.
         self.is_watched = is_watched
@@ -31,12 +39,14 @@ class ActorCriticActing:
         self._generator = torch.Generator(self._device).manual_seed(seed)
         self._fast = FastActing(self.policy, n_envs, is_watched)
         self._noise = self._draw_noise()
-        self._n_moves = 0
+        self._lasting_noise, self._n_moves = lasting_noise, 0
 
     def move(self, obs: Any, starts: np.ndarray, states: RNNStates, masks: np.ndarray | None) -> Move:
         """Reset the states where an episode starts, and sample the actions."""
         if self._sde_sample_freq > 0 and self._n_moves > 0 and self._n_moves % self._sde_sample_freq == 0:
             self._noise = self._draw_noise()
+        if self._lasting_noise is not None:
+            self._noise = Noise(self._generator, normal=self._lasting_noise.draw())
         self._n_moves += 1
         return self._fast.move(obs, starts, states, masks, self._noise) or self._move(obs, starts, states, masks)
 

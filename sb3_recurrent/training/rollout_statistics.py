@@ -5,7 +5,11 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.logger import Logger
 
+from sb3_recurrent.batches import map_parts
 from sb3_recurrent.distributed.ranks import Ranks
+from sb3_recurrent.memory.composite import CompositeMemory
+from sb3_recurrent.memory.inputs import Change
+from sb3_recurrent.memory.rewinding import StepCounter
 from sb3_recurrent.policies import RecurrentActorCriticPolicy
 from sb3_recurrent.rollouts.buffer import RecurrentRolloutBuffer
 
@@ -43,6 +47,23 @@ class RolloutStatistics:
         adapter = policy.observation_adapter
         for key, moments in adapter.running_moments().items():
             moments.update(self._of_all_ranks(buffer, adapter.to_parts(buffer.observations)[key]))
+        memory = policy.memories[0]
+        if isinstance(memory, CompositeMemory):
+            self._update_stages(policy, memory, buffer)
+
+    def _update_stages(
+        self, policy: RecurrentActorCriticPolicy, memory: CompositeMemory, buffer: RecurrentRolloutBuffer
+    ) -> None:
+        """Take in the observations' changes and the episodes' lengths, for the options that need them."""
+        if policy.stage(Change) is not None:
+            is_first = buffer.episode_starts.T.astype(bool)
+            is_first[:, 0] = True
+            in_order = map_parts(lambda part: part.swapaxes(0, 1).reshape(-1, *part.shape[2:]), buffer.observations)
+            policy.take_in_changes(in_order, is_first.ravel())
+        counter = policy.stage(StepCounter)
+        if counter is not None:
+            counts = buffer.stored_states(memory.first_stage_part)
+            counter.longest.clamp_(min=int(self._of_all_ranks(buffer, counts[:, 0]).max()) + 1)
 
     def _of_all_ranks(self, buffer: RecurrentRolloutBuffer, field: np.ndarray) -> np.ndarray:
         """Return the real steps `[N, ...]` of one of the buffer's fields, followed by those of any other ranks."""

@@ -1,18 +1,22 @@
 """Turning what a user passes as `env` into a `VecEnv` that is ready to be reset."""
 
+import itertools
 import os
 import pickle
 import warnings
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
 from gymnasium import spaces
 from gymnasium.vector.async_vector_env import AsyncState, AsyncVectorEnv
 from stable_baselines3.common.base_class import BaseAlgorithm, maybe_make_env
+from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv, VecEnvWrapper, VecTransposeImage, unwrap_vec_wrapper
 from stable_baselines3.common.vec_env.patch_gym import _patch_env
 
 from sb3_recurrent.envs.nested import FlattenNestedObservation, flatten, is_nested, leaves
+from sb3_recurrent.spaces.observations import ObservationAdapter
 from sb3_recurrent.vec_env.gymnasium_vector import GymnasiumVecEnv
 from sb3_recurrent.vec_env.supersuit import complete_supersuit
 
@@ -40,6 +44,32 @@ def make_env(env: Any, verbose: int = 0) -> Any:
         return _patch_env(env)  # As in SB3, shimmy converts an OpenAI Gym environment.
     complete_supersuit(env)
     return env
+
+
+def is_maker(env: Any) -> bool:
+    """Return whether `env` is a function or a class that makes an environment."""
+    return callable(env) and not isinstance(env, gym.Env | VecEnv)
+
+
+def one_of(maker: Any, env_kwargs: dict[str, Any]) -> gym.Env:
+    """Return a new environment from an id or a function."""
+    if isinstance(maker, str) and env_kwargs:
+        maker = partial(gym.make, maker)
+    env = maker if isinstance(maker, str) else maker(**env_kwargs)
+    if env is None:
+        raise TypeError("The function given as `env` returned `None`. It must return an environment.")
+    env = make_env(env)
+    if isinstance(env, VecEnv):
+        raise TypeError("The function given as `env` must make one environment. Pass a `VecEnv` itself instead.")
+    ObservationAdapter(env.observation_space)  # It explains a space that SB3's `VecEnv` would only trip over.
+    return env
+
+
+def copies_of(maker: Any, n_envs: int, env_kwargs: dict[str, Any] | None = None, first: gym.Env | None = None) -> VecEnv:
+    """Return `n_envs` environments from an id or a function. The `first` may have been made already."""
+    new = (one_of(maker, env_kwargs or {}) for _ in itertools.count())
+    copies = itertools.chain([] if first is None else [first], new)
+    return make_vec_env(lambda: FlattenNestedObservation(next(copies)), n_envs)
 
 
 def wrap_env(env: Any, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:

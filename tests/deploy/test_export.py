@@ -14,7 +14,7 @@ from sb3_recurrent.deploy.export import cpu_copy
 from sb3_recurrent.envs.nested import flatten
 from sb3_recurrent.memory import MEMORY_KINDS
 from tests.deploy.helpers import IMAGE, VECTOR, MaskedNoise, Noise, lively_model, vec_env
-from tests.scripted import RAW, small_auto
+from tests.scripted import RAW, scripted_envs, small_auto
 
 
 def open_session(path):
@@ -117,6 +117,15 @@ def test_auto_takes_raw_observations_and_carries_the_action_and_the_time(path):
     model = small_auto(env=env, policy_kwargs={"predict_reward": True, "encoder_size": 8}).learn(108)
     export_onnx(model, path)
     assert np.ptp(assert_plays_like_predict(path, model, env)) > 0.02
+
+
+@pytest.mark.parametrize("space", [spaces.MultiDiscrete([2, 3]), spaces.Box(-100, 100, (2,), np.float64)])
+def test_auto_is_rewound_in_episodes_longer_than_it_has_seen(space, path):
+    options = {"rewind_memory": True, "observation_change": True, "scale_actions": "log"}
+    options["action_history"] = isinstance(space, spaces.MultiDiscrete)
+    model = small_auto(env=scripted_envs([(4,)], observation_space=RAW, action_space=space), policy_kwargs=options).learn(24)
+    export_onnx(model, path)
+    assert_plays_like_predict(path, model, scripted_envs([(8,), (7,)], observation_space=RAW, action_space=space))
 
 
 def test_nested_observations_mixed_actions_masks_and_offsets(path):

@@ -20,6 +20,8 @@ LIKE_AUTO = {
     "activation_fn": nn.ReLU,
     "critic_memory": "shared",
 }
+WITH_CHANGE = LIKE_AUTO | {"observation_change": True, "rewind_memory": True}
+WITH_HISTORY = WITH_CHANGE | {"action_history": True}
 
 
 def unsettled_model(policy_kwargs=None, actions="discrete", observation_space=VECTOR, **settings):
@@ -38,7 +40,7 @@ def unsettled_model(policy_kwargs=None, actions="discrete", observation_space=VE
 
 
 def like_auto(actions="box", **settings):
-    return unsettled_model(LIKE_AUTO | {"action_momentum": 0.9}, actions, normalize_value=True, **settings)
+    return unsettled_model(WITH_CHANGE | {"action_momentum": 0.9}, actions, normalize_value=True, **settings)
 
 
 @contextmanager

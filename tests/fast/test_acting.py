@@ -16,7 +16,16 @@ from sb3_recurrent import RecurrentPPO, RecurrentRolloutBuffer, RNNStates
 from sb3_recurrent.fast.act import FastActing
 from sb3_recurrent.memory import MEMORY_KINDS
 from sb3_recurrent.policies import Categorical, Gaussian, Joint
-from tests.fast.networks import LIKE_AUTO, MODULE_CHANGES, WEIGHT_CHANGES, like_auto, outcome, single_changes, unsettled_model
+from tests.fast.networks import (
+    LIKE_AUTO,
+    MODULE_CHANGES,
+    WEIGHT_CHANGES,
+    WITH_HISTORY,
+    like_auto,
+    outcome,
+    single_changes,
+    unsettled_model,
+)
 from tests.precision import assert_as_accurate, doubled, float64_policy, tensors_in
 from tests.scripted import (
     ACTION_SPACES,
@@ -97,6 +106,11 @@ def test_every_memory(memory, critic):
 @pytest.mark.parametrize("actions", ["multi_discrete", "box_grid"])
 def test_autos_network(actions, critic):
     assert_acts_alike(unsettled_model(LIKE_AUTO | {"action_momentum": 0.9, "critic_memory": critic}, actions), 4)
+
+
+@pytest.mark.parametrize(("actions", "critic"), [("discrete", "separate"), ("multi_discrete", "none")])
+def test_each_actions_history(actions, critic):
+    assert_acts_alike(unsettled_model(WITH_HISTORY | {"critic_memory": critic}, actions), 4)
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from torch import nn
 from sb3_recurrent import DenseExtractor, Memory, RecurrentA2C, RecurrentActorCriticPolicy, RecurrentPPO, RNNStates
 from sb3_recurrent.batches import SequenceBatch
 from sb3_recurrent.memory import MEMORY_KINDS
-from tests.fast.networks import LIKE_AUTO, linear_layers_in_torch
+from tests.fast.networks import LIKE_AUTO, WITH_CHANGE, WITH_HISTORY, linear_layers_in_torch
 from tests.precision import assert_as_accurate, doubled, float64_policy
 from tests.scripted import ACTION_SPACES, CRITIC_MODES, KINDS, collected, scripted_envs, small_model, weights
 
@@ -132,10 +132,10 @@ def test_heads_keep_their_linear_layers_compiled_whatever_the_activation(net_arc
     assert_compiled_and_same(small_model(policy_kwargs=options, normalize_value=True))
 
 
-@pytest.mark.parametrize("name", ["discrete", "box"])
+@pytest.mark.parametrize("name", ["discrete", "multi_discrete", "box"])
 @pytest.mark.parametrize("options", [{}, {"critic_memory": "separate", "encoder_size": None}, WITH_EXTRACTOR])
 def test_autos_network(name, options):
-    kwargs = LIKE_AUTO | {"action_momentum": 0.9} | options
+    kwargs = (WITH_CHANGE | {"action_momentum": 0.9} if name == "box" else WITH_HISTORY) | options
     model = small_model(scripted_envs(action_space=ACTION_SPACES[name]), policy_kwargs=kwargs)
     assert_compiled_and_same(model, n_layers_in_torch=int(options is WITH_EXTRACTOR))
 

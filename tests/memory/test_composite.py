@@ -9,7 +9,7 @@ from torch import nn
 
 from sb3_recurrent.memory import MEMORY_KINDS
 from sb3_recurrent.memory.composite import CompositeMemory
-from sb3_recurrent.memory.inputs import Clock, Delay
+from sb3_recurrent.memory.inputs import Change, Clock, Delay
 from tests.memory.oracle import N_INPUTS, assert_equals_plain, assert_same, join, used_state
 
 LENGTHS = [2, 9, 1, 7, 3]
@@ -79,3 +79,10 @@ def test_the_inference_step_and_restored_states_are_those_of_the_plain_step():
         states.append(state)
     restored = memory.restore(states[0], join(map(memory.record, states)), *np.divmod(np.arange(21), 3))
     assert_same(restored, join(states), tolerance=0)
+
+
+def test_the_change_is_0_at_first_and_is_scaled_by_the_changes_within_sequences():
+    change, x = Change(2, width=1), torch.tensor([[10.0, 1], [12, 2], [10, 3], [500, 4], [502, 5], [500, 6]])
+    change.take_in(x.numpy(), np.array([True, False, False] * 2))
+    y, _ = change.unroll(x, change.initial_state(2), [3, 3])
+    assert y[:, 0].tolist() == [0, 1, -1] * 2 and torch.equal(y[:, 1:], x)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from sb3_recurrent.spaces.running_moments import RunningMoments
+from sb3_recurrent.running_moments import RunningMoments
 
 
 def fed(batches):

@@ -1,0 +1,116 @@
+"""What follows the steps of a model's whole life, and the number of its environments."""
+
+import io
+import warnings
+
+import pytest
+import torch
+from stable_baselines3.common.env_util import make_vec_env
+
+from sb3_recurrent import DecaySchedule, RecurrentACKTR
+from tests.scripted import Scripted, scripted_envs, small_auto, small_model, weights
+from tests.toy_tasks import reloaded
+
+
+def rate_of(model):
+    return model.policy.optimizer.param_groups[0]["lr"]
+
+
+def decaying(**settings):
+    """Its rollouts have 36 steps."""
+    return small_model(learning_rate=DecaySchedule(0.012, halved_at=36, floor=0.002), **settings)
+
+
+@pytest.mark.parametrize("resets", [True, False])
+def test_the_rate_goes_on_falling_over_calls_and_after_load(resets):
+    model, rates = decaying(), []
+    for call in range(6):
+        model = reloaded(model, scripted_envs()) if call == 2 else model
+        rates.append(rate_of(model.learn(36, reset_num_timesteps=resets)))
+    assert rates == pytest.approx([0.006, 0.004, 0.003, 0.0024, 0.002, 0.002]) and model.age == 216
+
+
+def test_the_age_comes_with_the_parameters_and_a_shared_schedule_serves_each_model():
+    old = decaying().learn(72)
+    old.save(file := io.BytesIO())
+    for source in old.get_parameters(), file:
+        new = small_model(learning_rate=old.learning_rate)
+        new.set_parameters(source)
+        assert rate_of(new.learn(36)) == pytest.approx(0.003)
+    assert rate_of(small_model(learning_rate=old.learning_rate).learn(36)) == pytest.approx(0.006)
+
+
+def test_a_schedule_of_progress_starts_over_with_each_call():
+    model = small_model(learning_rate=lambda left: 0.001 + left / 100)
+    assert [rate_of(model.learn(36)) for _ in range(2)] == pytest.approx([0.001, 0.001])
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: small_auto(learning_rate=DecaySchedule(0.01, 50), early_steps=36, usual_kl=1e-4, lasting_noise=0.5),
+        lambda: small_model(algorithm=RecurrentACKTR, n_steps=12),
+    ],
+    ids=["auto", "ACKTR"],
+)
+def test_many_short_calls_equal_one(build):
+    looped = build()
+    untrained = weights(looped)
+    for _ in range(3):
+        looped.learn(36, reset_num_timesteps=False)
+    assert torch.equal(weights(looped), weights(build().learn(108))) and not torch.equal(weights(looped), untrained)
+
+
+def test_early_updates_take_six_times_the_steps_at_half_the_rate():
+    model, seen = small_model(early_steps=72, n_epochs=1, batch_size=18, learning_rate=0.01), []
+    for _ in range(3):
+        state = model.learn(36).policy.optimizer.state[model.policy.action_net.bias]
+        seen.append((int(state["step"]), rate_of(model)))
+    assert seen == [(12, 0.005), (24, 0.005), (26, 0.01)]
+
+
+def test_automatic_n_steps_follows_the_number_of_environments():
+    model = small_model(make_vec_env(Scripted, 32), n_steps="auto")
+    assert model.n_steps == 128
+    model = reloaded(model, Scripted())
+    assert (model.n_steps, model.rollout_buffer.buffer_size) == (2048, 2048)
+    model.set_env(make_vec_env(Scripted, 4))
+    assert (model.n_steps, model.rollout_buffer.buffer_size) == (512, 512)
+
+
+def test_a_given_n_steps_stays():
+    automatic = small_model(make_vec_env(Scripted, 16), n_steps="auto")
+    assert reloaded(automatic, Scripted(), n_steps=128).n_steps == 128
+    assert reloaded(small_auto(env=scripted_envs(), n_steps=128), Scripted()).n_steps == 128
+    automatic.n_steps = 64
+    automatic.set_env(Scripted())
+    assert automatic.n_steps == 64
+
+
+def test_a_function_is_called_for_as_many_environments_as_the_model_had():
+    model = small_model()
+    assert [reloaded(model, Scripted, **given).env.num_envs for given in ({}, {"n_envs": 5})] == [3, 5]
+    model.set_env(Scripted)
+    assert len({id(env.unwrapped) for env in model.env.envs}) == 3
+
+
+def test_too_many_environments_for_the_budget_are_named_once():
+    def learn(model):
+        model.learn(25_000, callback=lambda *_: False)
+
+    crowded = small_model(make_vec_env(Scripted, 64), n_steps="auto")
+    with pytest.warns(UserWarning, match="With 64 environments.* only 4 times.* 81,920 steps"):
+        learn(crowded)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        learn(crowded)
+        learn(small_model(make_vec_env(Scripted, 16), n_steps="auto"))
+
+
+def test_the_rate_falls_while_updates_are_too_large_and_comes_back_no_further_than_its_schedule():
+    model = small_model(learning_rate=0.01, usual_kl=1e-12)
+    rates = [rate_of(model.learn(36)) for _ in range(3)]
+    model = reloaded(model, scripted_envs(), usual_kl=1e6)
+    rates += [rate_of(model.learn(36)) for _ in range(8)]
+    lowest = 0.01 * 0.7**3
+    assert rates == pytest.approx([0.01, 0.007, 0.0049, *(min(lowest * 1.2**n, 0.01) for n in range(8))])

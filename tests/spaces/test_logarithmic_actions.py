@@ -1,0 +1,31 @@
+"""`scale_actions="log"`."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+
+from sb3_recurrent.spaces.actions import ActionAdapter
+from tests.scripted import assert_replays_while_training, small_auto
+
+SPACE = spaces.Box(np.float32([-100, -4000, -1e9, -2, 0]), np.float32([100, 4000, 1e9, 2, 200]))
+
+
+def test_only_wide_ranges_around_0_are_curved():
+    adapter = ActionAdapter(SPACE, is_squashed=True, is_logarithmic=True)
+    actions = torch.tensor([[0.0], [0.5], [-1], [50]]).expand(-1, 5)
+    halfway = [math.sinh(math.asinh(units) / 2) for units in (100, 200)]
+    expected = [[0, 0, 0, 0, 100], [halfway[0], 20 * halfway[1], halfway[0], 1, 150], [-100, -4000, -100, -2, 0], SPACE.high]
+    values = adapter.to_env(actions)
+    np.testing.assert_allclose(values, expected, rtol=1e-5, atol=1e-6)
+    torch.testing.assert_close(adapter.code(actions[:3]), actions[:3])
+    torch.testing.assert_close(adapter.encode({"": torch.tensor(values[:2])}), actions[:2])
+
+
+@pytest.mark.parametrize("space", [SPACE, spaces.Box(-500, 500, (2,), np.int64), spaces.Dict(a=SPACE, b=spaces.Discrete(2))])
+def test_auto_replays_and_its_actions_are_legal(space):
+    model = small_auto(action_space=space, policy_kwargs={"scale_actions": "log"})
+    assert_replays_while_training(model)
+    assert all(space.contains(step[2]) for env in model.env.envs for step in env.log)
