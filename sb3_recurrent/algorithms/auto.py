@@ -9,7 +9,6 @@ import torch
 from gymnasium import spaces
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor, NatureCNN
-from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import VecEnv
 from torch import nn
 
@@ -23,12 +22,15 @@ from sb3_recurrent.envs.nested import leaves
 from sb3_recurrent.optimizers.soap import Soap
 from sb3_recurrent.policies.extractors import DenseExtractor, WindowExtractor
 from sb3_recurrent.policies.options import MemoryOptions, is_memoryless
+from sb3_recurrent.schedules import DecaySchedule
 from sb3_recurrent.spaces.actions import ActionAdapter
-from sb3_recurrent.spaces.observations import ObservationAdapter, is_large_image
+from sb3_recurrent.spaces.observations import ObservationAdapter, holds_floats, is_large_image
 from sb3_recurrent.vec_env.wrapping import copies_of, is_maker, make_env, one_of
 
 N_ENVS = 16
-_BATCH_SIZE = 512
+_BATCH_SIZE, _EARLY_STEPS = 512, 32_768
+_MOST_INPUTS_WITH_CHANGE = 128
+_MANY = range(5, 257)  # Of fewer actions the memory keeps track by itself, and more would take long.
 _WIDTH, _WINDOW = 64, 128
 _LEAST_ENV_BYTES, _LEAST_STEP_BYTES = 4096, 32
 _STOCK_EXTRACTORS = (FlattenExtractor, CombinedExtractor, NatureCNN, DenseExtractor, WindowExtractor)
@@ -84,34 +86,43 @@ def _require_room(env: gym.Env, n_envs: int, given: dict[str, Any]) -> None:
 
 
 def auto_arguments(env: gym.Env | VecEnv, given: dict[str, Any]) -> dict[str, Any]:
-    """Return the constructor's arguments for `env`'s spaces: those `given`, and ours for the rest."""
-    given = dict(given)
+    """Return the constructor's arguments for `env`'s spaces: those `given`, and ours for the rest.
+
+    Where the user has made a choice in other words, or one that ours cannot go with, ours is left out.
+    """
+    given = {"policy": _policy_name(env.observation_space)} | given
     policy_kwargs = dictionary("policy_kwargs", given.pop("policy_kwargs", None))
     is_continuous = [isinstance(part, spaces.Box) for part in leaves(env.action_space).values()]
-    use_sde, policy = flag("use_sde", given.get("use_sde", False)), given.get("policy")
-    policy_class = POLICY_NAMES.get(policy) if isinstance(policy, str) else policy
-    if "normalize_observations" not in policy_kwargs:
-        policy_kwargs["normalize_observations"] = _what_to_standardize(policy_kwargs)
-    has_fixed_memory = getattr(policy_class, "_default_memory", "lstm") != "lstm"
-    n_steps = checked("n_steps", given.get("n_steps", "auto"))
-    arguments = {
-        "policy": _policy_name(env.observation_space),
+    n_continuous = sum(ActionAdapter(env.action_space).continuous_widths)
+    use_sde, n_steps = flag("use_sde", given.get("use_sde", False)), checked("n_steps", given.get("n_steps", "auto"))
+    ours = {
         "n_steps": "auto",
         # A gradient reaches no further back than a minibatch is long, so that must grow with a user's `n_steps`.
         "batch_size": max(_BATCH_SIZE, 1 if n_steps == "auto" else n_steps),
         "n_epochs": 3,
-        # With continuous actions the higher rate can lose a solved task. The rate does not fall to 0, or a `learn` of one
-        # rollout would train nothing.
-        "learning_rate": LinearSchedule(4e-3 if any(is_continuous) else 6e-3, 2e-4, 1.0),
-        "ent_coef": 0.0 if all(is_continuous) else LinearSchedule(0.02, 0.0, 1.0),
+        "early_steps": 0 if given.keys() & {"batch_size", "n_epochs", "learning_rate"} else _EARLY_STEPS,
+        "learning_rate": DecaySchedule(3e-3 if any(is_continuous) else 6e-3, halved_at=150_000, floor=2e-4),
+        # The KL divergences of an action's entries add up, so a body with more joints gets more room.
+        "usual_kl": None if "learning_rate" in given else round(0.04 * math.sqrt(max(n_continuous, 1)), 3),
+        "ent_coef": 0.0 if all(is_continuous) else DecaySchedule(0.02, halved_at=50_000),
         "target_kl": 0.2,  # Ten times a usual update's: it stops only one that runs away.
+        "gamma": 0.995,
         "gae_lambda": "auto",
         "normalize_advantage": "rollout",
         "normalize_value": "balanced",
         "bootstrap_time_limits": "auto",
-        "policy_kwargs": _policy_kwargs(is_continuous, _n_inputs(env), use_sde, has_fixed_memory, policy_kwargs),
+        "lasting_noise": 0.125 if any(is_continuous) and not use_sde else 0.0,
     }
-    return arguments | given
+    policy = POLICY_NAMES.get(given["policy"]) if isinstance(given["policy"], str) else given["policy"]
+    options = _head_options(any(is_continuous), use_sde) | _input_options(env, policy, policy_kwargs)
+    options |= _memory_options(_n_inputs(env), policy, policy_kwargs)
+    options["memory_kwargs"] |= dictionary("memory_kwargs", policy_kwargs.pop("memory_kwargs", None))
+    return ours | {"policy_kwargs": options | policy_kwargs} | given
+
+
+def suits_clock(action_space: spaces.Space) -> bool:
+    """Return whether any action is discrete. With a clock, a body learns a move for each moment, and no gait that lasts."""
+    return not all(isinstance(part, spaces.Box) for part in leaves(action_space).values())
 
 
 def _policy_name(space: spaces.Space) -> str:
@@ -126,51 +137,49 @@ def _n_inputs(env: gym.Env | VecEnv) -> int:
     return spaces.flatdim(observations.network_space()) + actions.code_size
 
 
-def _what_to_standardize(policy_kwargs: dict[str, Any]) -> bool | str:
-    """Return `normalize_observations`. A user's own extractor may look up whole numbers, so it gets those as they are."""
-    return True if policy_kwargs.get("features_extractor_class", FlattenExtractor) in _STOCK_EXTRACTORS else "floats"
+def _head_options(is_continuous: bool, use_sde: bool) -> dict[str, Any]:
+    options = {"net_arch": [2 * _WIDTH], "activation_fn": nn.ReLU, "predict_reward": True, "optimizer_class": Soap}
+    if is_continuous:
+        options |= {"scale_actions": "log", "log_std_init": -2.0 if use_sde else -0.5}  # gSDE adds up many units' noise.
+    return options
 
 
-def _policy_kwargs(
-    is_continuous: list[bool], n_inputs: int, use_sde: bool, has_fixed_memory: bool, given: dict[str, Any]
-) -> dict[str, Any]:
-    # The last action and the time are small memories too, so an agent without a memory gets them only if the user asks.
+def _input_options(env: gym.Env | VecEnv, policy: Any, given: dict[str, Any]) -> dict[str, Any]:
+    """Return what the memory reads. These inputs are small memories too, so an agent without a memory gets none."""
     remembers = not is_memoryless(given.get("memory"))
-    ours: dict[str, Any] = {
-        "scale_actions": True,
-        "previous_action": remembers or given.get("action_momentum") is not None,
-        "clock": remembers,
-        "memory": ["gru", "transformer", "sums"],
-        "net_arch": [2 * _WIDTH],
-        "activation_fn": nn.ReLU,
-        "predict_reward": not all(is_continuous),
-        "optimizer_class": Soap,
-    }
-    # Where the user has made a choice in other words, or one that ours cannot go with, ours is left out.
-    can_carry_on = all(
-        (ours | given)[name] == "log" or flag(name, (ours | given)[name]) for name in ("previous_action", "scale_actions")
+    has_stock_extractor = given.get("features_extractor_class", FlattenExtractor) in _STOCK_EXTRACTORS
+    parts, actions = leaves(env.observation_space).values(), ActionAdapter(env.action_space)
+    has_measurements = any(isinstance(part, spaces.Box) and holds_floats(part) for part in parts)
+    is_narrow = "features_extractor_class" not in given and _n_inputs(env) <= _MOST_INPUTS_WITH_CHANGE
+    has_many_actions = (
+        isinstance(actions.space, spaces.Discrete | spaces.MultiDiscrete) and math.prod(actions.choices) in _MANY
     )
-    if any(is_continuous) and can_carry_on and not use_sde:
-        ours |= {"action_momentum": 0.9, "log_std_init": -0.5}
-    if use_sde:
-        ours["log_std_init"] = -2.0  # gSDE adds up the noise of every hidden unit.
-    if any(is_continuous) and given.get("optimizer_class", Soap) is Soap:
-        # The small costs of moving are learnt at once. They must not end exploration before it has found any reward.
-        ours["optimizer_kwargs"] = {"warmup_steps": 300}
+    can_have_history = (
+        policy in POLICY_NAMES.values() and given.get("previous_action", True) and not given.get("action_momentum")
+    )
+    return {
+        # A user's own extractor may look up whole numbers, so it gets those as they are.
+        "normalize_observations": True if has_stock_extractor else "floats",
+        "observation_change": remembers and has_measurements and is_narrow,
+        "previous_action": remembers or given.get("action_momentum") is not None,
+        "clock": remembers and suits_clock(env.action_space),
+        "action_history": bool(remembers and has_many_actions and can_have_history),
+        "rewind_memory": remembers,
+    }
+
+
+def _memory_options(n_inputs: int, policy: Any, given: dict[str, Any]) -> dict[str, Any]:
+    options: dict[str, Any] = {}
+    if getattr(policy, "_default_memory", "lstm") == "lstm":  # Other policies' names say which memory they have.
+        options["memory"] = ["lstm" if given.get("lstm_kwargs") else "gru", "transformer", "sums"]
     shares_extractor = flag("share_features_extractor", given.get("share_features_extractor", True))
-    has_own_inputs = given.get("critic_only_keys") or not shares_extractor
-    if not (has_own_inputs or given.keys() & {"shared_lstm", "enable_critic_lstm"}):
-        ours["critic_memory"] = "shared"
-    if given.get("lstm_kwargs"):
-        ours["memory"][0] = "lstm"
-    if has_fixed_memory:
-        del ours["memory"]
-    kinds = given.get("memory", ours.get("memory", "lstm"))
+    if shares_extractor and not given.get("critic_only_keys") and not given.keys() & {"shared_lstm", "enable_critic_lstm"}:
+        options["critic_memory"] = "shared"
+    kinds = given.get("memory", options.get("memory", "lstm"))
     kinds = kinds if isinstance(kinds, list | tuple) else [kinds]
     # A transformer passes its input on to the heads too, so beside one an encoder helps only by narrowing a wide input.
-    ours["encoder_size"] = None if "transformer" in kinds and n_inputs <= _WIDTH else _WIDTH
-    ours["memory_kwargs"] = {"window": _WINDOW} if "transformer" in kinds else {}
+    options["encoder_size"] = None if "transformer" in kinds and n_inputs <= _WIDTH else _WIDTH
+    options["memory_kwargs"] = {"window": _WINDOW} if "transformer" in kinds else {}
     if "lstm_hidden_size" not in given and any(isinstance(kind, str) for kind in kinds):
-        ours["memory_kwargs"]["hidden_size"] = _WIDTH
-    merged = {name: value | dictionary(name, given.get(name)) for name, value in ours.items() if isinstance(value, dict)}
-    return ours | given | merged
+        options["memory_kwargs"]["hidden_size"] = _WIDTH
+    return options

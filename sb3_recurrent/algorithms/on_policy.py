@@ -452,7 +452,7 @@ def _lost_values(
         # The final observation belongs to the old episode, so the critic reads it with a state that has not been reset.
         state = select_states(step.move.lstm_states.vf, np.array(envs))
         values[envs] = as_array(acting.values(collector.final_observations(step, envs), RNNStates(state, state))).ravel()
-        values[truncated] = values[truncated].clip(max=time_limits.highest_value)
+        values[truncated] = time_limits.payments(values[truncated])
     return values
 
 

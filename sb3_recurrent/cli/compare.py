@@ -13,15 +13,18 @@ from io import StringIO
 from pathlib import Path
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 from huggingface_sb3 import EnvironmentName
 
+from sb3_recurrent.algorithms.auto import suits_clock
 from sb3_recurrent.analysis import plot_learning_curves
 from sb3_recurrent.checks import flag
 from sb3_recurrent.cli import evaluate, train
 from sb3_recurrent.cli.arguments import Parser, add_allow_code, command_parser, whole_above_0, whole_number
 from sb3_recurrent.cli.entries import Entry
 from sb3_recurrent.cli.intervals import Estimate, cells, decimals_for, difference, mean_of_runs, table
+from sb3_recurrent.cli.plan import Plan
 from sb3_recurrent.cli.registration import ALGORITHMS, DEFAULT_ALGORITHM
 from sb3_recurrent.cli.side_by_side import Job, train_all
 from sb3_recurrent.cli.values import evaluated, with_memory
@@ -69,10 +72,11 @@ def main(argv: Sequence[str]) -> None:
     require("matplotlib", "plot")
     root = Path(args.log_folder, "compare", EnvironmentName(args.env))
     flags = _training_flags(args)
-    entry = train.plan_of([*flags, f"--n-timesteps={args.n_timesteps or -1}"]).entry
+    plan = train.plan_of([*flags, f"--n-timesteps={args.n_timesteps or -1}"])
+    entry, small_memories = plan.entry, _small_memories(plan)
     budget = entry.values["n_timesteps"]
     n_frames = args.frames or max(entry.values.get("frame_stack", 0), _FEWEST_FRAMES)
-    jobs = _jobs(_agents(entry, n_frames), [*flags, f"--n-timesteps={budget}"], args.seed, root)
+    jobs = _jobs(_agents(entry, small_memories, n_frames), [*flags, f"--n-timesteps={budget}"], args.seed, root)
     # Seed by seed, so that an agent that cannot be trained fails early.
     train_all(itertools.chain(*zip(*jobs.values(), strict=True)), args.n_jobs, train.train)
     # Without a memory, the likeliest actions can get stuck in a loop. A lead over that would not be the memory's.
@@ -87,8 +91,9 @@ def main(argv: Sequence[str]) -> None:
     print(f"\n{report(returns, budget)}")
     if sampling:
         print(f"Shown with sampled actions, which earn more than the likeliest: {', '.join(sampling)}.")
-    if shared := [words for name, words in _SMALL_MEMORIES.items() if _small_memories(entry)[name]]:
-        print(f"All three agents see {' and '.join(shared)}. The lead is what the memory adds to that.")
+    if small_memories:
+        shared = " and ".join(_SMALL_MEMORIES[name] for name in small_memories)
+        print(f"All three agents see {shared}. The lead is what the memory adds to that.")
     runs = {agent: [job.folder for job in own] for agent, own in jobs.items()}
     path = args.output or root / "curves.png"
     plot_learning_curves({args.env: runs}, path, window=args.window)
@@ -103,14 +108,16 @@ def _training_flags(args: argparse.Namespace) -> list[str]:
     return flags
 
 
-def _agents(entry: Entry, n_frames: int) -> dict[str, list[str]]:
+def _agents(entry: Entry, small_memories: list[str], n_frames: int) -> dict[str, list[str]]:
     """Return each agent's changes to the entry, as flags of `train`.
 
-    The baselines keep the last action and the clock, and with them `auto`'s momentum, which `--memory none` would take away.
+    The baselines keep the last action and the clock, which `--memory none` would take away. The observation's change and
+    the actions' history count as memory.
     """
     if is_memoryless(_policy_kwargs(entry).get("memory")):
         raise ValueError("The entry has `memory: none`, so there is no memory to compare. Give it one.")
-    options = {"memory": "none"} | {name: True for name, is_on in _small_memories(entry).items() if is_on}
+    options: dict[str, Any] = {"memory": "none"}
+    options |= dict.fromkeys(small_memories, True)
     baseline = ["--hyperparams", f"policy_kwargs:{options}"]
     if policy := with_memory(entry.values, "none").get("policy"):
         baseline.append(f"policy:{policy}")
@@ -126,9 +133,13 @@ def _policy_kwargs(entry: Entry) -> dict[str, Any]:
         return evaluated("policy_kwargs", entry.values.get("policy_kwargs")) or {}
 
 
-def _small_memories(entry: Entry) -> dict[str, bool]:
-    """Return which of them the entry's agent has. `auto` gives both to an agent with a memory."""
-    return {name: flag(name, _policy_kwargs(entry).get(name, entry.is_auto)) for name in _SMALL_MEMORIES}
+def _small_memories(plan: Plan) -> list[str]:
+    """Return those that the entry's agent has. `auto` chooses them by the environment's spaces."""
+    options = _policy_kwargs(plan.entry)
+    if plan.entry.is_auto:
+        with gym.make(plan.args.env, **plan.entry.values.get("env_kwargs") or {}) as env:
+            options = {"previous_action": True, "clock": suits_clock(env.action_space)} | options
+    return [name for name in _SMALL_MEMORIES if flag(name, options.get(name, False))]
 
 
 def _jobs(agents: dict[str, list[str]], flags: list[str], seeds: list[int], root: Path) -> dict[str, list[Job]]:

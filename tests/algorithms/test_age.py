@@ -7,8 +7,8 @@ import pytest
 import torch
 from stable_baselines3.common.env_util import make_vec_env
 
-from sb3_recurrent import DecaySchedule, RecurrentACKTR
-from tests.scripted import Scripted, scripted_envs, small_auto, small_model, weights
+from sb3_recurrent import DecaySchedule, RecurrentACKTR, RecurrentPPO
+from tests.scripted import ORDERS, Scripted, scripted_envs, small_auto, small_model, weights
 from tests.toy_tasks import reloaded
 
 
@@ -48,12 +48,12 @@ def test_a_schedule_of_progress_starts_over_with_each_call():
 @pytest.mark.parametrize(
     "build",
     [
-        lambda: small_auto(learning_rate=DecaySchedule(0.01, 50), early_steps=36, usual_kl=1e-4, lasting_noise=0.5),
+        lambda: RecurrentPPO.auto(scripted_envs(action_space=ORDERS), n_steps=12, early_steps=36, seed=0),
         lambda: small_model(algorithm=RecurrentACKTR, n_steps=12),
     ],
     ids=["auto", "ACKTR"],
 )
-def test_many_short_calls_equal_one(build):
+def test_by_default_many_short_calls_equal_one(build):
     looped = build()
     untrained = weights(looped)
     for _ in range(3):

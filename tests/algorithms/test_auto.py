@@ -187,6 +187,7 @@ def test_an_update_that_leaves_out_the_reward_loss_is_pointed_out():
 def test_the_settings_are_ordinary_arguments():
     model = RecurrentPPO.auto(CueRecall(), n_steps=16, seed=0)
     names = "learning_rate n_steps batch_size n_epochs ent_coef gae_lambda normalize_advantage normalize_value policy_kwargs"
+    names += " gamma early_steps target_kl bootstrap_time_limits"
     plain = RecurrentPPO("MlpLstmPolicy", CueRecall(), seed=0, **{name: getattr(model, name) for name in names.split()})
     assert torch.equal(weights(model.learn(48)), weights(plain.learn(48)))
 
@@ -256,7 +257,7 @@ def test_the_memory_reads_the_previous_action_as_the_environment_got_it():
 
 
 def test_momentum_carries_the_last_action_on():
-    model = small_auto()
+    model = small_auto(policy_kwargs={"action_momentum": 0.9})
     torch.nn.init.zeros_(model.policy.action_net.weight)
     _, state = model.predict(RAW.low)
     action, _ = model.predict(RAW.low, (*state[:-1], np.float32([[[1, -0.5]]])), deterministic=True)
@@ -282,6 +283,7 @@ def test_an_override_that_drops_the_reward_loss_is_refused():
         small_auto(action_space=spaces.Discrete(3), policy=Rebuilding).learn(1)
 
 
+@pytest.mark.filterwarnings("ignore:`predict_reward` has no effect")
 @pytest.mark.parametrize("shrinkage", [1, 0.01])
 def test_advantages_and_the_value_loss_are_scaled_by_the_rollout_but_only_up_to_a_limit(shrinkage):
     model = collected(small_auto())

@@ -54,7 +54,7 @@ def test_autos_schedules_can_be_logged_as_hyperparameters(tmp_path):
             self.logger.record("hparams", settings, exclude=("stdout", "log", "json", "csv"))
 
     RecurrentPPO.auto(Scripted(), n_steps=8, tensorboard_log=str(tmp_path)).learn(8, LogSettings(lambda _: True))
-    assert b"LinearSchedule(start=0.006" in next(tmp_path.rglob("events*")).read_bytes()
+    assert b"DecaySchedule(start=0.006" in next(tmp_path.rglob("events*")).read_bytes()
 
 
 def test_sb3s_evaluation_without_the_normalizer_is_refused_before_training():

@@ -121,9 +121,7 @@ def test_auto_takes_raw_observations_and_carries_the_action_and_the_time(path):
 
 @pytest.mark.parametrize("space", [spaces.MultiDiscrete([2, 3]), spaces.Box(-100, 100, (2,), np.float64)])
 def test_auto_is_rewound_in_episodes_longer_than_it_has_seen(space, path):
-    options = {"rewind_memory": True, "observation_change": True, "scale_actions": "log"}
-    options["action_history"] = isinstance(space, spaces.MultiDiscrete)
-    model = small_auto(env=scripted_envs([(4,)], observation_space=RAW, action_space=space), policy_kwargs=options).learn(24)
+    model = small_auto(env=scripted_envs([(4,)], observation_space=RAW, action_space=space)).learn(24)
     export_onnx(model, path)
     assert_plays_like_predict(path, model, scripted_envs([(8,), (7,)], observation_space=RAW, action_space=space))
 

@@ -44,7 +44,7 @@ def test_combinations_are_drawn_together_and_only_from_legal_options():
 
 @pytest.mark.parametrize("space", [spaces.Discrete(6, start=-2), spaces.MultiDiscrete([2, 3], start=[5, -1])])
 def test_one_weight_keeps_an_agent_from_trying_anything_twice_in_an_episode(space):
-    model = small_auto(action_space=space, policy_kwargs={"action_history": True})
+    model = small_auto(action_space=space)
     with torch.no_grad():
         model.policy.action_net.bias[-5] = -10
     for _ in range(2):

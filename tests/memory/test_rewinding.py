@@ -13,9 +13,7 @@ from tests.toy_tasks import reloaded
 
 def trained(scripts=((10, -3), (-7,)), **options):
     env = scripted_envs(scripts, observation_space=RAW, action_space=spaces.Discrete(3))
-    return small_auto(
-        env=env, policy_kwargs={"memory_kwargs": {"hidden_size": 8, "window": 16}, "rewind_memory": True} | options
-    ).learn(72)
+    return small_auto(env=env, policy_kwargs={"memory_kwargs": {"hidden_size": 8, "window": 16}} | options).learn(72)
 
 
 def states_in_play(predict, n_steps):
@@ -69,4 +67,4 @@ def test_only_the_environment_that_is_due_is_rewound():
 
 
 def test_an_untrained_model_is_never_rewound():
-    assert states_in_play(small_auto(policy_kwargs={"rewind_memory": True}).predict, 3)[-1][2].item() == 3
+    assert states_in_play(small_auto().predict, 3)[-1][2].item() == 3

@@ -26,6 +26,6 @@ def test_only_wide_ranges_around_0_are_curved():
 
 @pytest.mark.parametrize("space", [SPACE, spaces.Box(-500, 500, (2,), np.int64), spaces.Dict(a=SPACE, b=spaces.Discrete(2))])
 def test_auto_replays_and_its_actions_are_legal(space):
-    model = small_auto(action_space=space, policy_kwargs={"scale_actions": "log"})
+    model = small_auto(action_space=space)
     assert_replays_while_training(model)
     assert all(space.contains(step[2]) for env in model.env.envs for step in env.log)
