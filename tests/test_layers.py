@@ -57,13 +57,10 @@ def test_no_files_import_each_other_in_a_circle():
     TopologicalSorter(imports).prepare()  # It raises a `CycleError` that names the files.
 
 
-def test_contrib_is_entered_by_two_mixins_the_buffer_and_the_reader_of_files():
-    entrances = {
-        module.stem if module.parts[1] != "checkpoints" else "checkpoints"
-        for module in MODULES
-        if module.parts[1] != "contrib" and "from sb3_recurrent.contrib" in (ROOT / module).read_text(encoding="utf-8")
-    }
-    assert entrances == {"policy", "on_policy", "buffer", "checkpoints"}
+def test_contrib_has_one_entrance_for_scripts_and_one_for_files():
+    outside = [module for module in MODULES if module.parts[1] != "contrib"]
+    paths = [name.split(".") for module in outside for name in named_modules(module, (ROOT / module).read_text("utf-8"))]
+    assert {path[2] for path in paths if path[:2] == ["sb3_recurrent", "contrib"]} == {"mixins", "zips"}
 
 
 @pytest.mark.parametrize(

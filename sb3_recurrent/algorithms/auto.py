@@ -147,16 +147,15 @@ def _head_options(is_continuous: bool, use_sde: bool) -> dict[str, Any]:
 def _input_options(env: gym.Env | VecEnv, policy: Any, given: dict[str, Any]) -> dict[str, Any]:
     """Return what the memory reads. These inputs are small memories too, so an agent without a memory gets none."""
     remembers = not is_memoryless(given.get("memory"))
-    has_stock_extractor = given.get("features_extractor_class", FlattenExtractor) in _STOCK_EXTRACTORS
+    is_stock_policy = policy in POLICY_NAMES.values()  # A subclass may bring an extractor of its own.
+    has_stock_extractor = is_stock_policy and given.get("features_extractor_class", FlattenExtractor) in _STOCK_EXTRACTORS
     parts, actions = leaves(env.observation_space).values(), ActionAdapter(env.action_space)
     has_measurements = any(isinstance(part, spaces.Box) and holds_floats(part) for part in parts)
     is_narrow = "features_extractor_class" not in given and _n_inputs(env) <= _MOST_INPUTS_WITH_CHANGE
     has_many_actions = (
         isinstance(actions.space, spaces.Discrete | spaces.MultiDiscrete) and math.prod(actions.choices) in _MANY
     )
-    can_have_history = (
-        policy in POLICY_NAMES.values() and given.get("previous_action", True) and not given.get("action_momentum")
-    )
+    can_have_history = is_stock_policy and given.get("previous_action", True) and not given.get("action_momentum")
     return {
         # A user's own extractor may look up whole numbers, so it gets those as they are.
         "normalize_observations": True if has_stock_extractor else "floats",

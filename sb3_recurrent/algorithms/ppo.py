@@ -6,7 +6,6 @@ from inspect import signature
 from typing import Any, NamedTuple, TypeVar
 
 import gymnasium as gym
-import sb3_contrib
 import torch
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
@@ -214,4 +213,4 @@ class RecurrentPPO(RecurrentOnPolicyAlgorithm):
         return super().learn(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)
 
 
-sb3_contrib.RecurrentPPO.register(RecurrentPPO)  # Scripts ask `isinstance` whether a model has a state to carry.
+RecurrentPPO._count_as_sb3_contribs()

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from sb3_recurrent.checks import warn_user
-from sb3_recurrent.contrib.names import as_spelt_in
+from sb3_recurrent.contrib.zips import as_spelt_in
 from sb3_recurrent.files import File, name_of
 from sb3_recurrent.running_moments import RunningMoments, complete_old_moments
 

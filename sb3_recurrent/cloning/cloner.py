@@ -99,10 +99,8 @@ class Cloner:
         change = self.policy.stage(Change)
         if change is not None:
             parts = {key: np.concatenate([it.observations[key] for it in episodes]) for key in episodes[0].observations}
-            with torch.no_grad(), evaluation_mode(self.policy):
-                obs = as_tensors(self.policy.observation_adapter.from_parts(parts), self.policy.device)
-                features = self.policy.extract_actor_features(obs).cpu().numpy()
-            change.take_in(features, np.concatenate([np.arange(len(episode.actions)) == 0 for episode in episodes]))
+            is_first = np.concatenate([np.arange(len(episode.actions)) == 0 for episode in episodes])
+            self.policy.take_in_changes(self.policy.observation_adapter.from_parts(parts), is_first)
             change.moments.count.clamp_(min=_LEAST_COUNT)
 
     def _train_epoch(self, episodes: list[Demonstration]) -> float:

@@ -1,5 +1,4 @@
-"""Everything that exists for sb3-contrib's scripts and files.
+"""Everything that exists for sb3-contrib's scripts and files. It has two entrances.
 
-Scripts come in through two mixins: the policy's `ContribMethods`, and the algorithm's `ContribModel`. Besides these, loading
-uses `zips` and `names`, and the buffer's `get` uses `buffers`.
+Scripts come in through `mixins`, of which the model, the policy and the buffer each derive from one. Loading uses `zips`.
 """

@@ -1,5 +1,6 @@
 """sb3-contrib's padded batches, and its buffer classes."""
 
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -16,9 +17,21 @@ STOCK_BUFFERS = (RecurrentRolloutBuffer, RecurrentDictRolloutBuffer)
 """Scripts assign these to a model, to change `n_steps` or `n_envs`."""
 
 
-def count_as_sb3_contribs(buffer_class: type) -> None:
-    """For `isinstance`, which copies of sb3-contrib's `collect_rollouts` assert."""
-    RecurrentRolloutBuffer.register(buffer_class)
+class ContribBuffer:
+    """A mixin of our rollout buffer. It has no state of its own."""
+
+    # The stored states `[T, layers, E, size]`.
+    hidden_states_pi = property(lambda self: self._states.as_array(0, 0))
+    cell_states_pi = property(lambda self: self._states.as_array(0, 1))
+    hidden_states_vf = property(lambda self: self._states.as_array(-1, 0))
+    cell_states_vf = property(lambda self: self._states.as_array(-1, 1))
+
+    def get(self: Any, batch_size: int | None = None) -> Iterator[Any]:
+        """Serve one epoch in sb3-contrib's form, for code written for it: padded rows, with a `mask` of the real steps."""
+        return map(in_contrib_layout, self.minibatches(batch_size))
+
+
+RecurrentRolloutBuffer.register(ContribBuffer)  # For `isinstance`, which copies of sb3-contrib's `collect_rollouts` assert.
 
 
 def in_contrib_layout(batch: SequenceBatch) -> Any:

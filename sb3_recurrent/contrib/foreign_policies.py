@@ -1,6 +1,5 @@
 """Policies that derive from sb3-contrib's class. They compute by their own code, and gain only what a model needs."""
 
-from abc import ABCMeta
 from functools import cache
 from typing import Any
 
@@ -92,7 +91,7 @@ def _blank(own_class: type) -> Any:
     return object.__new__(_adopted_class(own_class))
 
 
-def count_as_sb3_contribs(base: ABCMeta, *subclasses: type) -> None:
+def count_as_sb3_contribs(base: Any, *subclasses: type) -> None:
     """For `isinstance`: our policy classes count as sb3-contrib's of the same names, and an adopted policy as our base."""
     base.register(_Adopted)
     for kind in base, *subclasses:

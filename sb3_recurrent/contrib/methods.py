@@ -15,7 +15,8 @@ from torch import Tensor, nn
 
 from sb3_recurrent.batches import Evaluation, RNNStates, SequenceBatch
 from sb3_recurrent.contrib.adapter import Adaptable
-from sb3_recurrent.contrib.called_memory import call_rnn, runner_of, with_module
+from sb3_recurrent.contrib.called_memory import call_rnn, called_if_needed, runner_of, with_module
+from sb3_recurrent.contrib.foreign_policies import count_as_sb3_contribs
 from sb3_recurrent.contrib.names import lstm_paths, module_paths, rename_keys, renamed
 from sb3_recurrent.memory import Memory, State
 from sb3_recurrent.memory.base import reset_where, select_states
@@ -30,6 +31,8 @@ class ContribMethods(Adaptable):
     """A mixin of `RecurrentActorCriticPolicy`. It has no state of its own."""
 
     critic: nn.Module | None
+    _called_if_needed = staticmethod(called_if_needed)
+    _count_as_sb3_contribs: Any = classmethod(count_as_sb3_contribs)
 
     def own_contrib_methods(self) -> list[str]:
         kind, assigned = type(self), vars(self)

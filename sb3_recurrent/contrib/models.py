@@ -19,6 +19,11 @@ class ContribModel:
     It takes sb3-contrib's policies and buffers in, and refuses the settings that would bypass a policy's own methods.
     """
 
+    @classmethod
+    def _count_as_sb3_contribs(cls) -> None:
+        """Scripts ask `isinstance` whether a model has a state to carry."""
+        sb3_contrib.RecurrentPPO.register(cls)
+
     @staticmethod
     def _contrib_policy(given: Any, ours: dict[str, Any]) -> Any:
         """Return our class for a stock policy of sb3-contrib's, a subclass of one as it is, and for the rest `None`."""

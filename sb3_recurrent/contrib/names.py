@@ -3,7 +3,6 @@
 Files hold either spelling: releases 0.1 and 0.2 wrote the module's own path.
 """
 
-from collections.abc import Container
 from typing import Any
 
 from torch import nn
@@ -37,12 +36,3 @@ def rename_keys(state_dict: dict[str, Any], prefix: str, paths: dict[str, str]) 
     """Rename the keys that start with `prefix`, in place and in order. Of two entries for one weight, the later counts."""
     entries = [(key, state_dict.pop(key)) for key in list(state_dict) if key.startswith(prefix)]
     state_dict.update((renamed(key, paths), value) for key, value in entries)
-
-
-def as_spelt_in(own_names: Container[str], saved_name: str) -> str:
-    """Return the name that a policy with `own_names` has for a saved weight."""
-    for listed, path in module_paths().items():
-        for name in renamed(saved_name, {listed: path}), renamed(saved_name, {path: listed}):
-            if name in own_names:
-                return name
-    return saved_name

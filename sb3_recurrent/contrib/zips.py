@@ -1,13 +1,15 @@
 """Zips that SB3's and sb3-contrib's own algorithms wrote."""
 
 import copy
-from collections.abc import Collection
+from collections.abc import Collection, Container
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.common.vec_env.patch_gym import _convert_space
+
+from sb3_recurrent.contrib.names import module_paths, renamed
 
 
 def require_recurrent(name: str, weights: dict[str, Any]) -> None:
@@ -34,6 +36,15 @@ def refuse_other_start(env: VecEnv, data: dict[str, Any]) -> None:
                 f"The model counts from 0, as sb3-contrib always does, but the environment's `{name}` is {space}. Declare "
                 f"that with `start=0`; or, to shift the model's numbers, pass `custom_objects={{{name!r}: env.{name}}}`."
             )
+
+
+def as_spelt_in(own_names: Container[str], saved_name: str) -> str:
+    """Return the name that a policy with `own_names` has for a saved weight."""
+    for listed, path in module_paths().items():
+        for name in renamed(saved_name, {listed: path}), renamed(saved_name, {path: listed}):
+            if name in own_names:
+                return name
+    return saved_name
 
 
 def _counted_from_zero(space: Any) -> Any:

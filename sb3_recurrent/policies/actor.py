@@ -16,6 +16,7 @@ from sb3_recurrent.files import File
 from sb3_recurrent.memory import Memory, State
 from sb3_recurrent.memory.action_history import ActionHistory
 from sb3_recurrent.memory.base import reset_where
+from sb3_recurrent.memory.inputs import Change
 from sb3_recurrent.pickles.policy_file import read_policy, write_policy
 from sb3_recurrent.policies.trunk import Trunk
 from sb3_recurrent.prediction import (
@@ -169,13 +170,23 @@ class RecurrentActor(Trunk, BasePolicy):
         masks = check_action_masks(action_masks, self.action_adapter, self.requires_masks, n_envs, is_batch)
         return None if masks is None else torch.as_tensor(masks, device=self.device)
 
-    @torch.no_grad()
     def has_finite_features(self, obs: Any) -> bool:
         """Return whether the extractors cope with a batch of arrays that holds NaN or infinity, as by `nan_to_num`."""
+        return all(part.isfinite().all() for part in self._features_of_arrays(obs))
+
+    def take_in_changes(self, obs: Any, is_first: np.ndarray) -> None:
+        """With `observation_change`, update its statistics with consecutive observations `[N, ...]`, given as arrays."""
+        for index, features in enumerate(self._features_of_arrays(obs)[: len(self.memories)]):
+            change = self.stage(Change, index)
+            if change is not None:
+                change.take_in(features.cpu().numpy(), is_first)
+
+    @torch.no_grad()
+    def _features_of_arrays(self, obs: Any) -> tuple[Tensor, ...]:
+        """Return the actor's features, and the critic's unless the observations lack its keys."""
         tensors, lacks_keys = as_tensors(obs, self.device), any(key not in obs for key in self.critic_only_keys)
         with evaluation_mode(self):
-            features = [self.extract_actor_features(tensors)] if lacks_keys else self.extract_feature_pair(tensors)
-        return all(part.isfinite().all() for part in features)
+            return (self.extract_actor_features(tensors),) if lacks_keys else self.extract_feature_pair(tensors)
 
     # The file of a policy without its algorithm.
 

@@ -12,9 +12,7 @@ from stable_baselines3.common.torch_layers import CombinedExtractor, NatureCNN
 from torch import Tensor, nn
 
 from sb3_recurrent.batches import Decision, Evaluation, RNNStates, SequenceBatch
-from sb3_recurrent.contrib.called_memory import called_if_needed
-from sb3_recurrent.contrib.foreign_policies import count_as_sb3_contribs
-from sb3_recurrent.contrib.methods import ContribMethods
+from sb3_recurrent.contrib.mixins import ContribMethods
 from sb3_recurrent.kernels import load_compiled
 from sb3_recurrent.kernels.layers import Layers
 from sb3_recurrent.memory import Memory, State
@@ -95,7 +93,7 @@ class RecurrentActorCriticPolicy(ContribMethods, ActorCriticBase):  # type: igno
     @property
     def memories(self) -> list[Memory]:
         """The actor's memory, and the critic's if it has its own."""
-        return called_if_needed([memory for memory in (self.actor_memory, self.critic_memory) if memory is not None])
+        return self._called_if_needed([memory for memory in (self.actor_memory, self.critic_memory) if memory is not None])
 
     def _critic_input(self, features: Tensor, memory_output: Callable[[], Tensor]) -> Tensor:
         """Return what the critic's head reads, by the option `critic_memory`. A critic with no memory runs none."""
@@ -222,4 +220,4 @@ class CnnLnLstmPolicy(RecurrentActorCriticCnnPolicy):
     _default_memory = "ln_lstm"
 
 
-count_as_sb3_contribs(RecurrentActorCriticPolicy, RecurrentActorCriticCnnPolicy, RecurrentMultiInputActorCriticPolicy)
+RecurrentActorCriticPolicy._count_as_sb3_contribs(RecurrentActorCriticCnnPolicy, RecurrentMultiInputActorCriticPolicy)

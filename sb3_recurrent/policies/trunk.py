@@ -10,11 +10,10 @@ from stable_baselines3.common.policies import BaseModel
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import Tensor
 
-from sb3_recurrent.batches import RNNStates, SequenceBatch, as_tensors
+from sb3_recurrent.batches import RNNStates, SequenceBatch
 from sb3_recurrent.memory import Memory, State
 from sb3_recurrent.memory.base import reset_where
 from sb3_recurrent.memory.composite import CompositeMemory
-from sb3_recurrent.memory.inputs import Change
 from sb3_recurrent.memory.rewinding import StepCounter
 from sb3_recurrent.policies.extractors import extractor_for
 from sb3_recurrent.policies.options import MemoryOptions
@@ -22,7 +21,6 @@ from sb3_recurrent.policies.sb3_options import check_spaces
 from sb3_recurrent.spaces.actions import ActionAdapter
 from sb3_recurrent.spaces.observations import ObservationAdapter
 from sb3_recurrent.stock import StandIns
-from sb3_recurrent.torch_modes import evaluation_mode
 
 SomeMemory = TypeVar("SomeMemory", bound=Memory)
 
@@ -124,16 +122,6 @@ class Trunk(BaseModel):
         memory = self.memories[index]
         stages = list(memory.stages) if isinstance(memory, CompositeMemory) else []
         return next((stage for stage in stages if isinstance(stage, kind)), None)
-
-    @torch.no_grad()
-    def take_in_changes(self, obs: Any, is_first: np.ndarray) -> None:
-        """With `observation_change`, update its statistics with consecutive observations `[N, ...]`, given as arrays."""
-        with evaluation_mode(self):
-            features = self.extract_feature_pair(as_tensors(obs, self.device))
-        for index in range(len(self.memories)):
-            change = self.stage(Change, index)
-            if change is not None:
-                change.take_in(features[index].cpu().numpy(), is_first)
 
     def rewound_where_due(self, state: State) -> State:
         """With `rewind_memory`, rewind the actor's state where it is as old as the longest episode of training."""

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from sb3_recurrent.batches import RNNStates, SequenceBatch, as_array, as_tensors, map_parts
 from sb3_recurrent.capacity import require_capacity
-from sb3_recurrent.contrib.buffers import count_as_sb3_contribs, in_contrib_layout
+from sb3_recurrent.contrib.mixins import ContribBuffer
 from sb3_recurrent.memory import Memory
 from sb3_recurrent.rollouts.states import StateStore
 from sb3_recurrent.running_moments import exact_type
@@ -24,7 +24,7 @@ _LOWEST_LAMBDA, _HIGHEST_LAMBDA = 0.3, 0.95
 _BYTES_AHEAD = 2**20
 
 
-class RecurrentRolloutBuffer(RolloutBuffer):
+class RecurrentRolloutBuffer(ContribBuffer, RolloutBuffer):  # type: ignore[misc]
     """One rollout of any observation space, served as shuffled sequences.
 
     As in SB3, whose GAE it inherits, the fields are NumPy arrays `[T, E, ...]` that callbacks may read and edit. They keep
@@ -45,11 +45,6 @@ class RecurrentRolloutBuffer(RolloutBuffer):
     """`[T, E]`: the steps that only reset a `gymnasium.vector` environment. Each is an episode that is not served."""
 
     memories = property(lambda self: self._states.memories)
-    # The stored states `[T, layers, E, size]`, under sb3-contrib's names.
-    hidden_states_pi = property(lambda self: self._states.as_array(0, 0))
-    cell_states_pi = property(lambda self: self._states.as_array(0, 1))
-    hidden_states_vf = property(lambda self: self._states.as_array(-1, 0))
-    cell_states_vf = property(lambda self: self._states.as_array(-1, 1))
 
     def __init__(
         self,
@@ -133,10 +128,6 @@ class RecurrentRolloutBuffer(RolloutBuffer):
         """Return one part `[T, layers, E, ...]` of the records of the actor's memory."""
         return self._states.as_array(0, part)
 
-    def get(self, batch_size: int | None = None) -> Iterator[Any]:
-        """Serve one epoch in sb3-contrib's form, for code written for it: padded rows, with a `mask` of the real steps."""
-        return map(in_contrib_layout, self.minibatches(batch_size))
-
     def minibatches(
         self,
         batch_size: int | None = None,
@@ -205,9 +196,6 @@ class RecurrentRolloutBuffer(RolloutBuffer):
     def _flat_tensor(self, array: np.ndarray) -> Tensor:
         """`[T * E, ...]` on the device: one transfer for each rollout, and on the CPU no copy at all."""
         return as_tensors(array, self.device).flatten(0, 1)
-
-
-count_as_sb3_contribs(RecurrentRolloutBuffer)
 
 
 def _gathered_ahead(batches: Iterator[SequenceBatch]) -> Iterator[SequenceBatch]:

@@ -432,3 +432,13 @@ def test_a_users_extractor_gets_whole_numbers_as_they_are(dtype, looks_up, raw_k
     model, obs = RecurrentPPO.load(file), {"item": [37], "price": [150]}
     model.predict(obs, episode_start=True)
     assert [key for key, seen in model.policy.features_extractor.seen.items() if seen == [obs[key]]] == raw_keys
+
+
+def test_an_extractor_that_a_policy_class_brings_gets_whole_numbers_too():
+    class Reading(RecurrentActorCriticPolicy):
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, features_extractor_class=Reader, features_extractor_kwargs={"looks_up": True}, **kwargs)
+
+    model = small_auto(spaces.Dict(item=spaces.Box(0, 50, (1,), np.int64)), policy=Reading).learn(1)
+    model.predict({"item": [37]}, episode_start=True)
+    assert model.policy.features_extractor.seen == {"item": [[37]]}
