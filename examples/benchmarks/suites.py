@@ -1,7 +1,7 @@
 """The suites of learning runs: which learner meets which task, on how many seeds.
 
-Settings were chosen only on the tasks of `tuning` and `delayed`, and on seeds below 10 and from 100. So on those tasks the
-seeds count from 10, and elsewhere from 0.
+Settings were chosen on seeds from 100, and for the tasks of `tuning` and `delayed` also on seeds below 10. So seeds count from
+10 where they must, and elsewhere from 0.
 """
 
 from typing import Any, NamedTuple
@@ -35,20 +35,21 @@ ABLATIONS = {
     "normalize_observations=False": (auto_with(normalize_observations=False), ["inventory"]),
     "scale_actions=False": (auto_with(scale_actions=False), ["inventory"]),
     "previous_action=False": (auto_with(previous_action=False), ["mines"]),
-    "action_momentum=None": (auto_with(action_momentum=None, log_std_init=0), ["mountaincar"]),
-    "clock=False": (auto_with(clock=False), ["autoencode"]),
+    "action_history=False": (auto_with(action_history=False), ["BattleshipEasy"]),
+    "observation_change=False": (auto_with(observation_change=False), ["cheetah"]),
+    "lasting_noise=0": (InPython({"lasting_noise": 0}), ["mountaincar"]),
+    "early_steps=0": (InPython({"early_steps": 0}), ["fetch"]),
+    "settle=False": (InPython({"settle": False}), ["long cartpole"]),
+    "rewind_memory=False": (auto_with(rewind_memory=False), ["long cartpole"]),
+    "clock=False": (auto_with(clock=False), ["autoencode", "tmaze"]),
     "encoder_size=None": (auto_with(encoder_size=None), ["minigrid"]),
-    "encoder_size=64": (auto_with(encoder_size=64), ["twoback", "cue100"]),
-    "no gru": (auto_with(memory=["transformer", "sums"]), ["cartpole", "pendulum", "inventory", "switch"]),
+    "no gru": (auto_with(memory=["transformer", "sums"]), ["switch"]),
     "no transformer": (auto_with(memory=["gru", "sums"]), ["previous"]),
-    "no sums": (auto_with(memory=["gru", "transformer"]), ["count", "mines"]),
     "no sums, n_steps=1024": (InPython({"n_steps": 1024, "policy_kwargs": {"memory": ["gru", "transformer"]}}), ["cue500"]),
     "predict_reward=False": (auto_with(predict_reward=False), ["autoencode"]),
     "Adam for Soap": (auto_with(optimizer_class=torch.optim.Adam), ["autoencode"]),
-    "gae_lambda=0.95": (InPython({"gae_lambda": 0.95}), ["count", "twoback"]),
-    'learning_rate="lin_0.001"': (InPython({"learning_rate": "lin_0.001"}), ["autoencode", "count"]),
-    "usual normalisation": (InPython({"normalize_advantage": True, "normalize_value": True}), ["cartpole", "tmaze"]),
-    "bootstrap_time_limits=True": (InPython({"bootstrap_time_limits": True}), ["MineSweeperEasy"]),
+    "gae_lambda=0.95": (InPython({"gae_lambda": 0.95}), ["count"]),
+    "usual normalisation": (InPython({"normalize_advantage": True, "normalize_value": True}), ["tmaze"]),
 }
 
 
@@ -72,7 +73,6 @@ LEARNERS: dict[str, InPython | Command] = {
     "auto, in calls of 10,000 steps": InPython(steps_per_call=10_000),
     "auto, then loaded for 10,000 steps in one environment": InPython(further_steps=10_000),
     "auto, n_steps=1024": InPython({"n_steps": 1024}),
-    'auto, learning_rate="lin_0.001"': InPython({"learning_rate": "lin_0.001"}),
     **{name: learner for name, (learner, _) in ABLATIONS.items()},
     "sb3_recurrent": Command("rl_zoo3.train --algo ppo_lstm --gym-packages sb3_recurrent.zoo"),
     "sb3-contrib": Command("rl_zoo3.train --algo ppo_lstm"),
@@ -88,14 +88,6 @@ LEARNERS: dict[str, InPython | Command] = {
 }
 
 _BUNDLED = ("CueRecall", "NBack", "ActionSequence", "PassiveTMaze", "TwoArmedBandit", "PendulumHiddenVelocity")
-_BEHIND_THE_GRU = (
-    "BattleshipEasy",
-    "ConcentrationEasy",
-    "MultiarmedBanditEasy",
-    "NoisyPositionOnlyCartPoleEasy",
-    "NoisyPositionOnlyPendulumEasy",
-    "PositionOnlyPendulumEasy",
-)
 
 SUITES = {
     "real": [on_new_seeds(task, "auto") for task in REAL],
@@ -105,7 +97,6 @@ SUITES = {
         for learner in ("auto, in calls of 10,000 steps", "auto, then loaded for 10,000 steps in one environment")
     ],
     "popgym": [Cell(task, "auto") for task in POPGYM_EASY],
-    "popgym_lower_rate": [Cell(task, 'auto, learning_rate="lin_0.001"') for task in _BEHIND_THE_GRU],
     "popgym_harder": [Cell(task, "auto") for task in POPGYM_HARDER],
     "bsuite": [Cell(task, "auto") for task in BSUITE],
     "zoo": [
@@ -121,7 +112,7 @@ SUITES = {
     "one_env": [on_new_seeds(task, "auto, one environment") for task in ("twoback", "sequence")],
     "ablation": [
         *(on_new_seeds(task, name) for name, (_, tasks) in ABLATIONS.items() for task in tasks),
-        on_new_seeds("switch", "auto"),
+        *(on_new_seeds(task, "auto") for task in ("switch", "long cartpole")),
     ],
     "memories": [
         *(Cell("delay 200", learner) for learner in (*KINDS, 'lstm, init="torch"')),

@@ -162,6 +162,8 @@ class Task(NamedTuple):
     n_test_episodes: int = 200
     scores_success: bool = False
     """Whether the score is instead the share of episodes that end with `is_success`."""
+    make_test_env: Callable[[], gym.Env] | None = None
+    """If the agent is scored in another environment than it trained in."""
 
 
 TUNING = {
@@ -221,12 +223,14 @@ CUES = {
     "delay 200, no flag": Task(partial(unflagged_cue, 200), 200_000),
 }
 
+_CARTPOLE = partial(gym.make, "CartPole-v1", disable_env_checker=True)
 TASKS = {
     **TUNING,
     **DELAYED,
     **REAL,
     "switch": Task(Switch, low=5 / 6),
-    **{name: Task(partial(popgym_task, name), 1_000_000) for name in POPGYM_EASY},
+    "long cartpole": Task(_CARTPOLE, 100_000, n_test_episodes=10, make_test_env=partial(_CARTPOLE, max_episode_steps=10_000)),
+    **{name: Task(partial(popgym_task, name), 1_000_000, n_test_episodes=1000) for name in POPGYM_EASY},
     **{name: Task(partial(popgym_task, name), 2_000_000) for name in POPGYM_HARDER},
     **BSUITE,
     **CUES,

@@ -99,7 +99,7 @@ class Command:
 
 
 def score(model: RecurrentPPO, task: Task) -> float:
-    env, successes = auto_env(task.make_env, N_TEST_ENVS), []
+    env, successes = auto_env(task.make_test_env or task.make_env, min(N_TEST_ENVS, task.n_test_episodes)), []
     env.seed(TEST_SEED)
 
     def note_success(variables: dict[str, Any], _: Any) -> None:

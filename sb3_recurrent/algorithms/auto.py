@@ -28,7 +28,7 @@ from sb3_recurrent.spaces.observations import ObservationAdapter, holds_floats, 
 from sb3_recurrent.vec_env.wrapping import copies_of, is_maker, make_env, one_of
 
 N_ENVS = 16
-_BATCH_SIZE, _EARLY_STEPS = 512, 32_768
+_BATCH_SIZE, _EARLY_STEPS = 512, 16_384
 _MOST_INPUTS_WITH_CHANGE = 128
 _MANY = range(5, 257)  # Of fewer actions the memory keeps track by itself, and more would take long.
 _WIDTH, _WINDOW = 64, 128
@@ -93,7 +93,6 @@ def auto_arguments(env: gym.Env | VecEnv, given: dict[str, Any]) -> dict[str, An
     given = {"policy": _policy_name(env.observation_space)} | given
     policy_kwargs = dictionary("policy_kwargs", given.pop("policy_kwargs", None))
     is_continuous = [isinstance(part, spaces.Box) for part in leaves(env.action_space).values()]
-    n_continuous = sum(ActionAdapter(env.action_space).continuous_widths)
     use_sde, n_steps = flag("use_sde", given.get("use_sde", False)), checked("n_steps", given.get("n_steps", "auto"))
     ours = {
         "n_steps": "auto",
@@ -101,28 +100,54 @@ def auto_arguments(env: gym.Env | VecEnv, given: dict[str, Any]) -> dict[str, An
         "batch_size": max(_BATCH_SIZE, 1 if n_steps == "auto" else n_steps),
         "n_epochs": 3,
         "early_steps": 0 if given.keys() & {"batch_size", "n_epochs", "learning_rate"} else _EARLY_STEPS,
-        "learning_rate": DecaySchedule(3e-3 if any(is_continuous) else 6e-3, halved_at=150_000, floor=2e-4),
-        # The KL divergences of an action's entries add up, so a body with more joints gets more room.
-        "usual_kl": None if "learning_rate" in given else round(0.04 * math.sqrt(max(n_continuous, 1)), 3),
-        "ent_coef": 0.0 if all(is_continuous) else DecaySchedule(0.02, halved_at=50_000),
+        "learning_rate": DecaySchedule(_first_rate(env, any(is_continuous)), halved_at=150_000, floor=2e-4),
+        "settle": "learning_rate" not in given,
+        "ent_coef": 0.0 if all(is_continuous) else DecaySchedule(0.02, halved_at=50_000, floor=0.01),
         "target_kl": 0.2,  # Ten times a usual update's: it stops only one that runs away.
         "gamma": 0.995,
         "gae_lambda": "auto",
         "normalize_advantage": "rollout",
         "normalize_value": "balanced",
-        "bootstrap_time_limits": "auto",
-        "lasting_noise": 0.125 if any(is_continuous) and not use_sde else 0.0,
+        "lasting_noise": 1 / 16 if any(is_continuous) and not use_sde else 0.0,
     }
     policy = POLICY_NAMES.get(given["policy"]) if isinstance(given["policy"], str) else given["policy"]
     options = _head_options(any(is_continuous), use_sde) | _input_options(env, policy, policy_kwargs)
     options |= _memory_options(_n_inputs(env), policy, policy_kwargs)
     options["memory_kwargs"] |= dictionary("memory_kwargs", policy_kwargs.pop("memory_kwargs", None))
-    return ours | {"policy_kwargs": options | policy_kwargs} | given
+    options |= policy_kwargs
+    ours["bootstrap_time_limits"] = False if _plays_to_the_limit(env, options) else "auto"
+    return ours | {"policy_kwargs": options} | given
 
 
-def suits_clock(action_space: spaces.Space) -> bool:
-    """Return whether any action is discrete. With a clock, a body learns a move for each moment, and no gait that lasts."""
-    return not all(isinstance(part, spaces.Box) for part in leaves(action_space).values())
+def _first_rate(env: gym.Env | VecEnv, is_continuous: bool) -> float:
+    """A few symbols give clean gradients, and what must be remembered of them is found sooner with large steps."""
+    if is_continuous:
+        return 2e-3
+    return 3e-3 if _has_sensors(env) or _n_inputs(env) > _WIDTH else 6e-3
+
+
+def clock_for(env: gym.Env | VecEnv) -> bool | str:
+    """Return the option `clock`. With a whole one, a body learns a move for each moment, and no gait or balance that lasts."""
+    is_continuous = all(isinstance(part, spaces.Box) for part in leaves(env.action_space).values())
+    return "start" if is_continuous or _has_sensors(env) else True
+
+
+def _has_sensors(env: gym.Env | VecEnv) -> bool:
+    """Return whether an observation has floats whose range is wider than that of flags and one-hot codes."""
+    return any(np.abs([part.low, part.high]).max(initial=0) > 1 for part in _float_boxes(env))
+
+
+def _float_boxes(env: gym.Env | VecEnv) -> list[spaces.Box]:
+    return [part for part in leaves(env.observation_space).values() if isinstance(part, spaces.Box) and holds_floats(part)]
+
+
+def _plays_to_the_limit(env: gym.Env | VecEnv, options: dict[str, Any]) -> bool:
+    """Return whether a time limit should count as a true end: in a game of symbols, for an agent that knows the time.
+
+    Paid for what would have followed, it would learn to save its rewards for the last steps, where they seem to last.
+    """
+    has_images = any(map(is_large_image, leaves(env.observation_space).values()))
+    return options["clock"] is True and options.get("reset_memory", True) and not (has_images or _float_boxes(env))
 
 
 def _policy_name(space: spaces.Space) -> str:
@@ -149,8 +174,7 @@ def _input_options(env: gym.Env | VecEnv, policy: Any, given: dict[str, Any]) ->
     remembers = not is_memoryless(given.get("memory"))
     is_stock_policy = policy in POLICY_NAMES.values()  # A subclass may bring an extractor of its own.
     has_stock_extractor = is_stock_policy and given.get("features_extractor_class", FlattenExtractor) in _STOCK_EXTRACTORS
-    parts, actions = leaves(env.observation_space).values(), ActionAdapter(env.action_space)
-    has_measurements = any(isinstance(part, spaces.Box) and holds_floats(part) for part in parts)
+    actions = ActionAdapter(env.action_space)
     is_narrow = "features_extractor_class" not in given and _n_inputs(env) <= _MOST_INPUTS_WITH_CHANGE
     has_many_actions = (
         isinstance(actions.space, spaces.Discrete | spaces.MultiDiscrete) and math.prod(actions.choices) in _MANY
@@ -159,9 +183,9 @@ def _input_options(env: gym.Env | VecEnv, policy: Any, given: dict[str, Any]) ->
     return {
         # A user's own extractor may look up whole numbers, so it gets those as they are.
         "normalize_observations": True if has_stock_extractor else "floats",
-        "observation_change": remembers and has_measurements and is_narrow,
+        "observation_change": remembers and bool(_float_boxes(env)) and is_narrow,
         "previous_action": remembers or given.get("action_momentum") is not None,
-        "clock": remembers and suits_clock(env.action_space),
+        "clock": remembers and clock_for(env),
         "action_history": bool(remembers and has_many_actions and can_have_history),
         "rewind_memory": remembers,
     }

@@ -50,7 +50,8 @@ class RecurrentOnPolicyAlgorithm(ContribModel, OnPolicyBase):
         action_std: A number or schedule that replaces the learned deviation of continuous actions.
         bootstrap_time_limits: When a time limit ends an episode, add its last observation's value to the reward. `"auto"`
             adds only negative values while finishing has proved better than running out of time.
-        lasting_noise: The share of the environments in which the noise of continuous actions lasts for about 20 steps.
+        lasting_noise: The share of the environments in which all the noise of continuous actions lasts for about 20 steps.
+            If it is above 0, a part of the others' noise lasts too.
     """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = building.POLICY_NAMES
@@ -111,6 +112,8 @@ class RecurrentOnPolicyAlgorithm(ContribModel, OnPolicyBase):
                 if endings.truncated or endings.interrupted:
                     rewards = rewards + self.gamma * _lost_values(step, endings, time_limits, collector, acting)
                 extras = {} if step.action_masks is None else {"action_masks": step.action_masks}
+                if noise is not None:
+                    extras["actor_weights"] = noise.actor_weights
                 if needs_rewards:
                     extras["rewards"] = step.rewards  # Without the values that were just added.
                 # The state that is stored is the one that went into the step, so that a sequence can start here.
@@ -131,7 +134,7 @@ class RecurrentOnPolicyAlgorithm(ContribModel, OnPolicyBase):
         if not self.lasting_noise:
             return None
         time, width = self.age // (n_envs * self._ranks.size), sum(self.policy.action_adapter.widths)
-        return LastingNoise(self.lasting_noise, n_envs, width, time, draw_seed(self._rng))
+        return LastingNoise(self.lasting_noise, n_envs, width, self.age, time, draw_seed(self._rng))
 
     # Learning from it.
 
@@ -240,7 +243,7 @@ def _lost_values(
         # The final observation belongs to the old episode, so the critic reads it with a state that has not been reset.
         state = select_states(step.move.lstm_states.vf, np.array(envs))
         values[envs] = as_array(acting.values(collector.final_observations(step, envs), RNNStates(state, state))).ravel()
-        values[truncated] = time_limits.payments(values[truncated])
+        values[truncated] = values[truncated].clip(max=time_limits.highest_value)
     return values
 
 

@@ -21,7 +21,7 @@ from sb3_recurrent.rollouts.buffer import RecurrentRolloutBuffer
 from sb3_recurrent.training.optimizers import require_trainable
 
 SelfPPO = TypeVar("SelfPPO", bound="RecurrentPPO")
-_LEAST_RATE_SHARE = 0.05
+_LEAST_RATE_SHARE, _FADE = 0.03, 0.97
 
 
 class _Metrics(NamedTuple):
@@ -44,13 +44,14 @@ class RecurrentPPO(RecurrentOnPolicyAlgorithm):
     Args:
         early_steps: Up to this age the model gets more out of each rollout: three times the epochs, with minibatches of half
             the size, at half the learning rate.
-        usual_kl: Take less than the whole learning rate while updates move the policy by a larger KL divergence than this.
+        settle: Lower the learning rate in proportion while the advantages are under half of their recent size.
     """
 
     early_steps = 0
-    usual_kl: float | None = None
+    settle = False
+    _recent_advantage_size = 0.0
+    """The largest deviation that a rollout's advantages have had. It fades with each update."""
     _rate_share = 1.0
-    """How much of the learning rate `usual_kl` allows at present."""
 
     def __init__(
         self,
@@ -87,14 +88,14 @@ class RecurrentPPO(RecurrentOnPolicyAlgorithm):
         bootstrap_time_limits: bool | str = True,
         lasting_noise: float = 0.0,
         early_steps: int = 0,
-        usual_kl: float | None = None,
+        settle: bool = False,
         rollout_buffer_class: type[RecurrentRolloutBuffer] | None = None,
         rollout_buffer_kwargs: dict[str, Any] | None = None,
     ) -> None:
         self.batch_size = batch_size
         self.n_epochs = n_epochs
         self.early_steps = early_steps
-        self.usual_kl = usual_kl
+        self.settle = settle
         self.clip_range = clip_range
         self.clip_range_vf = clip_range_vf
         self.normalize_advantage = normalize_advantage
@@ -153,15 +154,24 @@ class RecurrentPPO(RecurrentOnPolicyAlgorithm):
                 if self.verbose >= 1:
                     print(f"Early stopping in epoch {epoch}: the KL divergence passed 1.5 times `target_kl`.")
                 break
-        kl = approximate_kl(torch.cat([metrics.log_ratio for metrics in history if metrics.epoch == history[-1].epoch]))
-        self._follow_kl(kl)
-        self._log(history, clip_range, kl)
+        self._log(history, clip_range)
 
-    def _follow_kl(self, kl: Tensor) -> None:
-        """The KL divergence grows about as the square of the rate. One update's is noisy, so the rate moves in small steps."""
-        if self.usual_kl is not None:
-            change = math.sqrt(self.usual_kl / max(self.learner.mean_over_ranks(kl).item(), 1e-9))
-            self._rate_share = min(max(self._rate_share * min(max(change, 0.7), 1.2), _LEAST_RATE_SHARE), 1.0)
+    def _update_learning_rate(self, optimizers: Any) -> None:
+        if self.settle:
+            self._rate_share = self._share_for_advantages()
+        super()._update_learning_rate(optimizers)
+
+    def _share_for_advantages(self) -> float:
+        """Return how much of the learning rate this rollout deserves.
+
+        Once every episode succeeds, the advantages are only the critic's small errors. Normalised, they would move the
+        policy as far as a real signal does, and it would wander until it fails.
+        """
+        buffer = self.rollout_buffer
+        size = float(self._ranks.concatenate(buffer.real(buffer.advantages)).std(dtype=float))
+        self._recent_advantage_size = max(size, _FADE * self._recent_advantage_size)
+        share = 2 * size / self._recent_advantage_size if size else 0
+        return min(max(share, _LEAST_RATE_SHARE), 1.0)
 
     def _epochs_and_batch_size(self) -> tuple[int, int | None]:
         if not self._is_early():
@@ -170,23 +180,23 @@ class RecurrentPPO(RecurrentOnPolicyAlgorithm):
 
     def _present_value(self, name: str) -> Any:
         value = super()._present_value(name)
-        if name == "lr_schedule" and self.usual_kl is not None:
+        if name == "lr_schedule" and self.settle:
             value *= self._rate_share
         return value / 2 if name == "lr_schedule" and self._is_early() else value
 
     def _is_early(self) -> bool:
         return self.early_steps > 0 and self.age <= self.early_steps
 
-    def _log(self, history: list[_Metrics], clip_range: float, kl: Tensor) -> None:
+    def _log(self, history: list[_Metrics], clip_range: float) -> None:
         """Log what SB3 does: means over the update, but the last epoch's KL and the last minibatch's loss."""
-        _, losses, surrogates, value_losses, entropies, log_ratios = zip(*history, strict=True)
+        epochs, losses, surrogates, value_losses, entropies, log_ratios = zip(*history, strict=True)
         means = {
             "loss": losses[-1],
             "policy_gradient_loss": -torch.stack(surrogates).mean(),
             "value_loss": torch.stack(value_losses).mean(),
             "entropy_loss": -torch.cat(entropies).mean(),
             "clip_fraction": torch.cat(log_ratios).expm1_().abs_().gt_(clip_range).mean(),
-            "approx_kl": kl,
+            "approx_kl": approximate_kl(torch.cat([metrics.log_ratio for metrics in history if metrics.epoch == epochs[-1]])),
         }
         for name, mean in means.items():
             self.logger.record(f"train/{name}", mean.item())

@@ -162,6 +162,7 @@ def _play(player: Player, k: int | None, seed: int, first: int, n_in_a_row: int,
     def decide(obs: Any, masks: Tensor | None, starts: np.ndarray) -> Tensor:
         if policy.reset_memory and starts.any():
             memory.reset(torch.as_tensor(starts, device=policy.device))
+        memory.rewind(policy.rewound_where_due)
         actions = player.choose(policy.action_distribution(memory.read(policy.extract_actor_features(obs)), masks))
         memory.remember(policy.remember_action, actions)
         return actions
@@ -204,6 +205,9 @@ class _ShortMemory:
         if n_read:
             read, fresh = zip(*(part.tensor_split([n_read], dim=1) for part in self._copies), strict=True)
             self._copies = join_states([remember_action(read, actions.repeat(n_read // len(actions), 1)), fresh])
+
+    def rewind(self, rewound_where_due: Callable[[State], State]) -> None:
+        self._copies = rewound_where_due(self._copies)
 
     def reset(self, starts: Tensor) -> None:
         n_copies = self._copies[0].shape[1] // len(starts)

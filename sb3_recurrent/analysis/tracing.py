@@ -19,7 +19,7 @@ from sb3_recurrent.analysis.playing import Player, playing
 from sb3_recurrent.batches import RNNStates
 from sb3_recurrent.checks import count, known_names, warn_user
 from sb3_recurrent.policies import RecurrentActorCriticPolicy
-from sb3_recurrent.spaces.distributions import ActionDistribution, Bernoulli, Categorical, Joint
+from sb3_recurrent.spaces.distributions import ActionDistribution, Bernoulli, Categorical, Combinations, Joint
 from sb3_recurrent.vec_env.normalization import observation_statistics
 
 Names = Iterable[str | None] | Mapping[str, Iterable[str | None]]
@@ -157,6 +157,7 @@ class _Recorder:
     def decide(self, obs: Any, masks: Tensor | None, starts: np.ndarray) -> Tensor:
         player, policy = self._player, self._player.policy
         states = policy.reset_states(self._states, starts, self._initial)
+        states = states._replace(pi=policy.rewound_where_due(states.pi))
         distribution, next_state = policy.step_actor(obs, states.pi, masks)
         actions = player.choose(distribution)
         values, next_states = None, RNNStates(next_state, next_state)
@@ -193,6 +194,9 @@ def _probabilities(distribution: ActionDistribution) -> list[Tensor]:
         return [distribution.log_probs.exp()]
     if isinstance(distribution, Bernoulli):
         return [torch.stack([-distribution.logits, distribution.logits], dim=2).sigmoid().flatten(1)]
+    if isinstance(distribution, Combinations):
+        joint = distribution.categorical.log_probs.exp().unflatten(1, distribution.choices)
+        return [joint.movedim(axis, 1).flatten(2).sum(2) for axis in range(1, joint.ndim)]
     if isinstance(distribution, Joint):
         return [columns for part in distribution.parts for columns in _probabilities(part)]
     return []

@@ -17,7 +17,7 @@ import gymnasium as gym
 import numpy as np
 from huggingface_sb3 import EnvironmentName
 
-from sb3_recurrent.algorithms.auto import suits_clock
+from sb3_recurrent.algorithms.auto import clock_for
 from sb3_recurrent.analysis import plot_learning_curves
 from sb3_recurrent.checks import flag
 from sb3_recurrent.cli import evaluate, train
@@ -29,13 +29,17 @@ from sb3_recurrent.cli.registration import ALGORITHMS, DEFAULT_ALGORITHM
 from sb3_recurrent.cli.side_by_side import Job, train_all
 from sb3_recurrent.cli.values import evaluated, with_memory
 from sb3_recurrent.extras import require
-from sb3_recurrent.policies.options import is_memoryless
+from sb3_recurrent.policies.options import checked_clock, is_memoryless
 
 _MEMORY = "memory"
 # Where a run either solves the task or fails, two seeds each set equal agents apart by luck one time in eight.
 _FEWEST_SEEDS = 3
 _FEWEST_FRAMES = 4
-_SMALL_MEMORIES = {"previous_action": "their last action", "clock": "the time"}
+_SMALL_MEMORIES = {
+    ("previous_action", True): "their last action",
+    ("clock", True): "the time",
+    ("clock", "start"): "when an episode starts",
+}
 _PASSED_ON = ("env", "algo", "conf_file", "hyperparams", "env_kwargs", "gym_packages", "device", "vec_env", "num_threads")
 
 
@@ -92,7 +96,7 @@ def main(argv: Sequence[str]) -> None:
     if sampling:
         print(f"Shown with sampled actions, which earn more than the likeliest: {', '.join(sampling)}.")
     if small_memories:
-        shared = " and ".join(_SMALL_MEMORIES[name] for name in small_memories)
+        shared = " and ".join(_SMALL_MEMORIES[setting] for setting in small_memories.items())
         print(f"All three agents see {shared}. The lead is what the memory adds to that.")
     runs = {agent: [job.folder for job in own] for agent, own in jobs.items()}
     path = args.output or root / "curves.png"
@@ -108,7 +112,7 @@ def _training_flags(args: argparse.Namespace) -> list[str]:
     return flags
 
 
-def _agents(entry: Entry, small_memories: list[str], n_frames: int) -> dict[str, list[str]]:
+def _agents(entry: Entry, small_memories: dict[str, Any], n_frames: int) -> dict[str, list[str]]:
     """Return each agent's changes to the entry, as flags of `train`.
 
     The baselines keep the last action and the clock, which `--memory none` would take away. The observation's change and
@@ -116,8 +120,7 @@ def _agents(entry: Entry, small_memories: list[str], n_frames: int) -> dict[str,
     """
     if is_memoryless(_policy_kwargs(entry).get("memory")):
         raise ValueError("The entry has `memory: none`, so there is no memory to compare. Give it one.")
-    options: dict[str, Any] = {"memory": "none"}
-    options |= dict.fromkeys(small_memories, True)
+    options = {"memory": "none"} | small_memories
     baseline = ["--hyperparams", f"policy_kwargs:{options}"]
     if policy := with_memory(entry.values, "none").get("policy"):
         baseline.append(f"policy:{policy}")
@@ -133,13 +136,17 @@ def _policy_kwargs(entry: Entry) -> dict[str, Any]:
         return evaluated("policy_kwargs", entry.values.get("policy_kwargs")) or {}
 
 
-def _small_memories(plan: Plan) -> list[str]:
+def _small_memories(plan: Plan) -> dict[str, Any]:
     """Return those that the entry's agent has. `auto` chooses them by the environment's spaces."""
     options = _policy_kwargs(plan.entry)
     if plan.entry.is_auto:
         with gym.make(plan.args.env, **plan.entry.values.get("env_kwargs") or {}) as env:
-            options = {"previous_action": True, "clock": suits_clock(env.action_space)} | options
-    return [name for name in _SMALL_MEMORIES if flag(name, options.get(name, False))]
+            options = {"previous_action": True, "clock": clock_for(env)} | options
+    settings = {
+        "previous_action": flag("previous_action", options.get("previous_action", False)),
+        "clock": checked_clock(options.get("clock", False)),
+    }
+    return {name: value for name, value in settings.items() if value}
 
 
 def _jobs(agents: dict[str, list[str]], flags: list[str], seeds: list[int], root: Path) -> dict[str, list[Job]]:

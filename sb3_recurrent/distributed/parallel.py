@@ -34,9 +34,9 @@ from sb3_recurrent.vec_env.seeding import pending_seed, seed_for_training
 # These decide how many collectives a rank takes part in, and which.
 _SAME_EVERYWHERE = (
     *("n_envs", "n_steps", "batch_size", "n_epochs", "normalize_advantage", "normalize_value", "target_kl"),
-    *("n_critic_updates", "cg_max_steps", "line_search_max_iter", "sub_sampling_factor"),
+    *("n_critic_updates", "cg_max_steps", "line_search_max_iter", "sub_sampling_factor", "early_steps", "settle"),
 )
-_COUNTERS = ("num_timesteps", "_n_updates", "_critic_warmup")
+_COUNTERS = ("num_timesteps", "_n_updates", "_critic_warmup", "_recent_advantage_size")
 
 
 class SingleProcess:
@@ -141,7 +141,9 @@ class DataParallel:
         """Give every rank the weights, optimizer state and counters of rank 0, which alone may have loaded or pretrained."""
         model, file = self._model, io.BytesIO()
         if connection.rank == 0:
-            torch.save([model.get_parameters(), {name: getattr(model, name) for name in _COUNTERS}], file)
+            torch.save(
+                [model.get_parameters(), {name: getattr(model, name) for name in _COUNTERS if hasattr(model, name)}], file
+            )
         contents = connection.broadcast(file.getvalue())
         if connection.rank:
             parameters, counters = torch.load(io.BytesIO(contents), map_location="cpu", weights_only=False)

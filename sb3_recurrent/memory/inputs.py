@@ -71,16 +71,17 @@ class Change(Memory):
 class Clock(Memory):
     """Puts the time before its input: a flag for the first step, then sines and cosines of the steps so far.
 
-    The state is `(n_steps,)`, of shape `[1, B]`.
+    The state is `(n_steps,)`, of shape `[1, B]`. Without any `periods` there is only the flag.
     """
 
     PERIOD = max(PERIODS)
     readings: Tensor
 
-    def __init__(self, input_size: int) -> None:
+    def __init__(self, input_size: int, periods: tuple[int, ...] = PERIODS) -> None:
         super().__init__()
-        phases = 2 * math.pi * torch.arange(self.PERIOD + 1, dtype=torch.float64).unsqueeze(1) / torch.tensor(PERIODS)
-        is_first = phases[:, :1] == 0
+        times = torch.arange(self.PERIOD + 1, dtype=torch.float64).unsqueeze(1)
+        phases = 2 * math.pi * times / torch.tensor(periods)
+        is_first = times == 0
         # Row 0 is the first step's alone. Later steps go round the rows from 1 on.
         readings = torch.cat([is_first, phases.sin(), phases.cos()], dim=1).to(torch.get_default_dtype())
         self.register_buffer("readings", readings, persistent=False)

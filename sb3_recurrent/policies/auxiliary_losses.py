@@ -1,5 +1,7 @@
 """Auxiliary losses: further terms that teach the actor's hidden layers something besides acting."""
 
+from collections.abc import Sequence
+
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -33,17 +35,26 @@ class RewardPredictor(AuxiliaryLoss):
 
     The policy gradient says only whether an action was better than expected, mixed with the noise of all later steps. The
     reward is an exact target, so the memory learns much sooner what it must keep.
+
+    Each option of a discrete action has a prediction of its own. A continuous action counts only as a constant.
+
+    Args:
+        is_continuous: For each entry of an action's code, whether it belongs to a continuous action.
     """
 
     name, fields = "reward", ("rewards",)
+    _continuous_entries: Sequence[int] = ()
 
-    def __init__(self, latent_size: int, action_code_size: int) -> None:
+    def __init__(self, latent_size: int, is_continuous: list[bool]) -> None:
         super().__init__()
+        self._continuous_entries = [entry for entry, is_so in enumerate(is_continuous) if is_so]
         self.moments = RunningMoments(())
-        self.linear = nn.Linear(latent_size, action_code_size)
+        self.linear = nn.Linear(latent_size, len(is_continuous))
         nn.init.orthogonal_(self.linear.weight, gain=0.1)
         nn.init.zeros_(self.linear.bias)
 
     def forward(self, latent: Tensor, action_codes: Tensor, batch: SequenceBatch) -> Tensor:
+        if self._continuous_entries:
+            action_codes = action_codes.index_fill(1, action_codes.new_tensor(self._continuous_entries).long(), 1)
         predicted = (self.linear(latent) * action_codes).sum(1)
         return functional.huber_loss(predicted, self.moments(batch.rewards), delta=_HUBER_DELTA)

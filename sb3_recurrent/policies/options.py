@@ -20,10 +20,10 @@ from sb3_recurrent.memory.stacked import StackedMemory
 
 _CRITIC_MODES = ("separate", "shared", "detached", "none")
 CONTRIB_OPTIONS = ("lstm_hidden_size", "n_lstm_layers", "shared_lstm", "enable_critic_lstm", "lstm_kwargs")
-_SWITCHES = ("previous_action", "clock", "observation_change", "action_history", "rewind_memory")
+_SWITCHES = ("previous_action", "observation_change", "action_history", "rewind_memory")
 MEMORY_OPTIONS = (
     *("memory", "memory_kwargs", "critic_memory", "reset_memory", "critic_only_keys"),
-    *("encoder_size", "action_momentum", *_SWITCHES),
+    *("encoder_size", "clock", "action_momentum", *_SWITCHES),
     *CONTRIB_OPTIONS,
 )
 
@@ -47,7 +47,7 @@ class MemoryOptions:
     """The kinds and arguments of further memories, side by side with the first."""
     encoder_size: int | None = None
     previous_action: bool = False
-    clock: bool = False
+    clock: bool | str = False
     action_momentum: float | None = None
     observation_change: bool = False
     action_history: bool = False
@@ -76,6 +76,7 @@ class MemoryOptions:
             critic_only_keys=(keys,) if isinstance(keys, str) else tuple(map(str, keys)),
             beside=tuple(memories[1:]),
             encoder_size=None if encoder_size is None else count("encoder_size", encoder_size, low=2),
+            clock=checked_clock(given.get("clock", False)),
             action_momentum=None if momentum is None else fraction("action_momentum", momentum),
             **switches,
         )
@@ -103,7 +104,7 @@ class MemoryOptions:
             stages.append(Change(size, int(n_features)))
             size = stages[-1].output_size
         if self.clock:
-            stages.append(Clock(size))
+            stages.append(Clock(size, periods=()) if self.clock == "start" else Clock(size))
             size = stages[-1].output_size
         if self.previous_action:
             stages.append(Delay(size, n_delayed))  # Last, so that the action is the last part of the state.
@@ -146,6 +147,10 @@ def is_memoryless(memory: Any) -> bool:
     """Return whether a value of the option `memory` means no memory."""
     kinds = memory if isinstance(memory, list | tuple) else [memory]
     return any(kind in ("none", MEMORY_KINDS["none"]) for kind in kinds)
+
+
+def checked_clock(value: Any) -> bool | str:
+    return "start" if isinstance(value, str) and value == "start" else flag("clock", value)
 
 
 def _kinds(given: Any) -> list[type[Memory]]:

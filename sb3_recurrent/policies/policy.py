@@ -41,6 +41,7 @@ class RecurrentActorCriticPolicy(ContribMethods, ActorCriticBase):  # type: igno
     - `scale_actions`: let the network's continuous actions from -1 to 1 stand for the range between the space's bounds.
       With `"log"`, wide ranges around 0 are on a logarithmic scale.
     - `previous_action`, `clock`: give the memory the last action, or the time since the episode began, as further inputs.
+      `clock="start"` only marks the first step.
     - `action_momentum`: the share of the previous continuous action that is at first added to the next one's mean.
     - `observation_change`: give the memory the features' standardised change since the last step as a further input.
     - `action_history`: keep for each action whether, how often and how lately it was taken, and let that move its logit.

@@ -91,7 +91,8 @@ class ActorCriticBase(RecurrentActor, ActorCriticPolicy):
             nn.init.zeros_(self.value_net.weight)  # Random first values would drown small rewards.
             nn.init.zeros_(self.value_net.bias)
         if flag("predict_reward", kwargs.get("predict_reward", False)):
-            self.reward_predictor = RewardPredictor(self.mlp_extractor.latent_dim_pi, actions.code_size)
+            is_continuous = [not part.choices for part in actions.parts.values() for _ in range(part.n_outputs)]
+            self.reward_predictor = RewardPredictor(self.mlp_extractor.latent_dim_pi, is_continuous)
             self.optimizer.param_groups[0]["params"] += self.reward_predictor.parameters()
         if options.action_momentum is not None:
             # Only continuous actions start with any. Discrete ones may learn to repeat themselves.

@@ -182,12 +182,16 @@ class RecurrentRolloutBuffer(ContribBuffer, RolloutBuffer):  # type: ignore[misc
         return SequenceBatch(fields, states, sequences.lengths)
 
     def _training_fields(self) -> dict[str, Any]:
+        advantages = self.advantages
+        if "actor_weights" in self.extras:
+            mean = self.real(advantages).mean()
+            advantages = mean + self.extras["actor_weights"] * (advantages - mean)
         return {
             "observations": self.observations,
             "actions": self.actions,
             "old_values": self.values,
             "old_log_prob": self.log_probs,
-            "advantages": self.advantages,
+            "advantages": advantages,
             "returns": self.returns,
             "episode_starts": self.episode_starts,
             **self.extras,

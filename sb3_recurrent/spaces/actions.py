@@ -21,7 +21,7 @@ from sb3_recurrent.spaces.distributions import ActionDistribution, Bernoulli, Ca
 
 # Squashed actions stay inside the bounds, which are infinitely far away before the tanh.
 _LARGEST_SQUASHED = 0.999
-_WIDE, _MOST_UNITS, _MEANINGLESS = 10, 200, 100_000
+_WIDE, _MEANINGLESS = 10, 100_000
 _LARGEST_EXPONENT = 80  # float32 ends near 88.
 
 Array = TypeVar("Array", Tensor, np.ndarray)
@@ -158,23 +158,22 @@ class _Continuous(_Part):
 class _Logarithmic(_Continuous):
     """A scaled Box with entries whose bounds lie far to both sides of 0. Such bounds often only stand for "any".
 
-    The action for the network's `u` is then `unit * sinh(k u)`: fine near 0, and still reaching the bounds. The unit is 1, or
-    a 200th of a larger bound. Bounds from 100,000 on say nothing about the scale, so they get the curve of 100.
+    The action for the network's `u` is then `sinh(k u)`: fine near 0, and still reaching the bounds. Bounds from 100,000 on
+    say nothing about the scale, so they get the curve of 100.
     """
 
     def __init__(self, space: spaces.Box) -> None:
         super().__init__(space, is_squashed=True)
         reach = np.maximum(-self.bounds[0], self.bounds[1]).clip(min=1)
         reach = np.where(reach < _MEANINGLESS, reach, 100)
-        unit = (reach / _MOST_UNITS).clip(min=1)
-        self.curve = np.stack([np.where(_is_wide(space), np.arcsinh(reach / unit), 0), unit]).astype(np.float32)
-        """`k` and the unit of each entry. `k` is 0 for one that is scaled evenly."""
+        self.steepness = np.where(_is_wide(space), np.arcsinh(reach), 0).astype(np.float32)
+        """`k` of each entry. It is 0 for one that is scaled evenly."""
 
     def within(self, actions: Array, low: Array, high: Array) -> Array:
-        library, (steepness, unit) = self._for(actions)
+        library, steepness = self._for(actions)
         growth = library.exp((steepness * actions).clip(-_LARGEST_EXPONENT, _LARGEST_EXPONENT))  # ONNX lacks float64's sinh.
         evenly = low + (actions.clip(-1, 1) + 1) * (high / 2 - low / 2)
-        actions = library.where(steepness > 0, unit * (growth - 1 / growth) / 2, evenly).clip(low, high)
+        actions = library.where(steepness > 0, (growth - 1 / growth) / 2, evenly).clip(low, high)
         return actions.round() if self.is_whole else actions
 
     def encode(self, values: Tensor) -> Tensor:
@@ -186,12 +185,14 @@ class _Logarithmic(_Continuous):
 
     def _straightened(self, values: Array, evenly: Array) -> Array:
         """Return the network's actions for these values, given those of the entries that are scaled `evenly`."""
-        library, (steepness, unit) = self._for(values)
-        return library.where(steepness > 0, library.arcsinh(values / unit) / (steepness + (steepness == 0)), evenly)
+        library, steepness = self._for(values)
+        return library.where(steepness > 0, library.arcsinh(values) / (steepness + (steepness == 0)), evenly)
 
     def _for(self, values: Array) -> tuple[Any, Any]:
-        """Return torch or NumPy, whichever `values` belong to, and `curve` in its form."""
-        return (torch, torch.tensor(self.curve, device=values.device)) if isinstance(values, Tensor) else (np, self.curve)
+        """Return torch or NumPy, whichever `values` belong to, and `steepness` in its form."""
+        if isinstance(values, Tensor):
+            return torch, torch.tensor(self.steepness, device=values.device)
+        return np, self.steepness
 
 
 def _is_wide(space: spaces.Box) -> np.ndarray:

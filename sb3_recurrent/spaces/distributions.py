@@ -213,6 +213,7 @@ class Combinations(ActionDistribution):
     """
 
     def __init__(self, logits: Tensor, choices: Sequence[int], mask: Tensor | None = None) -> None:
+        self.choices = list(choices)
         self._table = torch.tensor(np.indices(choices).reshape(len(choices), -1).T, device=logits.device)
         self._strides = self._table.new_tensor([math.prod(choices[column + 1 :]) for column in range(len(choices))])
         if mask is not None:

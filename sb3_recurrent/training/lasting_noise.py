@@ -6,22 +6,28 @@ import numpy as np
 
 _CORRELATION = 0.95  # From one step to the next. The noise then lasts for about 20 steps.
 _TURN = 1024  # Steps. Long enough for an episode to get somewhere.
+_USUAL_PART, _GROWN_AT = 0.25, 100_000
+_WEIGHT = 0.3
 
 
 class LastingNoise:
-    """Draws a standard normal for each environment and action. In a `share` of the environments it changes only slowly.
+    """Draws a standard normal for each environment and action, of which a part changes only slowly.
 
     Noise that is drawn afresh at each step averages out before it has moved anything heavy, so the agent never finds a
     reward that lies far away. Noise that lasts does, but it is too coarse for reaching or hopping. So the environments take
-    turns with it. Any one draw is distributed as before, and training treats it as independent, as it does gSDE's.
+    turns: in a `share` of them all of the noise lasts. In the others a quarter of its variance does, once the model has had
+    the time to learn an easy task. Any one draw is distributed as before, and training treats it as independent, as it does
+    gSDE's.
 
     Args:
-        time: How many steps each environment has taken in the model's life.
+        age: The steps of the model's life.
+        time: How many of those each environment has taken.
     """
 
-    def __init__(self, share: float, n_envs: int, width: int, time: int, seed: int) -> None:
+    def __init__(self, share: float, n_envs: int, width: int, age: int, time: int, seed: int) -> None:
         self._share, self._time, self._rng = share, time, np.random.default_rng(seed)
-        self._last = self._rng.standard_normal((n_envs, width), np.float32)
+        self._usual_part = _USUAL_PART * min(age / _GROWN_AT, 1)
+        self._slow = self._rng.standard_normal((n_envs, width), np.float32)
         self._start_turn()
 
     def draw(self) -> np.ndarray:
@@ -29,11 +35,15 @@ class LastingNoise:
         if self._time % _TURN == 0:
             self._start_turn()
         self._time += 1
-        self._last = self._kept * self._last + self._added * self._rng.standard_normal(self._last.shape, np.float32)
-        return self._last
+        drift, fresh = self._rng.standard_normal((2, *self._slow.shape), np.float32)
+        self._slow = _CORRELATION * self._slow + math.sqrt(1 - _CORRELATION**2) * drift
+        return self._of_slow * self._slow + self._of_fresh * fresh
 
     def _start_turn(self) -> None:
-        places = self._time // _TURN + np.arange(len(self._last))[:, None]
+        places = self._time // _TURN + np.arange(len(self._slow))
         has_turn = np.ceil((places + 1) * self._share) > np.ceil(places * self._share)
-        self._kept = np.where(has_turn, _CORRELATION, 0).astype(np.float32)
-        self._added = np.where(has_turn, math.sqrt(1 - _CORRELATION**2), 1).astype(np.float32)
+        slow_part = np.where(has_turn, 1, self._usual_part).astype(np.float32)[:, None]
+        self._of_slow, self._of_fresh = np.sqrt(slow_part), np.sqrt(1 - slow_part)
+        # Where all the noise lasts, a step gets the credit for its neighbours' noise too, and would outweigh the others.
+        self.actor_weights = np.where(has_turn, _WEIGHT, 1).astype(np.float32)
+        """How much each environment's last step should count in the actor's loss."""

@@ -12,7 +12,6 @@ from sb3_recurrent.vec_env.gymnasium_vector import was_resetting
 
 _N_BEST = {"terminated": 200, "truncated": 2}  # How many returns of each ending are kept.
 _FEWEST_FINISHES, _LUCK = 3, 0.01
-_TRUST, _KEPT = 0.5, 0.9  # The usual value is that of about the last ten episodes.
 
 
 class TimeLimits:
@@ -23,12 +22,9 @@ class TimeLimits:
     finishing, and the agent learns to run out of time. So while the best episodes are clearly those that terminated,
     `"auto"` pays nothing for the future. It still charges the future's costs.
 
-    For the same reason an agent can gain by saving its rewards for the last steps, which then count as if they lasted. So
-    `"auto"` also moves each value half of the way to the usual one.
-
     Args:
         returns: For the endings `"terminated"` and `"truncated"`, the `"count"` of episodes and the `"best"` returns in rising
-            order; the returns `"in progress"`; and the `"usual value"`. The model saves this dict, so it changes in place.
+            order; and the returns `"in progress"`. The model saves this dict, so it is updated in place.
     """
 
     def __init__(self, env: VecEnv, bootstrap: bool | str, returns: dict[str, Any]) -> None:
@@ -50,14 +46,6 @@ class TimeLimits:
                 self.returns["count"][ending] += 1
                 bisect.insort(self.returns["best"][ending], float(sums[env]))
                 del self.returns["best"][ending][: -_N_BEST[ending]]
-
-    def payments(self, values: np.ndarray) -> np.ndarray:
-        """Return what truncated episodes are paid, given the critic's values of their last observations."""
-        if self.bootstrap != "auto" or not len(values):
-            return values
-        usual = self.returns.get("usual value", float(values.mean()))
-        usual = self.returns["usual value"] = usual + (1 - _KEPT ** len(values)) * (float(values.mean()) - usual)
-        return (usual + _TRUST * (values - usual)).clip(max=self.highest_value)
 
     @property
     def highest_value(self) -> float:

@@ -3,6 +3,7 @@
 import io
 import warnings
 
+import numpy as np
 import pytest
 import torch
 from stable_baselines3.common.env_util import make_vec_env
@@ -107,10 +108,15 @@ def test_too_many_environments_for_the_budget_are_named_once():
         learn(small_model(make_vec_env(Scripted, 16), n_steps="auto"))
 
 
-def test_the_rate_falls_while_updates_are_too_large_and_comes_back_no_further_than_its_schedule():
-    model = small_model(learning_rate=0.01, usual_kl=1e-12)
-    rates = [rate_of(model.learn(36)) for _ in range(3)]
-    model = reloaded(model, scripted_envs(), usual_kl=1e6)
-    rates += [rate_of(model.learn(36)) for _ in range(8)]
-    lowest = 0.01 * 0.7**3
-    assert rates == pytest.approx([0.01, 0.007, 0.0049, *(min(lowest * 1.2**n, 0.01) for n in range(8))])
+def test_the_rate_settles_while_the_advantages_are_under_half_of_their_recent_size():
+    def rate_after(model, size):
+        model.rollout_buffer.advantages[:] = size * (-1) ** np.arange(36).reshape(12, 3)
+        model.train()
+        return rate_of(model)
+
+    model = small_model(learning_rate=0.01).learn(36)
+    model.settle = True
+    assert [rate_after(model, size) for size in (10, 5, 1)] == pytest.approx([0.01, 0.01, 0.01 * 2 / (10 * 0.97**2)])
+    assert rate_after(model, 0) == pytest.approx(0.0003)
+    assert reloaded(model)._recent_advantage_size == pytest.approx(10 * 0.97**3)
+    assert rate_after(model, 20) == 0.01

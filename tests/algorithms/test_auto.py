@@ -3,6 +3,7 @@
 import copy
 import io
 from functools import partial
+from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
@@ -27,6 +28,7 @@ from sb3_recurrent import (
 from sb3_recurrent.algorithms.auto import auto_env
 from sb3_recurrent.envs import CueRecall
 from sb3_recurrent.memory import MEMORY_KINDS
+from sb3_recurrent.memory.inputs import Clock
 from sb3_recurrent.vec_env.seeding import pending_seed, seed_for_evaluation
 from tests.scripted import (
     CRITIC_MODES,
@@ -187,7 +189,7 @@ def test_an_update_that_leaves_out_the_reward_loss_is_pointed_out():
 def test_the_settings_are_ordinary_arguments():
     model = RecurrentPPO.auto(CueRecall(), n_steps=16, seed=0)
     names = "learning_rate n_steps batch_size n_epochs ent_coef gae_lambda normalize_advantage normalize_value policy_kwargs"
-    names += " gamma early_steps target_kl bootstrap_time_limits"
+    names += " gamma early_steps settle target_kl bootstrap_time_limits"
     plain = RecurrentPPO("MlpLstmPolicy", CueRecall(), seed=0, **{name: getattr(model, name) for name in names.split()})
     assert torch.equal(weights(model.learn(48)), weights(plain.learn(48)))
 
@@ -442,3 +444,32 @@ def test_an_extractor_that_a_policy_class_brings_gets_whole_numbers_too():
     model = small_auto(spaces.Dict(item=spaces.Box(0, 50, (1,), np.int64)), policy=Reading).learn(1)
     model.predict({"item": [37]}, episode_start=True)
     assert model.policy.features_extractor.seen == {"item": [[37]]}
+
+
+@pytest.mark.parametrize(
+    ("observations", "actions", "clock", "bootstrap"),
+    [
+        (spaces.Discrete(3), spaces.Discrete(2), True, False),
+        (spaces.Box(0, 1, (3,)), spaces.Discrete(2), True, "auto"),
+        (RAW, spaces.Discrete(2), "start", "auto"),
+        (spaces.Discrete(3), ORDERS, "start", "auto"),
+    ],
+)
+def test_a_body_gets_no_whole_clock_and_a_game_of_symbols_ends_at_its_time_limit(observations, actions, clock, bootstrap):
+    model = small_auto(observations, actions)
+    assert (model.policy_kwargs["clock"], model.bootstrap_time_limits) == (clock, bootstrap)
+    assert small_auto(observations, actions, {"clock": False}).bootstrap_time_limits == "auto"
+
+
+def test_the_clock_start_marks_only_the_first_step():
+    clock = small_auto().policy.stage(Clock)
+    marked, _ = clock.unroll(torch.full((600, 1), 7.0), clock.initial_state(1), [600])
+    assert marked.tolist() == [[1, 7]] + [[0, 7]] * 599
+
+
+def test_a_reward_is_predicted_for_each_option_and_whatever_a_continuous_action_is():
+    predictor = small_auto(action_space=spaces.Tuple([spaces.Discrete(2), ORDERS])).policy.reward_predictor
+    with torch.no_grad():
+        predictor.linear.bias.copy_(torch.tensor([1.0, 2, 10, 20]))
+    codes, batch = torch.tensor([[1, 0, -0.5, 0.1], [0, 1, 0, 0]]), SimpleNamespace(rewards=torch.tensor([31.0, 32]))
+    assert predictor(torch.zeros(2, 8), codes, batch) == 0

@@ -183,13 +183,13 @@ def test_compare_carries_masks_and_takes_the_entrys_own_frames_from_the_baseline
     assert shapes == [n_frames * VECTOR.shape[0] for n_frames in (5, 5, 1)]
 
 
-@pytest.mark.parametrize(("env", "seen"), [("Pendulum-v1", "last action."), ("CartPole-v1", "last action and the time.")])
+@pytest.mark.parametrize(("env", "seen"), [("Pendulum-v1", "when an episode starts."), ("FrozenLake-v1", "the time.")])
 def test_the_baselines_keep_autos_clock_and_last_action(command, env, seen):
     Path("tiny.yml").write_text("default: {auto: true, n_envs: 1, n_steps: 8, policy_kwargs: {memory: gru}}")
     printed = command(f"{COMPARE} --env {env} --env-kwargs max_episode_steps:2 --seed 0 -n 8")
     frames, memory, none = (RecurrentPPO.load(path).policy_kwargs for path in sorted(Path().glob("logs/**/*-v1.zip")))
     assert frames == none == memory | {"memory": "none", "observation_change": False, "rewind_memory": False}
-    assert f"All three agents see their {seen}" in printed
+    assert f"All three agents see their last action and {seen}" in printed
 
 
 def test_no_lead_comes_from_a_baseline_whose_likeliest_actions_get_stuck(command, monkeypatch):

@@ -7,9 +7,10 @@ import pytest
 import torch
 from gymnasium import spaces
 
+from sb3_recurrent import trace
 from sb3_recurrent.memory.action_history import ActionHistory
 from sb3_recurrent.spaces.distributions import Combinations, Noise
-from tests.scripted import small_auto, small_model
+from tests.scripted import RAW, Scripted, small_auto, small_model
 
 
 def test_each_combination_has_its_own_record():
@@ -64,3 +65,12 @@ def test_what_it_cannot_go_with_is_named(options, message):
         small_model(policy_kwargs={"action_history": True, "previous_action": True} | options)
     with pytest.raises(ValueError, match="Discrete or MultiDiscrete"):
         small_auto(policy_kwargs={"action_history": True})
+
+
+def test_a_trace_shows_the_probability_of_each_option_of_columns_that_are_chosen_together():
+    space = spaces.MultiDiscrete([2, 3])
+    model = small_auto(action_space=space)
+    with torch.no_grad():
+        model.policy.action_net.weight.zero_()
+        model.policy.action_net.bias[:5] = torch.tensor([0.2, 0.8, 0.5, 0.3, 0.2]).log()
+    np.testing.assert_allclose(trace(model, Scripted([1], RAW, space)).probabilities, [[0.2, 0.8, 0.5, 0.3, 0.2]], atol=1e-6)

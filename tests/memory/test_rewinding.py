@@ -5,9 +5,10 @@ import pytest
 import torch
 from gymnasium import spaces
 
+from sb3_recurrent import probe_memory, trace
 from sb3_recurrent.memory import MEMORY_KINDS
 from sb3_recurrent.memory.rewinding import StepCounter
-from tests.scripted import RAW, scripted_envs, small_auto
+from tests.scripted import RAW, Scripted, scripted_envs, small_auto
 from tests.toy_tasks import reloaded
 
 
@@ -68,3 +69,18 @@ def test_only_the_environment_that_is_due_is_rewound():
 
 def test_an_untrained_model_is_never_rewound():
     assert states_in_play(small_auto().predict, 3)[-1][2].item() == 3
+
+
+def test_a_trace_and_the_probe_play_as_predict_does_past_that_length():
+    model = trained()
+    env = Scripted([40], RAW, spaces.Discrete(3))
+    record, state = trace(model, env), None
+    for step, obs in enumerate(record.observations):
+        _, state = model.predict(obs, state, step == 0, deterministic=True)
+        for part, traced in zip(state, record.states, strict=True):
+            np.testing.assert_allclose(part[:, 0], traced[step], atol=1e-4)
+
+    counts, rewound = [], model.policy.actor_memory.rewound
+    model.policy.actor_memory.rewound = lambda state, *lengths: counts.append(state[2].item()) or rewound(state, *lengths)
+    probe_memory(model, env, horizons=[], n_episodes=2)
+    assert max(counts) == 10

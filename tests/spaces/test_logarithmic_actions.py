@@ -16,8 +16,8 @@ SPACE = spaces.Box(np.float32([-100, -4000, -1e9, -2, 0]), np.float32([100, 4000
 def test_only_wide_ranges_around_0_are_curved():
     adapter = ActionAdapter(SPACE, is_squashed=True, is_logarithmic=True)
     actions = torch.tensor([[0.0], [0.5], [-1], [50]]).expand(-1, 5)
-    halfway = [math.sinh(math.asinh(units) / 2) for units in (100, 200)]
-    expected = [[0, 0, 0, 0, 100], [halfway[0], 20 * halfway[1], halfway[0], 1, 150], [-100, -4000, -100, -2, 0], SPACE.high]
+    halfway = [math.sinh(math.asinh(bound) / 2) for bound in (100, 4000)]
+    expected = [[0, 0, 0, 0, 100], [halfway[0], halfway[1], halfway[0], 1, 150], [-100, -4000, -100, -2, 0], SPACE.high]
     values = adapter.to_env(actions)
     np.testing.assert_allclose(values, expected, rtol=1e-5, atol=1e-6)
     torch.testing.assert_close(adapter.code(actions[:3]), actions[:3])

@@ -3,7 +3,7 @@ import pytest
 from gymnasium import spaces
 
 from sb3_recurrent.training.lasting_noise import LastingNoise
-from tests.scripted import assert_replay, collected, epoch, scripted_envs, small_model
+from tests.scripted import assert_gae, assert_replay, collected, epoch, scripted_envs, small_model
 
 WIDE = spaces.Box(-100, 100, (2,))
 
@@ -14,15 +14,31 @@ def correlations(noise):
 
 
 def test_the_environments_take_turns_and_every_draw_is_standard_normal():
-    source = LastingNoise(0.25, n_envs=8, width=20, time=0, seed=0)
+    source = LastingNoise(0.25, n_envs=8, width=20, age=0, time=0, seed=0)
     turns = np.array([source.draw() for _ in range(2048)]).reshape(2, 1024, 8, 20)
     np.testing.assert_allclose(correlations(turns[0]), [0.95, 0, 0, 0] * 2, atol=0.03)
     np.testing.assert_allclose(correlations(turns[1]), [0, 0, 0, 0.95] * 2, atol=0.03)
     np.testing.assert_allclose(turns.std((1, 3)), 1, atol=0.1)
 
 
+@pytest.mark.parametrize(("age", "slow_part"), [(50_000, 0.125), (10**6, 0.25)])
+def test_a_part_of_the_other_environments_noise_lasts_as_the_model_ages(age, slow_part):
+    source = LastingNoise(0.5, n_envs=2, width=50, age=age, time=0, seed=0)
+    noise = np.array([source.draw() for _ in range(1024)])
+    np.testing.assert_allclose(correlations(noise), [0.95, 0.95 * slow_part], atol=0.02)
+    np.testing.assert_allclose(noise.std((0, 2)), 1, atol=0.05)
+
+
+def test_steps_in_which_all_the_noise_lasts_count_less_for_the_actor_alone():
+    model = collected(small_model(scripted_envs(action_space=WIDE), lasting_noise=1 / 3))
+    assert_gae(model)
+    (batch,), advantages = epoch(model, None), model.rollout_buffer.advantages
+    expected = (advantages - advantages.mean()) * [0.3, 1, 1] + advantages.mean()
+    np.testing.assert_allclose(batch.advantages, expected.ravel()[batch.where], atol=1e-6)
+
+
 def test_a_single_environment_has_its_share_of_the_turns():
-    sources = [LastingNoise(0.25, n_envs=1, width=200, time=1024 * turn, seed=0) for turn in range(8)]
+    sources = [LastingNoise(0.25, n_envs=1, width=200, age=0, time=1024 * turn, seed=0) for turn in range(8)]
     lasts = [correlations(np.array([source.draw() for _ in range(8)])).item() > 0.5 for source in sources]
     assert lasts == [True, False, False, False] * 2
 

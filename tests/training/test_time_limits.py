@@ -12,7 +12,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 from sb3_recurrent import RecurrentA2C, RecurrentACKTR, RecurrentPPO, RecurrentTRPO
 from sb3_recurrent.training import collector
 from sb3_recurrent.training.time_limits import TimeLimits
-from tests.scripted import EachStep, scripted_envs, small_model
+from tests.scripted import EachStep, small_model
 from tests.toy_tasks import reloaded
 
 FINISHING_PAYS = (2,) * 4 + (-1,) * 20  # Luck would put the four on top less than once in a hundred times.
@@ -165,11 +165,3 @@ def test_a_misspelt_setting_is_refused():
 def test_so_is_one_that_a_callback_assigns():
     with pytest.raises(TypeError, match="`bootstrap_time_limits` must be"):
         small_model().learn(100, EachStep(lambda callback: setattr(callback.model, "bootstrap_time_limits", "Auto")))
-
-
-def test_auto_pays_half_of_what_sets_a_last_observation_apart():
-    limits = TimeLimits(scripted_envs(), "auto", {})
-    assert limits.payments(np.array([8.0, 12.0])).tolist() == [9, 11]
-    # The usual value moves a tenth of the way, from 10 to 12.
-    assert limits.payments(np.array([30.0])).item() == pytest.approx(21)
-    assert TimeLimits(scripted_envs(), True, {}).payments(np.array([8.0, 12.0])).tolist() == [8, 12]
