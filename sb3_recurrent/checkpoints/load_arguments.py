@@ -79,12 +79,14 @@ def merged_attributes(
     }
 
 
-def take_env(data: dict[str, Any], env: Any, force_reset: bool) -> Any:
+def take_env(data: dict[str, Any], env: Any, force_reset: bool, has_given_count: bool) -> Any:
     """Return the given environment, checked, and bring the attributes into line with it; or else return any saved one."""
     saved_env = data.pop("env", None)
     if env is None:
         return saved_env
-    env = wrap_env(copies_of(env, data["n_envs"]) if is_maker(env) else env, data["verbose"])
+    if is_maker(env) or (isinstance(env, str) and has_given_count):
+        env = copies_of(env, data["n_envs"])
+    env = wrap_env(env, data["verbose"])
     refuse_other_start(env, data)
     check_for_correct_spaces(env, flat_space(data["observation_space"]), data["action_space"])
     if force_reset:

@@ -142,6 +142,7 @@ class Savable(BaseAlgorithm):
 
         Args:
             env: It may be a function that makes one. As many are made as the model had, unless you give `n_envs`.
+                An id gives one, or `n_envs`.
             force_reset: `False` goes on from the saved observations and memory, for an environment that is still there.
             allow_code: Let the file run code, as SB3's `load` does. For a file that you trust, and that is refused without it.
             kwargs: Constructor arguments to change, such as `n_steps`.
@@ -159,7 +160,7 @@ class Savable(BaseAlgorithm):
         data = merged_attributes(cls, checkpoint.data, given, kwargs)
         if isinstance(data.get("env"), Withheld):
             aside["env"] = data.pop("env")
-        env = take_env(data, env, force_reset)
+        env = take_env(data, env, force_reset, has_given_count="n_envs" in given)
         if "n_steps" in given:
             data.pop("_auto_n_steps", None)
         run = RunState(*map(data.get, _RUN_ENTRIES))
@@ -175,6 +176,7 @@ class Savable(BaseAlgorithm):
         model._setup_loaded_model("seed" in given, force_reset)
         with misfit_named(path):
             model._restore_tensors(checkpoint)
+        model.age = data["age"]  # The parameters bring the saved one, and the caller may have given another.
         model._restore_run(run._replace(random_state=None) if "seed" in given else run)
         vars(model).update(unread)
         if model.env is not None:

@@ -41,6 +41,10 @@ def test_the_age_comes_with_the_parameters_and_a_shared_schedule_serves_each_mod
     assert rate_of(small_model(learning_rate=old.learning_rate).learn(36)) == pytest.approx(0.006)
 
 
+def test_an_age_given_to_load_counts():
+    assert rate_of(reloaded(decaying().learn(72), scripted_envs(), age=0).learn(36)) == pytest.approx(0.006)
+
+
 def test_a_schedule_of_progress_starts_over_with_each_call():
     model = small_model(learning_rate=lambda left: 0.001 + left / 100)
     assert [rate_of(model.learn(36)) for _ in range(2)] == pytest.approx([0.001, 0.001])
@@ -93,6 +97,12 @@ def test_a_function_is_called_for_as_many_environments_as_the_model_had():
     assert [reloaded(model, Scripted, **given).env.num_envs for given in ({}, {"n_envs": 5})] == [3, 5]
     model.set_env(Scripted)
     assert len({id(env.unwrapped) for env in model.env.envs}) == 3
+
+
+def test_an_id_gives_one_environment_unless_n_envs_is_given():
+    model = small_model(make_vec_env("CartPole-v1", 3), n_steps="auto")
+    loaded = [reloaded(model, "CartPole-v1", **given) for given in ({}, {"n_envs": 4})]
+    assert [(it.env.num_envs, it.n_steps) for it in loaded] == [(1, 2048), (4, 512)]
 
 
 def test_too_many_environments_for_the_budget_are_named_once():
