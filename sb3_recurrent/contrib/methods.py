@@ -11,6 +11,7 @@ from typing import Any, cast
 
 import numpy as np
 import torch
+from gymnasium import spaces
 from torch import Tensor, nn
 
 from sb3_recurrent.batches import Evaluation, RNNStates, SequenceBatch
@@ -69,6 +70,8 @@ class ContribMethods(Adaptable):
         features = self.extract_actor_features(obs)
         memory_output, state = self._run_memory(self.actor_memory, features, lstm_states, episode_starts)
         masks = _checked_masks(self, action_masks, len(memory_output))
+        if self.action_history and masks is None and isinstance(self.action_space, spaces.Discrete):
+            return self.action_dist.proba_distribution(self.action_distribution(memory_output, None).log_probs), state
         if self.action_adapter.is_mixed or masks is not None or self.has_momentum or self.action_history:
             return self.action_distribution(memory_output, masks), state
         return self._get_action_dist_from_latent(self.mlp_extractor.forward_actor(memory_output)), state
@@ -108,7 +111,7 @@ class ContribMethods(Adaptable):
         *,
         action_masks: Any = None,
     ) -> tuple[Tensor, State]:
-        n_rows = len(episode_starts)
+        n_rows, lstm_states = len(episode_starts), self.rewound_where_due(lstm_states)
         if "get_distribution" in self.own_contrib_methods():
             extras = {} if action_masks is None else {"action_masks": action_masks}
             distribution, state = self.get_distribution(observation, lstm_states, episode_starts, **extras)

@@ -74,3 +74,14 @@ def test_a_trace_shows_the_probability_of_each_option_of_columns_that_are_chosen
         model.policy.action_net.weight.zero_()
         model.policy.action_net.bias[:5] = torch.tensor([0.2, 0.8, 0.5, 0.3, 0.2]).log()
     np.testing.assert_allclose(trace(model, Scripted([1], RAW, space)).probabilities, [[0.2, 0.8, 0.5, 0.3, 0.2]], atol=1e-6)
+
+
+def test_get_distribution_gives_sb3s_object_for_a_discrete_action():
+    policy = small_auto(action_space=spaces.Discrete(5)).policy
+    with torch.no_grad():
+        policy.action_net.weight.zero_()
+        policy.action_net.bias[5] = np.log(3) / 4  # An action that has been taken is three times as likely.
+    state = policy.remember_action(policy.initial_states(1).pi, torch.tensor([[2]]))
+    distribution, _ = policy.get_distribution(torch.zeros(1, 3), state, torch.zeros(1))
+    torch.testing.assert_close(distribution.distribution.probs, torch.tensor([[1, 1, 3, 1, 1]]) / 7)
+    assert distribution.get_actions(deterministic=True).tolist() == [2]

@@ -60,6 +60,12 @@ def test_nothing_changes_within_that_length_and_the_counts_never_pass_it():
             np.testing.assert_allclose(state[0], expected[0], atol=1e-5)
 
 
+def test_a_policy_with_sb3_contribs_methods_is_rewound_too():
+    model = trained()
+    model.policy.get_distribution = model.policy.get_distribution  # It counts as the policy's own.
+    assert [state[2].item() for state in states_in_play(model.predict, 12)] == [*range(1, 11), 7, 8]
+
+
 def test_only_the_environment_that_is_due_is_rewound():
     model, state = trained(), None
     for step in range(11):
