@@ -396,10 +396,14 @@ class RecurrentModel(Savable):
 
     def _update_learning_rate(self, optimizers: list[Optimizer] | Optimizer) -> None:
         self._follow_learning_rate()
-        rate = number("learning_rate", self._present_value("lr_schedule"), low=0)
+        rate = number("learning_rate", self._present_value("lr_schedule"), low=0) * self._rate_share()
         self.logger.record("train/learning_rate", rate)
         for optimizer in optimizers if isinstance(optimizers, list) else [optimizers]:
             update_learning_rate(optimizer, rate)
+
+    def _rate_share(self) -> float:
+        """Return the share of the scheduled learning rate that the next update gets."""
+        return 1.0
 
     def _follow_learning_rate(self) -> None:
         """Make the schedule anew for a new `learning_rate`, unless the script has assigned the schedule too."""

@@ -55,6 +55,7 @@ class RecurrentOnPolicyAlgorithm(ContribModel, OnPolicyBase):
     """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = building.POLICY_NAMES
+    _slow_noise: Any = None
     _critic_warmup = 0
     """How many more rollouts train the critic alone."""
 
@@ -133,8 +134,11 @@ class RecurrentOnPolicyAlgorithm(ContribModel, OnPolicyBase):
     def _new_lasting_noise(self, n_envs: int) -> LastingNoise | None:
         if not self.lasting_noise:
             return None
-        time, width = self.age // (n_envs * self._ranks.size), sum(self.policy.action_adapter.widths)
-        return LastingNoise(self.lasting_noise, n_envs, width, self.age, time, draw_seed(self._rng))
+        shape = n_envs, sum(self.policy.action_adapter.widths)
+        if np.shape(self._slow_noise) != shape:
+            self._slow_noise = self._rng.standard_normal(shape, np.float32)
+        time = self.age // (n_envs * self._ranks.size)
+        return LastingNoise(self.lasting_noise, self.age, time, self._slow_noise, draw_seed(self._rng))
 
     # Learning from it.
 

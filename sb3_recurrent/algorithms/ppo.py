@@ -18,10 +18,11 @@ from sb3_recurrent.algorithms.losses import approximate_kl, clipped_surrogate
 from sb3_recurrent.algorithms.model import DEFAULT_TIMESTEPS
 from sb3_recurrent.algorithms.on_policy import RecurrentOnPolicyAlgorithm, shared_arguments
 from sb3_recurrent.rollouts.buffer import RecurrentRolloutBuffer
+from sb3_recurrent.schedules import DecaySchedule
 from sb3_recurrent.training.optimizers import require_trainable
+from sb3_recurrent.training.settling import settled_share
 
 SelfPPO = TypeVar("SelfPPO", bound="RecurrentPPO")
-_LEAST_RATE_SHARE, _FADE = 0.03, 0.97
 
 
 class _Metrics(NamedTuple):
@@ -43,15 +44,12 @@ class RecurrentPPO(RecurrentOnPolicyAlgorithm):
 
     Args:
         early_steps: Up to this age the model gets more out of each rollout: three times the epochs, with minibatches of half
-            the size, at half the learning rate.
-        settle: Lower the learning rate in proportion while the advantages are under half of their recent size.
+            the size. A learning rate that is a `DecaySchedule` is halved meanwhile.
+        settle: Lower such a rate in proportion while the advantages are under half of their recent size.
     """
 
     early_steps = 0
     settle = False
-    _recent_advantage_size = 0.0
-    """The largest deviation that a rollout's advantages have had. It fades with each update."""
-    _rate_share = 1.0
 
     def __init__(
         self,
@@ -156,33 +154,20 @@ class RecurrentPPO(RecurrentOnPolicyAlgorithm):
                 break
         self._log(history, clip_range)
 
-    def _update_learning_rate(self, optimizers: Any) -> None:
+    def _rate_share(self) -> float:
+        """Return what `settle` and `early_steps` leave of a `DecaySchedule`. Any other rate is used as it is, as in SB3."""
+        if not isinstance(self.learning_rate, DecaySchedule):
+            return 1.0
+        share = 0.5 if self._is_early() else 1.0
         if self.settle:
-            self._rate_share = self._share_for_advantages()
-        super()._update_learning_rate(optimizers)
-
-    def _share_for_advantages(self) -> float:
-        """Return how much of the learning rate this rollout deserves.
-
-        Once every episode succeeds, the advantages are only the critic's small errors. Normalised, they would move the
-        policy as far as a real signal does, and it would wander until it fails.
-        """
-        buffer = self.rollout_buffer
-        size = float(self._ranks.concatenate(buffer.real(buffer.advantages)).std(dtype=float))
-        self._recent_advantage_size = max(size, _FADE * self._recent_advantage_size)
-        share = 2 * size / self._recent_advantage_size if size else 0
-        return min(max(share, _LEAST_RATE_SHARE), 1.0)
+            advantages = self._ranks.concatenate(self.rollout_buffer.real(self.rollout_buffer.advantages))
+            share *= settled_share(float(advantages.std(dtype=float)), vars(self).setdefault("_advantage_sizes", {}))
+        return share
 
     def _epochs_and_batch_size(self) -> tuple[int, int | None]:
         if not self._is_early():
             return self.n_epochs, self.batch_size
         return 3 * self.n_epochs, self.batch_size and math.ceil(self.batch_size / 2)
-
-    def _present_value(self, name: str) -> Any:
-        value = super()._present_value(name)
-        if name == "lr_schedule" and self.settle:
-            value *= self._rate_share
-        return value / 2 if name == "lr_schedule" and self._is_early() else value
 
     def _is_early(self) -> bool:
         return self.early_steps > 0 and self.age <= self.early_steps

@@ -204,8 +204,8 @@ class Tuning(Experiment):
 
     def _preprocess_action_noise(self, hyperparams: dict[str, Any], saved: dict[str, Any], env: VecEnv) -> dict[str, Any]:
         self._env_with_spaces = env
-        if self._entry.is_auto:  # Each trial gives a learning rate, which displaces these two in the printed entry as well.
-            hyperparams = {"settle": False, "early_steps": 0} | hyperparams
+        if self._entry.is_auto:  # Each trial gives a learning rate, which displaces this in the printed entry as well.
+            hyperparams = {"early_steps": 0} | hyperparams
         return super()._preprocess_action_noise(hyperparams, saved, env)
 
     def objective(self, trial: Any) -> float:

@@ -21,7 +21,7 @@ from sb3_recurrent.spaces.distributions import ActionDistribution, Bernoulli, Ca
 
 # Squashed actions stay inside the bounds, which are infinitely far away before the tanh.
 _LARGEST_SQUASHED = 0.999
-_WIDE, _MEANINGLESS = 10, 100_000
+_WIDE, _MEANINGLESS, _MEANINGLESS_ON_ONE_SIDE = 10, 1e5, 1e8
 _LARGEST_EXPONENT = 80  # float32 ends near 88.
 
 Array = TypeVar("Array", Tensor, np.ndarray)
@@ -143,6 +143,9 @@ class _Continuous(_Part):
         actions = (low + 0.5 * (actions + 1) * (high - low) if self.is_squashed else actions).clip(low, high)
         return actions.round() if self.is_whole else actions
 
+    def is_scalable(self) -> bool:
+        return bool((2 * (self.high - self.low)).isfinite().all())
+
     def encode(self, values: Tensor) -> Tensor:
         if not self.is_squashed:
             return values
@@ -156,7 +159,7 @@ class _Continuous(_Part):
 
 
 class _Logarithmic(_Continuous):
-    """A scaled Box with entries whose bounds lie far to both sides of 0. Such bounds often only stand for "any".
+    """A scaled Box with entries whose bounds lie far from 0. Such bounds often only stand for "any".
 
     The action for the network's `u` is then `sinh(k u)`: fine near 0, and still reaching the bounds. Bounds from 100,000 on
     say nothing about the scale, so they get the curve of 100.
@@ -175,6 +178,9 @@ class _Logarithmic(_Continuous):
         evenly = low + (actions.clip(-1, 1) + 1) * (high / 2 - low / 2)
         actions = library.where(steepness > 0, (growth - 1 / growth) / 2, evenly).clip(low, high)
         return actions.round() if self.is_whole else actions
+
+    def is_scalable(self) -> bool:
+        return bool((2 * (self.high - self.low)).isfinite()[self.steepness == 0].all())
 
     def encode(self, values: Tensor) -> Tensor:
         return self._straightened(values, super().encode(values))
@@ -196,7 +202,10 @@ class _Logarithmic(_Continuous):
 
 
 def _is_wide(space: spaces.Box) -> np.ndarray:
-    return ((space.low <= -_WIDE) & (space.high >= _WIDE)).ravel()
+    """Return which entries reach far to both sides of 0, or from about 0 to a bound that nobody means."""
+    below, above = -space.low.ravel().astype(float), space.high.ravel().astype(float)
+    nearer, farther = np.minimum(below, above), np.maximum(below, above)
+    return (nearer >= _WIDE) | ((nearer >= -1) & (farther >= _MEANINGLESS_ON_ONE_SIDE))
 
 
 def _in_unit_range(values: Array, low: Array, high: Array) -> Array:
@@ -267,7 +276,7 @@ class ActionAdapter(nn.Module):
     def require_scalable(self) -> None:
         """Raise an error for bounds that overflow float32 when they are mapped to -1 and 1."""
         for part in self.parts.values():
-            if isinstance(part, _Continuous) and not (2 * (part.high - part.low)).isfinite().all():
+            if isinstance(part, _Continuous) and not part.is_scalable():
                 raise ValueError(f"The range of {part.space} is too wide to scale. Give the Box the range that makes sense.")
 
     def distribution(self, outputs: Tensor, log_std: Tensor | None, masks: Tensor | None) -> ActionDistribution:

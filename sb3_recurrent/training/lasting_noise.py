@@ -22,12 +22,13 @@ class LastingNoise:
     Args:
         age: The steps of the model's life.
         time: How many of those each environment has taken.
+        slow: The slow part `[E, width]`. It changes in place, so that it can last from one rollout to the next.
     """
 
-    def __init__(self, share: float, n_envs: int, width: int, age: int, time: int, seed: int) -> None:
+    def __init__(self, share: float, age: int, time: int, slow: np.ndarray, seed: int) -> None:
         self._share, self._time, self._rng = share, time, np.random.default_rng(seed)
         self._usual_part = _USUAL_PART * min(age / _GROWN_AT, 1)
-        self._slow = self._rng.standard_normal((n_envs, width), np.float32)
+        self._slow = slow
         self._start_turn()
 
     def draw(self) -> np.ndarray:
@@ -36,7 +37,7 @@ class LastingNoise:
             self._start_turn()
         self._time += 1
         drift, fresh = self._rng.standard_normal((2, *self._slow.shape), np.float32)
-        self._slow = _CORRELATION * self._slow + math.sqrt(1 - _CORRELATION**2) * drift
+        self._slow[:] = _CORRELATION * self._slow + math.sqrt(1 - _CORRELATION**2) * drift
         return self._of_slow * self._slow + self._of_fresh * fresh
 
     def _start_turn(self) -> None:

@@ -12,6 +12,8 @@ from sb3_recurrent import DecaySchedule, RecurrentACKTR, RecurrentPPO
 from tests.scripted import ORDERS, Scripted, scripted_envs, small_auto, small_model, weights
 from tests.toy_tasks import reloaded
 
+STEADY = DecaySchedule(0.01, halved_at=1, floor=0.01)
+
 
 def rate_of(model):
     return model.policy.optimizer.param_groups[0]["lr"]
@@ -67,7 +69,7 @@ def test_by_default_many_short_calls_equal_one(build):
 
 
 def test_early_updates_take_six_times_the_steps_at_half_the_rate():
-    model, seen = small_model(early_steps=72, n_epochs=1, batch_size=18, learning_rate=0.01), []
+    model, seen = small_model(early_steps=72, n_epochs=1, batch_size=18, learning_rate=STEADY), []
     for _ in range(3):
         state = model.learn(36).policy.optimizer.state[model.policy.action_net.bias]
         seen.append((int(state["step"]), rate_of(model)))
@@ -118,15 +120,29 @@ def test_too_many_environments_for_the_budget_are_named_once():
         learn(small_model(make_vec_env(Scripted, 16), n_steps="auto"))
 
 
-def test_the_rate_settles_while_the_advantages_are_under_half_of_their_recent_size():
-    def rate_after(model, size):
-        model.rollout_buffer.advantages[:] = size * (-1) ** np.arange(36).reshape(12, 3)
-        model.train()
-        return rate_of(model)
+def rate_after(model, size):
+    model.rollout_buffer.advantages[:] = size * (-1) ** np.arange(36).reshape(12, 3)
+    model.train()
+    return rate_of(model)
 
-    model = small_model(learning_rate=0.01).learn(36)
+
+def test_the_rate_settles_while_the_advantages_are_under_half_of_their_recent_size():
+    model = small_model(learning_rate=STEADY, n_epochs=1, batch_size=36).learn(36)
     model.settle = True
-    assert [rate_after(model, size) for size in (10, 5, 1)] == pytest.approx([0.01, 0.01, 0.01 * 2 / (10 * 0.97**2)])
-    assert rate_after(model, 0) == pytest.approx(0.0003)
-    assert reloaded(model)._recent_advantage_size == pytest.approx(10 * 0.97**3)
+    assert [rate_after(model, size) for size in (10, 10, 10, 10, 10, 5, 1)] == pytest.approx([0.01] * 6 + [0.002])
+    assert [rate_after(model, 0) for _ in range(3)] == pytest.approx([0.0003] * 3)
+    assert reloaded(model)._advantage_sizes["peak"] == pytest.approx(10 * 0.97)
     assert rate_after(model, 20) == 0.01
+
+
+def test_a_burst_of_huge_advantages_does_not_lower_the_rate_after_it():
+    model = small_model(learning_rate=STEADY, n_epochs=1, batch_size=36).learn(36)
+    model.settle = True
+    assert [rate_after(model, size) for size in (900, 300, 100, 30, 1, 1, 1)] == [0.01] * 7
+
+
+@pytest.mark.parametrize("rate", [1e-4, lambda left: 1e-4])
+def test_a_rate_that_is_given_later_is_used_as_it_is(rate):
+    model = RecurrentPPO.auto(scripted_envs(), n_steps=12, policy_kwargs={"memory": "none"})
+    loaded, model.learning_rate = reloaded(model, scripted_envs(), learning_rate=rate), rate
+    assert rate_of(loaded.learn(1)) == rate_of(model.learn(1)) == 1e-4

@@ -29,3 +29,13 @@ def test_auto_replays_and_its_actions_are_legal(space):
     model = small_auto(action_space=space)
     assert_replays_while_training(model)
     assert all(space.contains(step[2]) for env in model.env.envs for step in env.log)
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize(("low", "high"), [(0, 1e9), (-1e12, 1), (-np.finfo(np.float32).max, np.finfo(np.float32).max)])
+def test_bounds_that_nobody_means_start_with_small_actions(low, high):
+    space = spaces.Box(low, high, (2,))
+    model = small_auto(action_space=space)
+    assert_replays_while_training(model)
+    actions = np.array([step[2] for env in model.env.envs for step in env.log[:12]])
+    assert all(map(space.contains, actions)) and 1 < np.abs(actions).mean() < 1000
