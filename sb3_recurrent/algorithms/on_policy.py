@@ -18,7 +18,6 @@ from sb3_recurrent.batches import RNNStates, as_array
 from sb3_recurrent.checks import count
 from sb3_recurrent.cloning.cloner import Cloner, CloningLosses, warm_up_critic
 from sb3_recurrent.cloning.demonstrations import normalize, read_episodes
-from sb3_recurrent.contrib.mixins import ContribModel
 from sb3_recurrent.devices import recommend_cpu
 from sb3_recurrent.fast.act import is_anyone_watching
 from sb3_recurrent.memory.base import select_states
@@ -35,7 +34,7 @@ from sb3_recurrent.vec_env.gymnasium_vector import resetting_steps_marked
 from sb3_recurrent.vec_env.normalization import frozen_normalizer, kept_statistics
 
 
-class RecurrentOnPolicyAlgorithm(ContribModel, OnPolicyBase):
+class RecurrentOnPolicyAlgorithm(OnPolicyBase):
     """Collects a rollout with a recurrent policy, and learns from it, in turn. A subclass supplies `update`.
 
     `n_steps` may be `"auto"`: 2,048 divided by the number of environments, and at least 128, also when that number changes.

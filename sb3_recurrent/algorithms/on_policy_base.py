@@ -17,6 +17,7 @@ from sb3_recurrent.algorithms.callback_checks import warn_if_never_due
 from sb3_recurrent.algorithms.model import RecurrentModel
 from sb3_recurrent.checkpoints.savable import RunState
 from sb3_recurrent.checks import positive, warn_user
+from sb3_recurrent.contrib.mixins import ContribModel
 from sb3_recurrent.policies import RecurrentActorCriticPolicy
 from sb3_recurrent.rollouts.buffer import RecurrentRolloutBuffer
 from sb3_recurrent.training.diagnosis import Diagnosis
@@ -28,7 +29,7 @@ from sb3_recurrent.vec_env.gymnasium_vector import check_autoreset
 _FEWEST_UPDATES = 10
 
 
-class OnPolicyBase(RecurrentModel, OnPolicyAlgorithm):
+class OnPolicyBase(ContribModel, RecurrentModel, OnPolicyAlgorithm):
     """The parts of `RecurrentOnPolicyAlgorithm`: its policy, buffer, learner and diagnosis."""
 
     default_optimizer: ClassVar[type[torch.optim.Optimizer] | None] = None

@@ -14,7 +14,7 @@ _RENAME = "Here `train` calls `update()` to learn from each rollout, so give an 
 
 
 class ContribModel:
-    """A mixin of `RecurrentOnPolicyAlgorithm`. It has no state of its own.
+    """A mixin of the on-policy algorithms. It has no state of its own.
 
     It takes sb3-contrib's policies and buffers in, and refuses the settings that would bypass a policy's own methods.
     """

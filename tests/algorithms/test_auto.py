@@ -109,9 +109,9 @@ def test_mistakes_are_explained(env, options, error, message):
         RecurrentPPO.auto(env, **options)
 
 
-@pytest.mark.parametrize("options", [{"previous_action": False}, {"scale_actions": False}])
+@pytest.mark.parametrize("options", [{"previous_action": False, "scale_actions": True}, {"scale_actions": False}])
 @pytest.mark.parametrize("low", [-np.finfo(np.float32).max, 0])
-def test_bounds_that_only_stand_for_infinity_are_refused(low, options):
+def test_bounds_that_only_stand_for_infinity_are_refused_on_an_even_scale(low, options):
     with pytest.raises(ValueError, match="too wide to scale"):
         small_auto(action_space=spaces.Box(low, np.finfo(np.float32).max), policy_kwargs=options)
 
