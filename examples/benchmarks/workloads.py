@@ -138,7 +138,9 @@ EPISODE_PATTERNS = {
 def build(algorithm: Any, workload: Workload) -> Any:
     make = algorithm.auto if workload.policy == "auto" else partial(algorithm, workload.policy)
     settings = {"seed": 0, "device": "cpu"} | workload.settings
-    return make(workload.vec_env(), policy_kwargs=dict(workload.policy_kwargs), **settings)
+    model = make(workload.vec_env(), policy_kwargs=dict(workload.policy_kwargs), **settings)
+    model.age = getattr(model, "early_steps", 0)  # It is the usual updates that are timed.
+    return model
 
 
 def learner(library: str, workload: Workload) -> Callable[[int], Any]:
