@@ -10,9 +10,18 @@ from numpy import ndarray
 from torch import Tensor, from_numpy
 
 from sb3_recurrent.kernels.layers import Layers, Rollout
+from sb3_recurrent.memory.action_history import options_of_combinations
 from sb3_recurrent.policies.actor import RecurrentActor
 from sb3_recurrent.policies.head_layers import distribution_kind
-from sb3_recurrent.spaces.distributions import ILLEGAL_LOGIT, Categorical, Gaussian, Joint, Noise, positive_uniform
+from sb3_recurrent.spaces.distributions import (
+    ILLEGAL_LOGIT,
+    Categorical,
+    Combinations,
+    Gaussian,
+    Joint,
+    Noise,
+    positive_uniform,
+)
 from sb3_recurrent.stock import NotStock, view, weight_view
 
 _STEPS_DRAWN_AHEAD, _MOST_DRAWN_AHEAD = 32, 2**16
@@ -51,6 +60,8 @@ def actions_of(policy: RecurrentActor, layers: Layers) -> Actions:
         kind, width = distribution_kind(policy), policy.action_adapter.code_size
         if kind in (Categorical, Joint):
             return _Discrete(policy, layers)
+        if kind is Combinations:
+            return _Combinations(policy, layers)
         return _Box(policy, layers, width) if kind is Gaussian else _StateDependent(policy, layers, width)
     except NotStock:
         return Actions(policy)
@@ -75,10 +86,7 @@ class _Discrete(Actions):
             return super().choose(outputs, latent, masks, noise, rollout)
         logits = outputs if masks is None else np.where(masks, outputs, ILLEGAL_LOGIT)
         columns = [column.copy() for column in np.split(logits, self._borders, 1)] if self._borders else [logits]
-        if noise is None:
-            uniform = [np.full(column.shape, 0.5, np.float32) for column in columns]
-        else:
-            uniform = _draw(positive_uniform, noise, rollout, [column.shape for column in columns])
+        uniform = _uniform(noise, rollout, columns)
         if not self._borders:
             return self._categorical(logits, uniform[0])
         actions, log_probs = zip(*map(self._categorical, columns, uniform), strict=True)
@@ -90,6 +98,22 @@ class _Discrete(Actions):
     def to_env(self, actions: ndarray) -> ndarray:
         part = self._part
         return (actions + self._start if part.has_offset else actions).astype(part.space.dtype).reshape(-1, *part.shape)
+
+
+class _Combinations(_Discrete):
+    """For columns that are chosen together."""
+
+    def __init__(self, policy: Any, layers: Layers) -> None:
+        super().__init__(policy, layers)
+        self._entries = options_of_combinations(self._part.choices)
+        self._table = (self._entries - self._entries[:, :1]).T.astype(np.int64, "C")
+
+    def choose(
+        self, outputs: ndarray, latent: ndarray, masks: ndarray | None, noise: Noise | None, rollout: Rollout
+    ) -> tuple[ndarray, ndarray]:
+        logits = outputs if masks is None else np.where(masks[:, self._entries].all(1), outputs, ILLEGAL_LOGIT)
+        numbers, log_probs = self._categorical(logits, *_uniform(noise, rollout, [logits]))
+        return self._table[numbers[:, 0]], log_probs
 
 
 class _Box(Actions):
@@ -141,6 +165,13 @@ class _StateDependent(_Box):
         if exploration.ndim == 2:
             exploration = exploration[None].repeat(len(outputs), 0)
         return self._kernel.sample_state_dependent(outputs, np.exp(self._log_std), latent, self._epsilon, exploration)
+
+
+def _uniform(noise: Noise | None, rollout: Rollout, columns: list[ndarray]) -> list[ndarray]:
+    """Return a uniform number for each logit. Without `noise` they are all alike, which chooses the likeliest option."""
+    if noise is None:
+        return [np.full(column.shape, 0.5, np.float32) for column in columns]
+    return _draw(positive_uniform, noise, rollout, [column.shape for column in columns])
 
 
 def _draw(fill: _Fill, noise: Noise, rollout: Rollout, shapes: Sequence[tuple[int, ...]]) -> list[ndarray]:

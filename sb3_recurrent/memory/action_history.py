@@ -16,6 +16,11 @@ GAIN = 4.0  # Ruling an action out takes a large weight, and weights start at 0.
 _FADE = 0.9
 
 
+def options_of_combinations(choices: Sequence[int]) -> np.ndarray:
+    """Return `[columns, A]`: the entries of a one-hot code, or of a mask, that make up each combination of options."""
+    return np.indices(choices).reshape(len(choices), -1) + np.cumsum([0, *choices[:-1]])[:, None]
+
+
 class ActionHistory(Memory):
     """Reads the one-hot code of each action taken, and gives five numbers from 0 to 1 for every possible action.
 
@@ -27,15 +32,12 @@ class ActionHistory(Memory):
     """
 
     options: Tensor
-    """`[columns, A]`: the entries of the code that make up each action."""
 
     def __init__(self, choices: Sequence[int]) -> None:
         super().__init__()
         self.n_actions = math.prod(choices)
         self.output_size = N_FEATURES * self.n_actions
-        first_options = np.cumsum([0, *choices[:-1]])
-        options = np.indices(choices).reshape(len(choices), -1) + first_options[:, None]
-        self.register_buffer("options", torch.tensor(options, dtype=torch.int64), persistent=False)
+        self.register_buffer("options", torch.tensor(options_of_combinations(choices), dtype=torch.int64), persistent=False)
 
     def initial_state(self, batch_size: int) -> State:
         return (torch.zeros(1, batch_size, 2 * self.n_actions, device=self.options.device),)

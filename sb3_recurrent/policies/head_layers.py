@@ -11,15 +11,22 @@ from numpy import ndarray
 from stable_baselines3.common.distributions import StateDependentNoiseDistribution
 
 from sb3_recurrent.kernels.layers import Backward, Layer, Layers, Pass, Stage
-from sb3_recurrent.memory.action_history import GAIN, N_FEATURES, ActionHistory
+from sb3_recurrent.memory.action_history import GAIN, N_FEATURES, ActionHistory, options_of_combinations
 from sb3_recurrent.policies.actor import RecurrentActor
 from sb3_recurrent.policies.sb3_base import ActorCriticBase
 from sb3_recurrent.policies.value_scale import ValueScale
 from sb3_recurrent.spaces.actions import _Categories, _Continuous
-from sb3_recurrent.spaces.distributions import ILLEGAL_LOGIT, Categorical, Gaussian, Joint, StateDependentGaussian
+from sb3_recurrent.spaces.distributions import (
+    ILLEGAL_LOGIT,
+    Categorical,
+    Combinations,
+    Gaussian,
+    Joint,
+    StateDependentGaussian,
+)
 from sb3_recurrent.stock import NotStock, has_stock_methods, is_all_stock, is_stock, is_unpatched, require, view, weight_view
 
-DISTRIBUTIONS = (Categorical, Gaussian, Joint, StateDependentGaussian)
+DISTRIBUTIONS = (Categorical, Combinations, Gaussian, Joint, StateDependentGaussian)
 """Those that kernels stand in for."""
 SDE_SETTINGS = {"bijector", "epsilon", "full_std", "use_expln"}
 
@@ -82,8 +89,7 @@ def distribution_kind(policy: RecurrentActor) -> type:
     require(is_all_stock(adapter) and not adapter.is_mixed and all(map(is_unpatched, DISTRIBUTIONS)))
     part = adapter.parts[""]
     if type(part) is _Categories:
-        require(not part.is_joint)
-        return Categorical if part.width == 1 else Joint
+        return Categorical if part.width == 1 else Combinations if part.is_joint else Joint
     require(isinstance(part, _Continuous))
     if not isinstance(sde, StateDependentNoiseDistribution):
         return Gaussian
@@ -100,6 +106,8 @@ def distribution_stage(policy: ActorCriticBase, layers: Layers) -> Stage:
     require(kind is not Joint)
     if kind is Categorical:
         return _categorical(layers.kernel("distributions"))
+    if kind is Combinations:
+        return _combinations(policy.action_adapter.choices, layers.kernel("distributions"))
     if kind is Gaussian:
         return _gaussian(policy.log_std, weight_view(policy.log_std, n_outputs), layers.kernel("distributions"))
     epsilon = float(policy.action_dist.epsilon)  # type: ignore[attr-defined]
@@ -119,6 +127,17 @@ def _categorical(kernel: Any) -> Stage:
             return d_logits if masks is None else d_logits * masks
 
         return log_prob, entropy, backward
+
+    return Stage([], forward)
+
+
+def _combinations(choices: list[int], kernel: Any) -> Stage:
+    categorical: Any = _categorical(kernel).layer
+    options = options_of_combinations(choices)
+
+    def forward(outputs: ndarray, run: Pass, actions: ndarray, latent: ndarray, masks: ndarray | None = None) -> Any:
+        numbers = np.ravel_multi_index(tuple(actions.astype(np.int64).T), choices)[:, None]
+        return categorical(outputs, run, numbers, latent, None if masks is None else masks[:, options].all(1))
 
     return Stage([], forward)
 

@@ -12,6 +12,8 @@ from stable_baselines3.common.distributions import Distribution, TanhBijector, k
 from torch import Tensor
 from torch.nn import functional
 
+from sb3_recurrent.memory.action_history import options_of_combinations
+
 # Far enough down that its probability is exactly 0, and finite so that 0 * log(0) is 0 too.
 ILLEGAL_LOGIT = -1e9
 _HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
@@ -214,11 +216,10 @@ class Combinations(ActionDistribution):
 
     def __init__(self, logits: Tensor, choices: Sequence[int], mask: Tensor | None = None) -> None:
         self.choices = list(choices)
-        self._table = torch.tensor(np.indices(choices).reshape(len(choices), -1).T, device=logits.device)
+        options = torch.tensor(options_of_combinations(choices).T, device=logits.device)
+        self._table = options - options[0]
         self._strides = self._table.new_tensor([math.prod(choices[column + 1 :]) for column in range(len(choices))])
-        if mask is not None:
-            mask = mask[:, self._table + self._table.new_tensor(np.cumsum([0, *choices[:-1]]))].all(2)
-        self.categorical = Categorical(logits, mask)
+        self.categorical = Categorical(logits, None if mask is None else mask[:, options].all(2))
 
     def sample(self, noise: Noise) -> Tensor:
         return self._table[self.categorical.sample(noise).squeeze(1)]

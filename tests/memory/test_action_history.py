@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from sb3_contrib.common.wrappers import ActionMasker
 
 from sb3_recurrent import trace
 from sb3_recurrent.memory.action_history import ActionHistory
 from sb3_recurrent.spaces.distributions import Combinations, Noise
-from tests.scripted import RAW, Scripted, small_auto, small_model
+from tests.scripted import RAW, Scripted, assert_replays_while_training, small_auto, small_model
 
 
 def test_each_combination_has_its_own_record():
@@ -85,3 +86,16 @@ def test_get_distribution_gives_sb3s_object_for_a_discrete_action():
     distribution, _ = policy.get_distribution(torch.zeros(1, 3), state, torch.zeros(1))
     torch.testing.assert_close(distribution.distribution.probs, torch.tensor([[1, 1, 3, 1, 1]]) / 7)
     assert distribution.get_actions(deterministic=True).tolist() == [2]
+
+
+@pytest.mark.parametrize("deterministic", [True, False])
+def test_the_compiled_choice_of_masked_combinations_is_that_of_torch(deterministic):
+    space, masks = spaces.MultiDiscrete([2, 3, 2]), np.array([1, 1, 0, 1, 1, 1, 1], bool)
+    model = small_auto(env=ActionMasker(Scripted(observation_space=RAW, action_space=space), lambda _: masks))
+    assert_replays_while_training(model)
+    obs, chosen = np.random.default_rng(0).uniform(RAW.low, RAW.high, (50, 3)), []
+    for predict in model.predict, model.policy.predict:
+        torch.manual_seed(0)
+        chosen.append(predict(obs, None, True, deterministic, action_masks=np.tile(masks, (50, 1)))[0])
+    np.testing.assert_array_equal(*chosen)
+    assert chosen[0][:, 1].min() > 0 and len(np.unique(chosen[0], axis=0)) > 1
