@@ -4,6 +4,7 @@ nav:
   - Start: [index.md, migrating.md]
   - Guides:
       - guide.md
+      - sac.md
       - environments.md
       - masks.md
       - vector.md

@@ -9,6 +9,7 @@ from .algorithms.a2c import RecurrentA2C as RecurrentA2C
 from .algorithms.acktr import RecurrentACKTR as RecurrentACKTR
 from .algorithms.on_policy import RecurrentOnPolicyAlgorithm as RecurrentOnPolicyAlgorithm
 from .algorithms.ppo import RecurrentPPO as RecurrentPPO
+from .algorithms.sac import RecurrentSAC as RecurrentSAC
 from .algorithms.trpo import RecurrentTRPO as RecurrentTRPO
 from .analysis import probe_memory as probe_memory
 from .analysis import trace as trace

@@ -81,6 +81,24 @@ class SequenceBatch(_Batch):
         return PaddedBatch(fields, self.states, torch.as_tensor(padding_mask(self.lengths), device=self.states.pi[0].device))
 
 
+class ReplayBatch(NamedTuple):
+    """`N` transitions to learn from, and the sequences that the memory must read to reach them."""
+
+    sequences: SequenceBatch
+    rows: Tensor
+    """`[R]`: the steps of `sequences` that a transition starts from or leads to. The others are only their context."""
+    action_masks: Tensor | None
+    """`[R, options]`."""
+    before: Tensor
+    after: Tensor
+    """`[N]`: where among the `rows` each transition starts, and where it leads. One that terminates leads to its own start."""
+    actions: Tensor
+    rewards: Tensor
+    is_terminal: Tensor
+    goes_on: Tensor
+    """Whether the next transition is the next step of the same episode."""
+
+
 class Decision(NamedTuple):
     """What `act` returns, for one step of `E` environments."""
 

@@ -11,13 +11,13 @@ _CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/mem
 
 def require_capacity(n_bytes: int, device: torch.device, what: str, fix: str) -> None:
     """Raise an error if `what`, which needs `n_bytes`, is larger than all of the device's memory."""
-    capacity = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else _host_capacity()
+    capacity = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else host_capacity()
     if n_bytes > capacity:
         place = "the GPU" if device.type == "cuda" else "this machine"
         raise ValueError(f"{what} would need {n_bytes / 2**30:,.1f} GiB, but {place} has {capacity / 2**30:,.1f} GiB. {fix}")
 
 
-def _host_capacity() -> int:
+def host_capacity() -> int:
     """Return the least of the machine's memory, a container's limit, and what `ulimit -v` leaves to this process."""
     limits = [psutil.virtual_memory().total]
     for path in _CONTAINER_LIMITS:

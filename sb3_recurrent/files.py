@@ -6,27 +6,28 @@ import os
 import secrets
 import shutil
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
 File = str | os.PathLike[str] | IO[bytes] | io.BufferedIOBase
+Content = bytes | Callable[[IO[bytes]], None]
+"""A file's bytes; or, where those are too many to hold twice, a function that writes them."""
 
 
-def write_file(file: File, content: bytes, suffix: str = "") -> None:
+def write_file(file: File, content: Content, suffix: str = "") -> None:
     """Replace the file in one step. As in SB3, a path without a suffix gets `suffix`, and missing folders are made."""
     if not isinstance(file, str | os.PathLike):
-        stream, rest = _binary_stream(file, "write"), content
-        while (n_written := stream.write(rest)) and n_written < len(rest):  # An unbuffered file may take only a part.
-            rest = rest[n_written:]
+        _write(_binary_stream(file, "write"), content)
         return
     path = wanted = Path(file) if Path(file).suffix else Path(f"{Path(file)}{suffix}")
     while path.is_dir():
         path = Path(f"{path}_2")
     try:
         if path.exists() and not path.is_file():  # A pipe or a device must stay what it is.
-            path.write_bytes(content)
+            with path.open("wb") as stream:
+                _write(stream, content)
             return
         target = Path(os.path.realpath(path))
         draft = _write_draft(target, content)
@@ -40,7 +41,14 @@ def write_file(file: File, content: bytes, suffix: str = "") -> None:
         warnings.warn(f"Path '{wanted}' is a folder. Saved as '{path}' instead.", stacklevel=2)
 
 
-def _write_draft(path: Path, content: bytes) -> Path:
+def _write(stream: IO[bytes], content: Content) -> None:
+    if callable(content):
+        return content(stream)
+    while (n_written := stream.write(content)) and n_written < len(content):  # An unbuffered file may take only a part.
+        content = content[n_written:]
+
+
+def _write_draft(path: Path, content: Content) -> Path:
     """Write the content to a hidden file beside `path`, and return that."""
     path.parent.mkdir(parents=True, exist_ok=True)
     if path.exists() and not os.access(path, os.W_OK):  # Renaming would get around the write protection.
@@ -49,7 +57,7 @@ def _write_draft(path: Path, content: bytes) -> Path:
     try:
         with draft.open("xb") as stream:
             _copy_permissions(path, draft)
-            stream.write(content)
+            _write(stream, content)
             _sync(stream)
     except BaseException:
         with suppress(OSError):
@@ -58,11 +66,11 @@ def _write_draft(path: Path, content: bytes) -> Path:
     return draft
 
 
-def _overwrite(path: Path, content: bytes, draft: Path) -> None:
+def _overwrite(path: Path, content: Content, draft: Path) -> None:
     """Write in place, where renaming fails: on an S3 mount, or on Windows under a reader. The draft stays until it is done."""
     try:
         with path.open("wb") as stream:
-            stream.write(content)
+            _write(stream, content)
             _sync(stream)
     except OSError as error:
         problem = f"Could not write '{path}' ({error.strerror or error}). What was to be saved is whole in this file"

@@ -17,7 +17,7 @@ import pytest
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.logger import Logger
 
-from sb3_recurrent import EvalCallback, RecurrentA2C, RecurrentACKTR, RecurrentPPO, RecurrentTRPO, export_onnx
+from sb3_recurrent import EvalCallback, RecurrentA2C, RecurrentACKTR, RecurrentPPO, RecurrentSAC, RecurrentTRPO, export_onnx
 from sb3_recurrent.cli import main
 from sb3_recurrent.policies.options import MEMORY_OPTIONS
 from tests.test_examples import cut_short
@@ -144,7 +144,10 @@ class KeyCollector(Logger):
         self.keys = set()
 
     def record(self, key, *_, **__):
-        self.keys.add(key)
+        if not key.startswith("diagnosis/"):  # Another page lists these.
+            self.keys.add(key)
+
+    record_mean = record
 
 
 @pytest.mark.parametrize(
@@ -153,6 +156,7 @@ class KeyCollector(Logger):
         (RecurrentPPO, {"critic_learning_rate": 1e-3, "clip_range_vf": 1.0, **REWARD_LOSS}),
         (RecurrentA2C, {"critic_learning_rate": 1e-3, **REWARD_LOSS}),
         (RecurrentTRPO, {"cg_max_steps": 1}),
+        (RecurrentSAC, {"learning_starts": 1, "train_freq": 4, "batch_size": 4}),
         (RecurrentACKTR, {"critic_learning_rate": 0.1, **REWARD_LOSS}),
     ],
 )
@@ -160,15 +164,18 @@ def test_the_reference_lists_exactly_the_metrics_that_are_logged(algorithm, opti
     def short_pendulum():
         return Succeeding(gym.make("Pendulum-v1", max_episode_steps=3))
 
-    model = algorithm("MlpLstmPolicy", short_pendulum(), n_steps=8, normalize_value=True, gae_lambda="auto", **options)
+    is_on_policy = algorithm is not RecurrentSAC
+    if is_on_policy:
+        options = options | {"n_steps": 8, "normalize_value": True, "gae_lambda": "auto"}
+    model = algorithm("MlpLstmPolicy", short_pendulum(), **options)
     model.set_logger(logger := KeyCollector())
     model.learn(8, EvalCallback(make_vec_env(short_pendulum), eval_freq=8, verbose=0), log_interval=1)
 
     table = text_of("docs/metrics.md")
     rows = [line.split("|")[1:3] for line in table.splitlines() if line.startswith("| `")]
-    names = {"All", algorithm.__name__.removeprefix("Recurrent")}
+    names = {"All", algorithm.__name__.removeprefix("Recurrent"), "On-policy" if is_on_policy else "All"}
     assert logger.keys == {
-        key for keys, by in rows if names & set(re.findall(r"\w+", by)) for key in re.findall("`(.+?)`", keys)
+        key for keys, by in rows if names & set(re.findall(r"[\w-]+", by)) for key in re.findall("`(.+?)`", keys)
     }
 
 
@@ -183,6 +190,10 @@ def test_the_tables_of_arguments_have_the_signatures_defaults():
     section = text_of("docs/arguments.md").split("## The constructor")[1].split("\n## ")[0]
     as_in_sb3 = re.findall(r"`(\w+)`", section.rpartition("|")[2])
     assert defaults_in(section) == {name: it for name, it in defaults_of(RecurrentPPO).items() if name not in as_in_sb3}
+    as_for_ppo = {"stats_window_size", "tensorboard_log", "policy_kwargs", "verbose", "seed", "device"}
+    assert defaults_in(text_of("docs/sac.md")) == {
+        key: it for key, it in defaults_of(RecurrentSAC).items() if key not in as_for_ppo
+    }
     assert defaults_in(text_of("docs/cloning.md")) == defaults_of(RecurrentPPO.pretrain)
     assert [name for name in MEMORY_OPTIONS if f"`{name}`" not in text_of("docs/arguments.md")] == []
 

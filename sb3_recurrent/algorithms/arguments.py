@@ -8,7 +8,7 @@ from typing import Any
 
 from stable_baselines3.common.utils import LinearSchedule
 
-from sb3_recurrent.checks import count, flag, fraction, number, positive
+from sb3_recurrent.checks import choice, count, flag, fraction, number, positive
 from sb3_recurrent.rollouts.buffer import RecurrentRolloutBuffer
 
 Check = Callable[[str, Any], Any]
@@ -67,8 +67,17 @@ def _buffer_class(name: str, value: Any) -> type[RecurrentRolloutBuffer] | None:
     return value
 
 
+def _train_freq(name: str, value: Any) -> int | list[Any]:
+    """Return a number of steps, or a count and its unit as a list, which is saved without a pickle."""
+    if not isinstance(value, tuple | list):
+        return count(name, value)
+    if len(value) != 2:
+        raise ValueError(f"`{name}` must be a number of steps, or a pair such as `(1, 'episode')`; got {value!r}.")
+    return [count(name, value[0]), choice(name, getattr(value[1], "value", value[1]), ("step", "episode"))]
+
+
 SCHEDULES = ("learning_rate", "critic_learning_rate", "clip_range", "clip_range_vf", "ent_coef", "action_std")
-_CHECKS: dict[str, Check] = {
+CHECKS: dict[str, Check] = {
     "learning_rate": _schedule(_non_negative),
     "critic_learning_rate": _optional(_schedule(_non_negative)),
     "n_steps": _or_word("auto", count),
@@ -111,11 +120,26 @@ _CHECKS: dict[str, Check] = {
     "rollout_buffer_class": _buffer_class,
     "rollout_buffer_kwargs": _instance(dict, "a dict"),
 }
+OFF_POLICY_CHECKS: dict[str, Check] = CHECKS | {
+    "buffer_size": _or_word("auto", _up_to(2**31 - 1)),
+    "learning_starts": partial(count, low=0),
+    "batch_size": count,
+    "tau": fraction,
+    "td_lambda": fraction,
+    "train_freq": _train_freq,
+    "gradient_steps": _or_word("auto", partial(count, low=-1)),
+    "ent_coef": _or_word("auto", _non_negative),
+    "target_update_interval": count,
+    "target_entropy": _or_word("auto", number),
+    "sequence_length": count,
+    "context_length": partial(count, low=0),
+    "memory_rate_share": _non_negative,
+}
 
 
-def checked(name: str, value: Any) -> Any:
+def checked(name: str, value: Any, checks: dict[str, Check] = CHECKS) -> Any:
     """Return an attribute's value, checked if it is an argument."""
-    return _CHECKS[name](name.lstrip("_"), value) if name in _CHECKS else value
+    return checks[name](name.lstrip("_"), value) if name in checks else value
 
 
 def auto_n_steps(n_envs: int) -> int:

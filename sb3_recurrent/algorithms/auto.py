@@ -1,4 +1,4 @@
-"""The settings of `RecurrentPPO.auto`. They are ordinary arguments, and depend only on the spaces."""
+"""The settings of `RecurrentPPO.auto` and `RecurrentSAC`. They are ordinary arguments, and depend only on the spaces."""
 
 import math
 from typing import Any
@@ -48,7 +48,11 @@ def auto_setup(env: Any, n_envs: int | None, env_kwargs: dict[str, Any] | None, 
 
 
 def auto_env(
-    env: Any, n_envs: int | None, env_kwargs: dict[str, Any] | None = None, given: dict[str, Any] | None = None
+    env: Any,
+    n_envs: int | None,
+    env_kwargs: dict[str, Any] | None = None,
+    given: dict[str, Any] | None = None,
+    default_n_envs: int = N_ENVS,
 ) -> gym.Env | VecEnv:
     """Return `n_envs` copies of an environment that is given by its id or by a function. Any other is taken as it is.
 
@@ -60,7 +64,7 @@ def auto_env(
     if isinstance(env, list | tuple):
         raise TypeError("`env` must not be a list. Give one function that makes an environment, with `n_envs`, or a `VecEnv`.")
     if isinstance(env, str) or is_maker(env):
-        n_envs = N_ENVS if n_envs is None else count("n_envs", n_envs)
+        n_envs = default_n_envs if n_envs is None else count("n_envs", n_envs)
         first = one_of(env, env_kwargs)
         _require_room(first, n_envs, given or {})
         return copies_of(env, n_envs, env_kwargs, first)
@@ -81,7 +85,7 @@ def _require_room(env: gym.Env, n_envs: int, given: dict[str, Any]) -> None:
     rollout_bytes = n_steps * (observation_bytes + _LEAST_STEP_BYTES)
     what = f"n_envs={n_envs:,} environments with their rollout"
     require_capacity(n_envs * (_LEAST_ENV_BYTES + rollout_bytes), host, what, "Lower `n_envs` or `n_steps`.")
-    if arguments["policy"] == _policy_name(env.observation_space):  # Another policy may have other memories.
+    if arguments["policy"] == policy_name_for(env.observation_space):  # Another policy may have other memories.
         MemoryOptions.from_policy_kwargs(arguments["policy_kwargs"], "lstm").require_room_for_states(n_envs, host)
 
 
@@ -90,7 +94,7 @@ def auto_arguments(env: gym.Env | VecEnv, given: dict[str, Any]) -> dict[str, An
 
     Where the user has made a choice in other words, or one that ours cannot go with, ours is left out.
     """
-    given = {"policy": _policy_name(env.observation_space)} | given
+    given = {"policy": policy_name_for(env.observation_space)} | given
     policy_kwargs = dictionary("policy_kwargs", given.pop("policy_kwargs", None))
     is_continuous = [isinstance(part, spaces.Box) for part in leaves(env.action_space).values()]
     use_sde, n_steps = flag("use_sde", given.get("use_sde", False)), checked("n_steps", given.get("n_steps", "auto"))
@@ -111,7 +115,7 @@ def auto_arguments(env: gym.Env | VecEnv, given: dict[str, Any]) -> dict[str, An
         "lasting_noise": 1 / 16 if any(is_continuous) and not use_sde else 0.0,
     }
     policy = POLICY_NAMES.get(given["policy"]) if isinstance(given["policy"], str) else given["policy"]
-    options = _head_options(any(is_continuous), use_sde) | _input_options(env, policy, policy_kwargs)
+    options = _head_options(any(is_continuous), use_sde) | _input_options(env, policy in POLICY_NAMES.values(), policy_kwargs)
     options |= _memory_options(_n_inputs(env), policy, policy_kwargs)
     options["memory_kwargs"] |= dictionary("memory_kwargs", policy_kwargs.pop("memory_kwargs", None))
     options |= policy_kwargs
@@ -124,6 +128,16 @@ def _first_rate(env: gym.Env | VecEnv, is_continuous: bool) -> float:
     if is_continuous:
         return 2e-3
     return 3e-3 if _has_sensors(env) or _n_inputs(env) > _WIDTH else 6e-3
+
+
+def sac_policy_options(env: VecEnv, is_stock_policy: bool, policy_kwargs: Any) -> dict[str, Any]:
+    """Return the `policy_kwargs` of `RecurrentSAC`: those given, and ours for the rest."""
+    given = dictionary("policy_kwargs", policy_kwargs)
+    options = _input_options(env, is_stock_policy, given) | {"scale_actions": "log"}
+    options["memory"] = given.get("memory", "lstm" if given.get("lstm_kwargs") else "gru")
+    del options["action_history"]
+    memory_kwargs = _usual_size(options["memory"], given) | dictionary("memory_kwargs", given.get("memory_kwargs"))
+    return options | given | {"memory_kwargs": memory_kwargs}
 
 
 def clock_for(env: gym.Env | VecEnv) -> bool | str:
@@ -150,7 +164,7 @@ def _plays_to_the_limit(env: gym.Env | VecEnv, options: dict[str, Any]) -> bool:
     return options["clock"] is True and options.get("reset_memory", True) and not (has_images or _float_boxes(env))
 
 
-def _policy_name(space: spaces.Space) -> str:
+def policy_name_for(space: spaces.Space) -> str:
     if isinstance(space, spaces.Dict | spaces.Tuple):
         return "MultiInputLstmPolicy"
     return "CnnLstmPolicy" if is_large_image(space) else "MlpLstmPolicy"
@@ -169,10 +183,10 @@ def _head_options(is_continuous: bool, use_sde: bool) -> dict[str, Any]:
     return options
 
 
-def _input_options(env: gym.Env | VecEnv, policy: Any, given: dict[str, Any]) -> dict[str, Any]:
+def _input_options(env: gym.Env | VecEnv, is_stock_policy: bool, given: dict[str, Any]) -> dict[str, Any]:
     """Return what the memory reads. These inputs are small memories too, so an agent without a memory gets none."""
     remembers = not is_memoryless(given.get("memory"))
-    is_stock_policy = policy in POLICY_NAMES.values()  # A subclass may bring an extractor of its own.
+    # A policy class of the user's may bring an extractor of its own.
     has_stock_extractor = is_stock_policy and given.get("features_extractor_class", FlattenExtractor) in _STOCK_EXTRACTORS
     actions = ActionAdapter(env.action_space)
     is_narrow = "features_extractor_class" not in given and _n_inputs(env) <= _MOST_INPUTS_WITH_CHANGE
@@ -203,6 +217,11 @@ def _memory_options(n_inputs: int, policy: Any, given: dict[str, Any]) -> dict[s
     # A transformer passes its input on to the heads too, so beside one an encoder helps only by narrowing a wide input.
     options["encoder_size"] = None if "transformer" in kinds and n_inputs <= _WIDTH else _WIDTH
     options["memory_kwargs"] = {"window": _WINDOW} if "transformer" in kinds else {}
-    if "lstm_hidden_size" not in given and any(isinstance(kind, str) for kind in kinds):
-        options["memory_kwargs"]["hidden_size"] = _WIDTH
+    options["memory_kwargs"] |= _usual_size(kinds, given)
     return options
+
+
+def _usual_size(memory: Any, given: dict[str, Any]) -> dict[str, int]:
+    """Return the `memory_kwargs` for our size, unless the user gives one, or gives every memory as a class with its own."""
+    has_name = any(isinstance(kind, str) for kind in (memory if isinstance(memory, list | tuple) else [memory]))
+    return {"hidden_size": _WIDTH} if has_name and "lstm_hidden_size" not in given else {}

@@ -114,8 +114,8 @@ def takes_any_keyword(policy_class: type) -> bool:
     return all(inspect.getfullargspec(vars(kind)["__init__"]).varkw for kind in subclasses if "__init__" in vars(kind))
 
 
-def refuse_policy_options(names: Iterable[str], arguments: Collection[str]) -> None:
+def refuse_policy_options(names: Iterable[str], arguments: Collection[str], options: Collection[str] = POLICY_OPTIONS) -> None:
     """Raise an error for a name that is an option of the policy, and not one of the algorithm's `arguments`."""
     for name in names:
-        if name in POLICY_OPTIONS and name not in arguments:
+        if name in options and name not in arguments:
             raise TypeError(f"`{name}` is an option of the policy. Put it inside `policy_kwargs`.")

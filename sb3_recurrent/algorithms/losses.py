@@ -6,6 +6,7 @@
 import math
 
 from torch import Tensor
+from torch.nn import functional
 
 
 def policy_gradient_loss(log_prob: Tensor, advantages: Tensor) -> Tensor:
@@ -31,3 +32,32 @@ def clipped_surrogate(log_ratio: Tensor, advantages: Tensor, clip_range: float) 
 def approximate_kl(log_ratio: Tensor) -> Tensor:
     """Return `mean(r - 1 - log r)`, an estimate of `KL(old || new)` that is unbiased and never negative."""
     return (log_ratio.expm1() - log_ratio).mean()
+
+
+def lambda_targets(rewards: Tensor, next_values: Tensor, discounts: Tensor, traces: Tensor, n_steps: int) -> Tensor:
+    """Return `G = r + gamma ((1 - lambda) V(s') + lambda G')`, the target of Q(lambda) (Peng and Williams, 1996).
+
+    `traces` holds each step's lambda, and is 0 unless the next entry is the next step. No target spans more than `n_steps`.
+    """
+    targets = rewards + discounts * next_values
+    for _ in range(n_steps - 1):
+        targets = rewards + discounts * next_values.lerp(targets.roll(-1), traces)
+    return targets
+
+
+def bellman_loss(values: Tensor, targets: Tensor) -> Tensor:
+    """Return half the mean squared error of each critic's `values` `[critics, N]`. Beyond 10 it grows only linearly."""
+    return len(values) * functional.huber_loss(values, targets.expand_as(values), delta=10)
+
+
+def soft_policy_loss(values: Tensor, entropy: Tensor, temperature: float) -> Tensor:
+    """Return `-mean(Q + alpha H)`, which SAC's actor minimises (Haarnoja et al., 2018)."""
+    return -values.add(entropy, alpha=temperature).mean()
+
+
+def soft_choice_loss(log_probs: Tensor, option_values: Tensor, temperature: float) -> Tensor:
+    """Return the cross-entropy from `softmax(Q / alpha)` to a discrete policy. Both tensors are `[N, options]`.
+
+    That softmax minimises `soft_policy_loss` too. But there a policy that is sure of a wrong option has next to no gradient.
+    """
+    return -((option_values / max(temperature, 1e-8)).softmax(1) * log_probs).sum(1).mean()

@@ -15,7 +15,7 @@ from stable_baselines3.common.utils import FloatSchedule, check_for_correct_spac
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 from torch.optim import Optimizer
 
-from sb3_recurrent.algorithms.arguments import SCHEDULES, checked
+from sb3_recurrent.algorithms.arguments import CHECKS, SCHEDULES, checked
 from sb3_recurrent.algorithms.assignments import FOLLOWED, Assignments
 from sb3_recurrent.algorithms.callback_checks import check_callbacks, describe_schedules, end_timed_evaluations, evaluators_in
 from sb3_recurrent.batches import RNNStates
@@ -72,7 +72,7 @@ class RecurrentModel(Savable):
     """
 
     policy: RecurrentActor
-    _schedule_names = SCHEDULES
+    _checks, _schedule_names = CHECKS, SCHEDULES
     _of_this_process = (*Savable._of_this_process, *_COLLABORATORS, "_rng", "_last_lstm_states")
     _collector: Collector | None = None
     """That of the rollout in progress."""
@@ -119,7 +119,7 @@ class RecurrentModel(Savable):
         self._assignments = self._note_settings()
 
     def _check_arguments(self) -> None:
-        vars(self).update({name: checked(name, value) for name, value in vars(self).items()})
+        vars(self).update({name: checked(name, value, self._checks) for name, value in vars(self).items()})
 
     def _build_policy(self) -> RecurrentActor:
         raise NotImplementedError
@@ -226,12 +226,18 @@ class RecurrentModel(Savable):
                 dead_worker_named(self.env),
                 slips_named(self.env),
             ):
-                super().learn(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)  # type: ignore[safe-super]
+                self._learn(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)
                 end_timed_evaluations(callback)
                 return self
         finally:
             self._data_parallel = SingleProcess()
             torch.set_grad_enabled(was_grad_enabled)  # A Ctrl-C inside the exit of `no_grad` leaves gradients off.
+
+    def _learn(
+        self, n_steps: int, callback: MaybeCallback, log_interval: int, log_name: str, resets: bool, progress_bar: bool
+    ) -> None:
+        """Run the loop of collecting and training, which is SB3's."""
+        super().learn(n_steps, callback, log_interval, log_name, resets, progress_bar)  # type: ignore[safe-super]
 
     def _setup_learn(
         self,

@@ -4,8 +4,7 @@ import io
 import json
 import re
 import zipfile
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection
 from typing import IO, Any, NamedTuple
 
 import stable_baselines3
@@ -101,13 +100,13 @@ def read_archive(file: File, allow_code: bool, print_system_info: bool = False) 
         print(system_info)
     if "data" not in members:
         raise _not_a_model(name, list(members))
-    with _damage_reported(name):
+    with limits.damage_reported(name):
         entries = _parse(members["data"], allow_code)
     _check_version(name, entries.get("_format_version", FORMAT_VERSION))
 
     packed = {member.removesuffix(".pth"): content for member, content in members.items() if member.endswith(".pth")}
     budget = limits.Budget()
-    with _damage_reported(name):
+    with limits.damage_reported(name):
         states = {attribute: _state_dict(attribute, content, allow_code, budget) for attribute, content in packed.items()}
     if "policy" not in states:
         raise ValueError(f"{name} is damaged: it has no `policy.pth`. Use another copy of it.")
@@ -125,14 +124,14 @@ def _state_dict(attribute: str, content: bytes, allow_code: bool, budget: limits
 def _unpack(stream: IO[bytes], allow_code: bool) -> dict[str, bytes]:
     """Return every member, with its checksum verified."""
     name, head = name_of(stream), stream.read(4)
-    with _damage_reported(name):
+    with limits.damage_reported(name):
         is_zip = zipfile.is_zipfile(stream) and not _is_inner_zip(zipfile.ZipFile(stream))
     if not is_zip and b"PK\x03\x04".startswith(head):
         raise ValueError(f"{name} is a truncated zip: its end is missing. The save or the copy that made it did not finish.")
     if not is_zip:
         looks = {b"<": " It looks like a web page.", b"\x80": " It looks like a pickle, such as that of `VecNormalize.save`."}
         raise ValueError(f"{name} is not a zip, so it was not written by `model.save`.{looks.get(head[:1], '')}")
-    with _damage_reported(name), zipfile.ZipFile(stream) as archive:
+    with limits.damage_reported(name), zipfile.ZipFile(stream) as archive:
         if not allow_code:
             limits.check_size("the zip", limits.unpacked_size(archive), limits.MAX_UNPACKED_BYTES)
             if "data" in archive.namelist():
@@ -183,16 +182,3 @@ def _not_a_model(name: str, members: list[str]) -> ValueError:
         f"{name} is a zip, but not a saved model: it has no `data` among its members {members[:5]}. If a model is packed "
         "inside it, unpack that first."
     )
-
-
-@contextmanager
-def _damage_reported(name: str) -> Iterator[None]:
-    """Report a reader's error as a damaged file. The readers of zips, JSON and tensors raise a dozen kinds of exception."""
-    try:
-        yield
-    except (limits.OverLimit, MemoryError):
-        raise
-    except limits.NeedsCode as error:
-        raise ValueError(f"{error.refusal(name)}.") from None
-    except Exception as error:
-        raise ValueError(f"{name} is damaged ({type(error).__name__}: {error}). Use another copy of it.") from error

@@ -1,8 +1,8 @@
 """Reading recorded episodes into checked arrays."""
 
 import math
-from collections.abc import Collection, Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -12,11 +12,12 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_recurrent.checks import warn_user
 from sb3_recurrent.envs.nested import flatten, leaves, unknown_paths
-from sb3_recurrent.policies import RecurrentActorCriticPolicy
+from sb3_recurrent.policies.actor import RecurrentActor
 from sb3_recurrent.spaces.actions import ActionAdapter
 from sb3_recurrent.spaces.masks import are_legal, check_masks
 from sb3_recurrent.vec_env.normalization import ObservationScaler, observation_statistics
 
+T = TypeVar("T")
 _FIELDS = (("observations", "obs"), ("actions", "acts"), ("action_masks",))
 """Each field's names: Minari's, and then that of the library `imitation`."""
 _FORMS = "a pair `(observations, actions)`, or a dict or an object with those names, or with `obs` and `acts`"
@@ -32,21 +33,68 @@ class Demonstration(NamedTuple):
     masks: np.ndarray | None
 
 
-def read_episodes(episodes: Iterable[Any], policy: RecurrentActorCriticPolicy) -> list[Demonstration]:
+def read_episodes(episodes: Iterable[Any], policy: RecurrentActor) -> list[Demonstration]:
     """Check and convert episodes. Either all of the results have masks, or none has."""
+    read = _read_each(episodes, _read_episode, policy)
+    if all(episode.masks is None for episode in read):
+        return read
+    return [_unrestricted(episode, policy.action_adapter) if episode.masks is None else episode for episode in read]
+
+
+def read_experience(episodes: Iterable[Any], policy: RecurrentActor) -> list[dict[str, np.ndarray]]:
+    """Check episodes that also give their rewards, final observation and ending. Return each as rows of an `Experience`."""
+    return _read_each(episodes, _read_rows, policy)
+
+
+def _read_each(episodes: Iterable[Any], read_one: Callable[[Any, RecurrentActor], T], policy: RecurrentActor) -> list[T]:
     if not isinstance(episodes, Iterable) or isinstance(episodes, Mapping | str):
         raise TypeError(f"`episodes` must be a list of episodes, each {_FORMS}; got {type(episodes).__name__}.")
     read = []
     for index, episode in enumerate(episodes):
         try:
-            read.append(_read_episode(episode, policy))
+            read.append(read_one(episode, policy))
         except (TypeError, ValueError) as error:
             raise (TypeError if isinstance(error, TypeError) else ValueError)(f"Episode {index}: {error}") from None
     if not read:
         raise ValueError("`episodes` is empty. If it is a generator, it may have been used up.")
-    if all(episode.masks is None for episode in read):
-        return read
-    return [_unrestricted(episode, policy.action_adapter) if episode.masks is None else episode for episode in read]
+    return read
+
+
+def _read_rows(episode: Any, policy: RecurrentActor) -> dict[str, np.ndarray]:
+    _, actions, masks = _read_episode(episode, policy)
+    adapter, n_steps = policy.observation_adapter, len(actions)
+    observations = _arrays("observations", _fields(episode)[0], adapter.user_space, adapter.part_spaces())
+    rewards, is_terminal = _read_outcome(episode, n_steps)
+    n_rows = n_steps + (not is_terminal)
+    if any(len(part) < n_rows for part in observations.values()):
+        raise ValueError("It did not terminate, so its `observations` must end with the one that the last action led to.")
+    observations = {key: part[:n_rows] for key, part in observations.items()}
+    if fault := adapter.find_fault(adapter.from_parts(observations)):
+        raise ValueError(f"At step {fault[0]}, {fault[1]}.")
+    times = np.arange(n_rows)
+    per_step = {"actions": actions, "rewards": rewards} | ({} if masks is None else {"masks": masks})
+    rows = {name: field[times.clip(max=n_steps - 1)] for name, field in per_step.items()}  # The last row repeats.
+    rows |= {f"observations/{key}": part for key, part in observations.items()}
+    links = {"times": times, "back": times > 0, "ahead": times < n_rows - 1}
+    return rows | links | {"is_first": times == 0, "is_terminal": (times == n_steps - 1) & is_terminal}
+
+
+def _read_outcome(episode: Any, n_steps: int) -> tuple[np.ndarray, bool]:
+    """Return an episode's rewards, and whether it terminated."""
+    given, terminations = _field(episode, ("rewards", "rews")), _field(episode, ("terminations", "terminated"))
+    if given is None or terminations is None:
+        raise TypeError(
+            "It must give its `rewards`, and `terminations`: whether it terminated, for each step or for its last."
+        )
+    rewards = _array("`rewards`", given, spaces.Box(-np.inf, np.inf, ()))
+    if len(rewards) != n_steps or not np.isfinite(rewards).all():
+        raise ValueError(f"`rewards` must be {n_steps} finite numbers, one for each action.")
+    for endings in np.ravel(terminations), np.ravel(_field(episode, ("truncations",))):
+        if len(endings) not in (1, n_steps) or endings[:-1].any():
+            raise ValueError(
+                "`terminations` and `truncations` must have an entry for each action, and only the last may be true."
+            )
+    return rewards, bool(np.ravel(terminations)[-1])
 
 
 def normalize(episodes: list[Demonstration], normalizer: VecNormalize) -> None:
@@ -72,7 +120,7 @@ def normalize(episodes: list[Demonstration], normalizer: VecNormalize) -> None:
         episode.observations.update({key: scaler.apply(key, episode.observations[key]) for key in keys})
 
 
-def _read_episode(episode: Any, policy: RecurrentActorCriticPolicy) -> Demonstration:
+def _read_episode(episode: Any, policy: RecurrentActor) -> Demonstration:
     given_observations, given_actions, given_masks = _fields(episode)
     adapter = policy.observation_adapter
     parts = adapter.part_spaces(without=policy.critic_only_keys)

@@ -8,14 +8,17 @@ import numpy as np
 import torch
 from numpy import ndarray
 from stable_baselines3.common.utils import obs_as_tensor
+from torch import Tensor
 
 from sb3_recurrent.checks import all_finite
 from sb3_recurrent.fast.network import Actor, Arrays, as_features
-from sb3_recurrent.kernels import LOADED, load_cached
+from sb3_recurrent.kernels import LOADED, load_cached, load_compiled
 from sb3_recurrent.kernels.layers import Layers, Rollout
+from sb3_recurrent.memory import State
 from sb3_recurrent.policies.actor import RecurrentActor
 from sb3_recurrent.policies.stacks import watch_policy
 from sb3_recurrent.prediction import OUTPUT_NOT_FINITE, check_action_masks, check_episode_start, check_state, count_envs
+from sb3_recurrent.spaces.distributions import Noise
 from sb3_recurrent.stock import Watch, has_stock_methods, require
 
 Predict = Callable[..., tuple[Any, Arrays]]
@@ -31,18 +34,39 @@ def fastest_predict(policy: RecurrentActor) -> Predict:
     return policy.stand_ins.get("predict", partial(_build, policy))[0] or policy.predict
 
 
+def fastest_step(
+    policy: RecurrentActor, obs: Any, state: State, masks: ndarray | None, noise: Noise
+) -> tuple[Tensor, Tensor, State] | None:
+    """Sample actions in collection. Return them, their log-probabilities and the next state; or `None` if torch must."""
+    actor = policy.stand_ins.get("step", partial(_watched_actor, policy, load_compiled))[0]
+    if actor is None:
+        return None
+    arrays, n_envs = tuple(part.numpy() for part in state), count_envs(obs)
+    with np.errstate(all="ignore"):
+        features = _features(policy, actor, obs, n_envs)
+        if features is None or not actor.memory.fits(arrays, n_envs):
+            return None
+        actions, log_probs, arrays, _ = actor.step(features, arrays, masks, noise, Rollout())
+    return torch.from_numpy(actions), torch.from_numpy(log_probs), tuple(map(torch.from_numpy, arrays))
+
+
 def _build(policy: RecurrentActor, watch: Watch) -> Predict:
+    actor = _watched_actor(policy, load_cached, watch)
+    require(has_stock_methods(policy, "predict", "choose_actions"))
+    return partial(_predict, policy, actor)
+
+
+def _watched_actor(policy: RecurrentActor, load: Callable[[str], Any], watch: Watch) -> Actor:
     trunk = policy.observation_adapter, policy.features_extractor, policy.actor_memory
     watch_policy(watch, policy, *trunk, policy.action_net, policy.action_adapter)
     watch.add(policy.mlp_extractor)
     watch.add_trees(getattr(policy.mlp_extractor, "policy_net", None))
-    require(has_stock_methods(policy, "predict", "choose_actions"))
     try:
-        actor = Actor(policy, Layers(load_cached))
+        actor = Actor(policy, Layers(load))
     finally:
         watch.add_sizes(LOADED)  # Training may yet compile what is missing.
     require(actor.memory.is_compiled)
-    return partial(_predict, policy, actor)
+    return actor
 
 
 def _predict(

@@ -1,6 +1,8 @@
 """The refusals of a file that is opened without `allow_code`, and how large and how deeply nested it may be."""
 
 import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 MAX_UNPACKED_BYTES = 4 * 2**30
@@ -75,3 +77,16 @@ def check_nesting(what: str, value: Any) -> None:
 
 def too_deep(what: str) -> OverLimit:
     return OverLimit(f"{what} is nested more than {MAX_DEPTH} levels deep")
+
+
+@contextmanager
+def damage_reported(name: str) -> Iterator[None]:
+    """Report a reader's error as a damaged file. The readers of zips, JSON and tensors raise a dozen kinds of exception."""
+    try:
+        yield
+    except (OverLimit, MemoryError):
+        raise
+    except NeedsCode as error:
+        raise ValueError(f"{error.refusal(name)}.") from None
+    except Exception as error:
+        raise ValueError(f"{name} is damaged ({type(error).__name__}: {error}). Use another copy of it.") from error

@@ -9,6 +9,7 @@ from sb3_recurrent.policies.policy import (
     RecurrentActorCriticPolicy,
     RecurrentMultiInputActorCriticPolicy,
 )
+from sb3_recurrent.policies.sac_policy import RecurrentSACCnnPolicy, RecurrentSACMultiInputPolicy, RecurrentSACPolicy
 from sb3_recurrent.spaces.distributions import ActionDistribution, Bernoulli, Categorical, Gaussian, Joint, Noise
 
 MlpLstmPolicy = RecurrentActorCriticPolicy
@@ -33,4 +34,7 @@ __all__ = [
     "RecurrentActorCriticCnnPolicy",
     "RecurrentActorCriticPolicy",
     "RecurrentMultiInputActorCriticPolicy",
+    "RecurrentSACCnnPolicy",
+    "RecurrentSACMultiInputPolicy",
+    "RecurrentSACPolicy",
 ]

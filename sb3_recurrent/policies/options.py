@@ -52,6 +52,8 @@ class MemoryOptions:
     observation_change: bool = False
     action_history: bool = False
     rewind_memory: bool = False
+    passes_input: bool = False
+    """Whether the heads read the memory's input beside its output, even without an encoder."""
 
     @classmethod
     def from_policy_kwargs(cls, given: dict[str, Any], default_kind: str, training_span: int | None = None) -> "MemoryOptions":
@@ -108,7 +110,7 @@ class MemoryOptions:
             size = stages[-1].output_size
         if self.previous_action:
             stages.append(Delay(size, n_delayed))  # Last, so that the action is the last part of the state.
-        encoder = None
+        encoder = nn.Sequential() if self.passes_input else None
         if self.encoder_size is not None:
             n_bytes = 16 * (size + 3) * self.encoder_size  # Weights, gradients and Adam's two moments.
             require_capacity(n_bytes, torch.device("cpu"), "The encoder's weights", "Lower `encoder_size`.")

@@ -71,10 +71,7 @@ class ActorCriticBase(RecurrentActor, ActorCriticPolicy):
         options = MemoryOptions.from_policy_kwargs(kwargs, self._default_memory, training_span)
         sb3_kwargs = checked_sb3_kwargs({"features_extractor_class": self._default_extractor} | kwargs, options)
         normalize_images = sb3_kwargs.get("normalize_images", True)
-        standardize = kwargs.get("normalize_observations", False)
-        if standardize != "floats":
-            standardize = flag("normalize_observations", standardize)
-        observations = ObservationAdapter(observation_space, normalize_images, standardize)
+        observations = ObservationAdapter(observation_space, normalize_images, kwargs.get("normalize_observations", False))
         scale = kwargs.get("scale_actions", False)
         is_scaled = scale == "log" or flag("scale_actions", scale) or sb3_kwargs.get("squash_output", False)
         actions = ActionAdapter(action_space, is_scaled, is_logarithmic=scale == "log", is_joint=options.action_history)

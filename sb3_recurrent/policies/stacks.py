@@ -1,6 +1,6 @@
 """A policy's memories and heads as stacks of stages, compiled wherever the modules are stock."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple
@@ -25,6 +25,7 @@ from sb3_recurrent.policies.head_layers import (
 from sb3_recurrent.policies.sb3_base import ActorCriticBase
 from sb3_recurrent.stock import NotStock, Watch, has_stock_methods, is_all_stock, is_stock, require
 
+Unroll = Callable[[Tensor, State, np.ndarray], Tensor]
 ACTOR, CRITIC = 0, 1
 _TERMS = ("log_prob", "entropy"), ("values",)
 
@@ -91,6 +92,40 @@ def memory_stage(memory: Memory, layers: Layers) -> Stage | None:
         require(is_all_stock(memory))
         return Stage([], memory._compiled(layers, first_part=0), list(memory.parameters()))
     return None
+
+
+def compiled_memory(memory: Memory, layers: Layers) -> Unroll:
+    """Return a function that gives the outputs of `memory.unroll`, as one node of autograd if all of it has kernels."""
+    stage = memory_stage(memory, layers)
+    network = stage and Network([[Link(stage, "input", ("output",))]], ["output"])
+
+    def unroll(x: Tensor, state: State, lengths: np.ndarray) -> Tensor:
+        if not (network and is_compilable(x)):
+            return type(memory).unroll_many([memory], [x], [state], lengths)[0]
+        check_lengths(lengths, len(x))
+        values = {"input": x}
+        network.run(values, [state], np.ascontiguousarray(lengths, np.int64))
+        return values["output"]
+
+    return unroll
+
+
+def compiled_side_by_side(modules: Sequence[nn.Module], layers: Layers) -> Callable[[Tensor], list[Tensor]]:
+    """Return a function that gives each module's output for one input, in as few nodes of autograd as they allow."""
+    branches = []
+    for index, module in enumerate(modules):
+        stages = layers.stages(module)
+        names = ["input", *(f"{index}.{depth}" for depth in range(len(stages)))]
+        branches.append([Link(stage, names[depth], (names[depth + 1],)) for depth, stage in enumerate(stages)])
+    outputs = [links[-1].targets[0] for links in branches]
+    network = Network(branches, outputs)
+
+    def run(x: Tensor) -> list[Tensor]:
+        values = {"input": x}
+        network.run(values, [()] * len(branches), np.array([len(x)], np.int64))
+        return [values[name] for name in outputs]
+
+    return run
 
 
 class Stacks:

@@ -39,9 +39,13 @@ class ValueScale(nn.Module):
     def forward(self, normalized: Tensor) -> Tensor:
         return self.mean.addcmul(normalized, self.std)
 
+    def standardized(self, values: Tensor) -> Tensor:
+        """Return values in the head's units: the inverse of calling the scale."""
+        return (values - self.mean) / self.std
+
     @torch.no_grad()
-    def update(self, mean: float, variance: float, count: int, head: nn.Linear) -> None:
-        """Take in the moments of `count` returns, and rescale `head` so that no value in reward units changes."""
+    def update(self, mean: float, variance: float, count: int, *heads: nn.Linear) -> None:
+        """Take in the moments of `count` returns, and rescale the `heads` so that no value in reward units changes."""
         old_mean, old_std = self.mean.item(), self.std.item()
         past = min(self.count.item(), max(_MAX_PAST_STEPS, _MAX_PAST_ROLLOUTS * count))
         weight = count / (past + count)
@@ -51,8 +55,9 @@ class ValueScale(nn.Module):
         self.mean.fill_(mean)
         self.std.fill_(max(variance**0.5, floor))
         self.count.fill_(past + count)
-        head.weight.mul_(old_std / self.std)
-        head.bias.mul_(old_std).add_(old_mean - self.mean).div_(self.std)
+        for head in heads:
+            head.weight.mul_(old_std / self.std)
+            head.bias.mul_(old_std).add_(old_mean - self.mean).div_(self.std)
 
     def bound_outliers(self, rewards: np.ndarray, starts: np.ndarray) -> None:
         """Bring rare rewards that dwarf all usual ones down to a few times those, in place. Both arrays are `[T, E]`.
@@ -60,18 +65,28 @@ class ValueScale(nn.Module):
         One such reward would set the scale, and bury all others. Bounded, it is still the largest, so the agent seeks or
         avoids it. If it keeps coming, the scale grows with it, until it counts in full.
         """
+        is_last = np.zeros(rewards.shape, bool)
+        is_last[:-1] = starts[1:]
+        fence, bound = self.outlier_limits(rewards, is_last)
+        if (np.abs(rewards) > fence).any():
+            np.clip(rewards, -bound, bound, out=rewards)
+            warn_of_outliers()
+
+    def outlier_limits(self, rewards: np.ndarray, is_last: np.ndarray) -> tuple[float, float]:
+        """Return the size beyond which a reward is an outlier among these, and the size that it should count as."""
         sizes, mean = np.abs(rewards), abs(self.mean.item())
         std = self.std.item() if self.count > 0 else 0  # Before the first update it says nothing about the rewards' unit.
         # A size is usual if 1% of the steps have it, or half of those that pay anything, or 5% of those that end an episode.
-        groups = [(sizes, 0.99), (sizes[sizes > 0], 0.5), (sizes[:-1][starts[1:] > 0], 0.95)]
+        groups = [(sizes, 0.99), (sizes[sizes > 0], 0.5), (sizes[is_last], 0.95)]
         # The deviation votes too, so that a single reward is no majority.
         usual = max(std, *(np.quantile(np.append(group, std), share, method="lower") for group, share in groups))
-        is_outlier = sizes > _FENCE * max(usual, mean, 1)
-        if is_outlier.any():
-            # A step's return is about half of its episode's, and a goal must outweigh the costs of a whole one.
-            bound = max(_BOUND * usual, 2 * mean, sizes[~is_outlier].max(initial=0)) or 1
-            np.clip(rewards, -bound, bound, out=rewards)
-            warn_user(
-                f"A few rewards are over {_FENCE:,} times the usual ones. While they are rare, `normalize_value` counts them "
-                "as a few times. If they are glitches, mend the environment. If they are meant in full, make them smaller."
-            )
+        fence = _FENCE * max(usual, mean, 1)
+        # A step's return is about half of its episode's, and a goal must outweigh the costs of a whole one.
+        return float(fence), float(max(_BOUND * usual, 2 * mean, sizes[sizes <= fence].max(initial=0)) or 1)
+
+
+def warn_of_outliers() -> None:
+    warn_user(
+        f"A few rewards are over {_FENCE:,} times the usual ones. While they are rare, they count as only a few times. "
+        "If they are glitches, mend the environment. If they are meant in full, make them smaller."
+    )

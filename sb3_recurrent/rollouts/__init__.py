@@ -1,1 +1,1 @@
-"""Storing a rollout and serving it as sequences."""
+"""Storing a rollout or a replay buffer, and serving it as sequences."""

@@ -168,6 +168,12 @@ class Squashed(ActionDistribution):
     def sample(self, noise: Noise) -> Tensor:
         return self.gaussian.sample(noise).tanh()
 
+    def sample_with_entropy(self, noise: Noise) -> tuple[Tensor, Tensor]:
+        """Draw actions, and estimate the entropy from them. Both stay differentiable where the tanh rounds to 1."""
+        unsquashed = self.gaussian.sample(noise)
+        log_slope = 2 * (math.log(2) - unsquashed - functional.softplus(-2 * unsquashed))
+        return unsquashed.tanh(), self.gaussian.entropy() + log_slope.sum(1)
+
     def mode(self) -> Tensor:
         return self.gaussian.mode().tanh()
 

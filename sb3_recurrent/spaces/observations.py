@@ -12,7 +12,7 @@ from stable_baselines3.common.vec_env import VecTransposeImage
 from torch import Tensor, nn
 
 from sb3_recurrent.capacity import require_capacity
-from sb3_recurrent.checks import all_finite
+from sb3_recurrent.checks import all_finite, flag
 from sb3_recurrent.envs.nested import flatten, is_nested, leaves
 from sb3_recurrent.running_moments import LIMIT, RunningMoments
 
@@ -138,6 +138,7 @@ class ObservationAdapter(nn.Module):
 
     def __init__(self, space: spaces.Space, normalize_images: bool = True, standardize: bool | str = False) -> None:
         super().__init__()
+        standardize = standardize if standardize == "floats" else flag("normalize_observations", standardize)
         self.user_space, self.space = space, flat_space(space)
         self.normalize_images = normalize_images
         self.is_dict = isinstance(self.space, spaces.Dict)

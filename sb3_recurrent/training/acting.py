@@ -1,4 +1,4 @@
-"""An actor-critic policy's part in collection: sampling actions, and valuing observations."""
+"""A policy's part in collection: sampling actions, and for an actor-critic policy valuing observations."""
 
 from functools import cached_property
 from typing import Any
@@ -9,7 +9,10 @@ from torch import Tensor
 
 from sb3_recurrent.batches import RNNStates, as_tensors
 from sb3_recurrent.fast.act import FastActing, Move
+from sb3_recurrent.fast.prediction import fastest_step
+from sb3_recurrent.memory import State
 from sb3_recurrent.policies import RecurrentActorCriticPolicy
+from sb3_recurrent.policies.actor import RecurrentActor
 from sb3_recurrent.spaces.distributions import Noise
 from sb3_recurrent.spaces.masks import refuse_illegal
 from sb3_recurrent.training.lasting_noise import LastingNoise
@@ -90,3 +93,46 @@ class ActorCriticActing:
     @cached_property
     def _initial_states(self) -> RNNStates:
         return self.policy.initial_states(self._n_envs)
+
+
+class ActorActing:
+    """The `Acting` of one rollout, for a policy whose critics play no part in it."""
+
+    is_watched = True
+
+    def __init__(self, policy: RecurrentActor, n_envs: int, seed: int) -> None:
+        self.policy, self._n_envs, self._device = policy, n_envs, policy.device
+        self._noise = Noise(torch.Generator(self._device).manual_seed(seed))
+
+    @torch.no_grad()
+    def move(self, obs: Any, starts: np.ndarray, states: RNNStates, masks: np.ndarray | None) -> Move:
+        """Reset the states where an episode starts, and sample the actions."""
+        policy, adapter, device = self.policy, self.policy.action_adapter, self._device
+        obs_tensor, mask_tensor = as_tensors(obs, device), None if masks is None else torch.as_tensor(masks, device=device)
+        if starts.any():
+            states = policy.reset_states(states, starts, policy.initial_states(self._n_envs))
+        result = fastest_step(policy, obs, states.pi, masks, self._noise)
+        sampled, log_probs, state = result or self._step(obs_tensor, states.pi, mask_tensor)
+        refuse_illegal(adapter, sampled, mask_tensor)
+        return Move(
+            obs_tensor=obs_tensor,
+            episode_starts=starts,
+            masks=mask_tensor,
+            states=states,
+            lstm_states=RNNStates(state, state),
+            sampled=sampled,
+            actions=adapter.shaped(sampled.cpu().numpy()),
+            clipped_actions=adapter.to_env(sampled),
+            values=None,
+            log_probs=log_probs,
+        )
+
+    def _step(self, obs: Any, state: State, masks: Tensor | None) -> tuple[Tensor, Tensor, State]:
+        policy = self.policy
+        memory_output, state = policy.memories[0].step(policy.extract_actor_features(obs), state)
+        distribution = policy.action_distribution(memory_output, masks)
+        sampled = distribution.sample(self._noise)
+        return sampled, distribution.log_prob(sampled), policy.remember_action(state, sampled)
+
+    def final_states(self, states: RNNStates) -> RNNStates:
+        return states

@@ -96,7 +96,8 @@ class Collector:
         new_obs, rewards, dones, infos = self._reader.step(env.step(move.clipped_actions))
         check_step(env, self._observation_adapter, timestep, new_obs, rewards, self._is_cleaned)
         self.position = Position(new_obs, dones, move.lstm_states)
-        return Transition(obs, starts, masks, move, new_obs, rewards, dones, infos)
+        self.last_step = Transition(obs, starts, masks, move, new_obs, rewards, dones, infos)
+        return self.last_step
 
     def interrupt(self) -> None:
         """End all episodes with the last step, and reset the environments."""

@@ -22,7 +22,7 @@ _CHECK_INTERVAL = 2000  # Steps. Short rollouts are pooled, which steadies the f
 _MOST_NUMBERS = 2**16  # Of each part of the observation, in one check.
 _LEAST_COVERAGE, _MOST_CLIPPED = 0.1, 0.8
 _LARGEST_OBSERVATION, _LARGEST_RETURN, _SMALLEST = 30, 500, 0.01
-_PATIENCE = 20_000  # Steps in which rewards need not vary.
+_PATIENCE = 20_000
 _LONG_EPISODE = 5000  # Steps to wait for a first episode's end, which may bring the only reward.
 _LEAST_EXPLORATION = 0.05
 _UNSCALING_EXTRACTORS = (FlattenExtractor, CombinedExtractor, NatureCNN, DenseExtractor)
@@ -37,10 +37,11 @@ class Diagnosis:
     Args:
         is_untrained: A trained agent may rightly keep to a few actions and earn one return, so some checks are for a new one.
         step_size_name: The argument that decides how far an update moves the policy.
+        patience: The steps in which rewards need not vary, if not the usual number.
     """
 
-    def __init__(self, is_untrained: bool, step_size_name: str) -> None:
-        self._step_size_name = step_size_name
+    def __init__(self, is_untrained: bool, step_size_name: str, patience: int | None = None) -> None:
+        self._step_size_name, self._patience = step_size_name, patience or _PATIENCE
         self._said: set[str] = set()
         self.start_over(None)
         self._began_untrained = is_untrained
@@ -91,6 +92,17 @@ class Diagnosis:
             self._check_returns(policy, fields["returns"], fields["rewards"], is_untrained)
             self._check_variation(fields["rewards"], fields["episode_starts"], buffer.n_envs)
             self._check_exploration(policy.action_adapter, -fields["log_probs"].mean(), has_new_block, timestep)
+            self._check_collapse(timestep)
+        return self._figures
+
+    def read_rewards(
+        self, rewards: np.ndarray, episode_starts: np.ndarray, n_envs: int, episodes: Episodes | None, timestep: int
+    ) -> dict[str, float]:
+        """Make only the checks of what the agent earns, on some new steps `[N]`. Return the figures to log."""
+        self._figures, self._n_steps = {}, self._n_steps + len(rewards)
+        with np.errstate(all="ignore"):
+            self._history.add(episodes or [], timestep)
+            self._check_variation(rewards, episode_starts, n_envs)
             self._check_collapse(timestep)
         return self._figures
 
@@ -165,7 +177,7 @@ class Diagnosis:
         n_ended = self._n_starts - n_envs
         if history.n_episodes:
             self._figures.update(return_spread=history.highest - history.lowest)
-        is_too_early = self._n_steps < _PATIENCE or (n_ended < n_envs and self._n_steps < _LONG_EPISODE * n_envs)
+        is_too_early = self._n_steps < self._patience or (n_ended < n_envs and self._n_steps < _LONG_EPISODE * n_envs)
         if not self._began_untrained or is_too_early:
             return
         if lowest == highest and not (highest and n_ended):

@@ -16,14 +16,13 @@ from torch.optim import Optimizer
 from sb3_recurrent.batches import RNNStates, SequenceBatch
 from sb3_recurrent.checks import number, warn_user
 from sb3_recurrent.distributed.ranks import Ranks
-from sb3_recurrent.fast.optimizers import CompiledStep, compiled_step
 from sb3_recurrent.hooks import was_changed_in_place
 from sb3_recurrent.policies import Evaluation, RecurrentActorCriticPolicy
 from sb3_recurrent.policies.auxiliary_losses import RewardPredictor, auxiliary_losses_of
 from sb3_recurrent.rollouts.buffer import RecurrentRolloutBuffer
 from sb3_recurrent.stock import is_ours
 from sb3_recurrent.torch_modes import evaluation_mode, without_cudnn
-from sb3_recurrent.training.optimizers import TorchStep, clear_gradients, read_scalars
+from sb3_recurrent.training.gradient_steps import GradientSteps
 from sb3_recurrent.training.rollout_statistics import RolloutStatistics
 
 _TINY = 1e-12
@@ -62,7 +61,7 @@ class Learner:
         self._model, self._present_value = model, present_value
         self._rng, self._ranks, self._statistics = rng, ranks, statistics
         self._auxiliary_losses: defaultdict[str, list[Tensor]] = defaultdict(list)
-        self._last_steps: dict[Optimizer, CompiledStep | None] | None = None
+        self._steps = GradientSteps(ranks, self._non_finite_error)
 
     def minibatches(self, batch_size: int | None, epoch: int = 0) -> Iterator[SequenceBatch]:
         """Serve every step of the rollout once, `batch_size` steps at a time. `None` serves it all at once.
@@ -172,18 +171,7 @@ class Learner:
             optimizer: By default the policy's.
         """
         optimizer = optimizer or self._model.policy.optimizer
-        clear_gradients(optimizer)
-        loss.backward()
-        scalars = self._ranks.average_gradients(optimizer, loss.detach(), *([] if skip_if is None else [skip_if]))
-        step = self._next_step(optimizer)
-        # The only place in an update where the host waits for a GPU.
-        norm, mean_loss, *skip = read_scalars(step.gradient_norm(), *scalars)
-        if not math.isfinite(mean_loss + norm):
-            raise non_finite_error(self._model.policy, self._model.rollout_buffer, self._model.num_timesteps, mean_loss)
-        if skip and skip[0] > 0:
-            return False
-        step.take(gradient_scale=min(self._model.max_grad_norm / (norm + 1e-6), 1.0))
-        return True
+        return self._steps.take(loss, optimizer, self._model.max_grad_norm, skip_if)
 
     def fit_critic(self, batches: Iterable[SequenceBatch]) -> None:
         """Take a step on the value loss alone for each batch, and log its mean."""
@@ -194,12 +182,8 @@ class Learner:
             losses.append(loss.item())
         self._model.logger.record("train/value_loss", np.mean(losses))
 
-    def _next_step(self, optimizer: Optimizer) -> CompiledStep | TorchStep:
-        last = None if self._last_steps is None else self._last_steps.get(optimizer)
-        step = last if last and last.renew() else compiled_step(optimizer)
-        if self._last_steps is not None:
-            self._last_steps[optimizer] = step
-        return step or TorchStep(optimizer)
+    def _non_finite_error(self, loss: float) -> ValueError:
+        return non_finite_error(self._model.policy, self._model.rollout_buffer, self._model.num_timesteps, loss)
 
     @contextmanager
     def checking_once(self, update: Callable[[], None]) -> Iterator[None]:
@@ -208,12 +192,8 @@ class Learner:
         if not (is_ours(update) and hasattr(policy, "stand_ins") and is_ours(policy.evaluate_sequences)):
             yield
             return
-        self._last_steps = {}
-        try:
-            with policy.stand_ins.checked_once():
-                yield
-        finally:
-            self._last_steps = None
+        with self._steps.checking_once(), policy.stand_ins.checked_once():
+            yield
 
     def log_auxiliary_losses(self) -> None:
         """Log each auxiliary loss's mean over the update that has ended, and warn of any that it left out."""

@@ -77,6 +77,14 @@ class ObservationScaler:
         values = values.double() if values.dtype != torch.float32 and values.element_size() > 2 else values.float()
         return ((values - values.new_tensor(mean)) / values.new_tensor(std)).float().clamp(-self.limit, self.limit)
 
+    def undo(self, key: str, values: np.ndarray, dtype: Any) -> np.ndarray:
+        """Return one part of a batch of scaled observations in its own units and type. What was clipped stays so."""
+        if key not in self.moments:
+            return values
+        mean, std = self.moments[key]
+        raw = mean + std * values
+        return (raw if np.issubdtype(dtype, np.floating) else raw.round()).astype(dtype)
+
 
 def read_normalizer(statistics: Any) -> VecNormalize:
     """Return the `VecNormalize` in a `VecEnv`."""

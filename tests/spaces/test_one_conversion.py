@@ -133,6 +133,6 @@ def test_an_unsupported_part_is_named_by_its_key(side):
 
 
 def test_actions_with_too_many_options_are_refused_before_the_network_is_built(monkeypatch):
-    monkeypatch.setattr("sb3_recurrent.capacity._host_capacity", lambda: 2**30)
+    monkeypatch.setattr("sb3_recurrent.capacity.host_capacity", lambda: 2**30)
     with pytest.raises(ValueError, match=r"Training on the actions of Discrete\(50000\).*MultiDiscrete"):
         RecurrentPPO.auto(lambda: Scripted(action_space=spaces.Discrete(50_000)), device="cpu")

@@ -1,0 +1,54 @@
+"""The statistics that follow a replay buffer: of observations and their changes, of rewards, and of episodes' lengths."""
+
+import math
+
+import numpy as np
+from torch import Tensor
+
+from sb3_recurrent.memory.inputs import Change
+from sb3_recurrent.memory.rewinding import StepCounter
+from sb3_recurrent.policies.sac_policy import RecurrentSACPolicy
+from sb3_recurrent.policies.value_scale import warn_of_outliers
+from sb3_recurrent.rollouts.replay import RecurrentReplayBuffer, Scale
+
+_ROWS_AT_ONCE, _RECENT_ROWS = 2048, 8192
+
+
+class ReplayStatistics:
+    """Takes each of a buffer's rows into the policy's running statistics, once."""
+
+    def __init__(self, buffer: RecurrentReplayBuffer) -> None:
+        self.buffer, self.n_rows_seen = buffer, 0
+        self._fence = self._bound = math.inf
+
+    def take_in_new_rows(self, policy: RecurrentSACPolicy, scale: Scale) -> np.ndarray:
+        """Update the statistics, and return the places of the new rows that have an action."""
+        experience = self.buffer.experience
+        rows, self.n_rows_seen = experience.steps_from(self.n_rows_seen), experience.end
+        for first in range(0, len(rows), _ROWS_AT_ONCE):
+            self._take_in(policy, rows[first : first + _ROWS_AT_ONCE], scale)
+        recent = experience.steps_from(experience.end - _RECENT_ROWS) % experience.capacity
+        self._fence, self._bound = policy.value_scale.outlier_limits(
+            experience.rewards[recent], experience.is_terminal[recent]
+        )
+        if (np.abs(experience.rewards[recent]) > self._fence).any():
+            warn_of_outliers()
+        return rows % experience.capacity
+
+    def bounded(self, rewards: Tensor) -> Tensor:
+        """Return a batch's rewards, with the rare ones that dwarf all usual ones bounded. The buffer keeps them in full."""
+        return rewards.where(rewards.abs() <= self._fence, rewards.clamp(-self._bound, self._bound))
+
+    def _take_in(self, policy: RecurrentSACPolicy, rows: np.ndarray, scale: Scale) -> None:
+        experience = self.buffer.experience
+        places = rows % experience.capacity
+        for key, moments in policy.observation_adapter.running_moments().items():
+            moments.update(scale(key, experience.observations[key][places]))
+        policy.reward_moments.update(experience.rewards[places])
+        counter = policy.stage(StepCounter)
+        if counter is not None:
+            counter.longest.clamp_(min=int(experience.times[places].max()) + 1)
+        ahead = experience.ahead[places]
+        if policy.stage(Change) is not None and ahead.any():
+            pairs = np.stack([rows, rows + ahead], axis=1)[ahead > 0].ravel()
+            policy.take_in_changes(self.buffer.observations(pairs, scale), is_first=np.arange(len(pairs)) % 2 == 0)

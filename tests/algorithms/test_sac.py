@@ -1,0 +1,412 @@
+"""`RecurrentSAC`: its update against a plain loop, its experience, and its place in the family."""
+
+import copy
+import io
+import math
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from sb3_contrib.common.wrappers import ActionMasker
+from stable_baselines3.common.callbacks import CheckpointCallback
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
+
+from examples.onnx_inference import OnnxAgent
+from sb3_recurrent import (
+    Agent,
+    DecaySchedule,
+    RecurrentSAC,
+    TrainingWarning,
+    evaluate_policy,
+    export_onnx,
+    probe_memory,
+    trace,
+)
+from sb3_recurrent.algorithms import sac
+from sb3_recurrent.envs import CueRecall
+from sb3_recurrent.kernels.layers import Layers
+from sb3_recurrent.policies import RecurrentSACPolicy, sac_policy
+from sb3_recurrent.spaces.distributions import Gaussian, Noise, Squashed
+from tests.scripted import ACTION_SPACES, KINDS, OBSERVATION_SPACES, ORDERS, RAW, EachStep, Scripted, scripted_envs, weights
+
+SMALL = {"memory_kwargs": {"hidden_size": 8}, "net_arch": [8], "optimizer_kwargs": {"warmup_steps": 1}}
+LONG_SCRIPTS = ((40, -3, 1), (-2, -50), (1, 20))
+
+
+def small_sac(env=None, policy_kwargs=None, **settings):
+    defaults = {"buffer_size": 1000, "learning_starts": 20, "batch_size": 16, "gradient_steps": 1, "seed": 0, "device": "cpu"}
+    return RecurrentSAC.auto(env or scripted_envs(), policy_kwargs=SMALL | (policy_kwargs or {}), **defaults | settings)
+
+
+def batch_of(model, size=64):
+    return model.replay_buffer.sample(size, 4, 20, np.random.default_rng(0), model._scaler().apply)
+
+
+def reloaded(model, env=None):
+    model.save(file := io.BytesIO())
+    return RecurrentSAC.load(file, env, device="cpu")
+
+
+def played_transitions(model):
+    """For each logged step, by its reward: the memory's output by a plain loop, and that after the next observation."""
+    policy, outputs = model.policy, {}
+    for env in model.env.unwrapped.envs:
+        state = policy.initial_states(1).pi
+        for obs, is_first, action, reward, next_obs, terminated, _ in env.unwrapped.log:
+            state = policy.initial_states(1).pi if is_first and policy.reset_memory else state
+            now, state = policy.actor_memory.step(policy.extract_features(policy.obs_to_tensor(obs)[0]), state)
+            state = policy.remember_action(state, policy.action_adapter.encode({"": torch.tensor(action)[None]}))
+            after, _ = policy.actor_memory.step(policy.extract_features(policy.obs_to_tensor(next_obs)[0]), state)
+            outputs[np.float32(reward).item()] = now[0], (now if terminated else after)[0]
+    return outputs
+
+
+@torch.no_grad()
+def assert_replays(model):
+    batch, played = batch_of(model), played_transitions(model)
+    _, latent = model.policy.replay(batch)
+    for index, rows in enumerate([batch.before, batch.after]):
+        expected = torch.stack([played[reward][index] for reward in batch.rewards.tolist()])
+        torch.testing.assert_close(latent[rows], expected, atol=2e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("reset_memory", [True, False])
+@pytest.mark.parametrize("memory", [*KINDS, ["gru", "transformer", "sums"]], ids=str)
+def test_replay_gives_what_a_plain_loop_does_also_at_a_time_limit(memory, reset_memory):
+    options = {"memory": memory, "reset_memory": reset_memory}
+    assert_replays(small_sac(scripted_envs(LONG_SCRIPTS), options, learning_starts=250).learn(200))
+
+
+def test_refreshed_states_are_those_of_the_present_weights():
+    model = small_sac(scripted_envs(LONG_SCRIPTS), learning_rate=0.05).learn(200)
+    with pytest.raises(AssertionError):
+        assert_replays(model)
+    for _ in range(3):
+        model.replay_buffer.refresh_states(100, model.policy.final_state, model._scaler().apply)
+    assert_replays(model)
+
+
+@pytest.mark.parametrize("name", OBSERVATION_SPACES)
+def test_it_trains_saves_and_predicts_on_every_observation_space(name):
+    space = OBSERVATION_SPACES[name]
+    model = small_sac(scripted_envs(observation_space=space)).learn(48)
+    obs = space.sample()
+    (action, state), (same, same_state) = (it.predict(obs, None, True, deterministic=True) for it in (model, reloaded(model)))
+    assert model._n_updates == 2 and model.action_space.contains(action) and action == same
+    np.testing.assert_array_equal(state[0], same_state[0])
+    stored = model.replay_buffer.experience.observations
+    assert all(part.dtype == np.uint8 for part in stored.values() if part.ndim == 4)
+
+
+@pytest.mark.parametrize("name", ["discrete", "multi_discrete", "box", "box_grid", "box_scalar"])
+def test_its_actions_lie_in_their_space(name):
+    model = small_sac(scripted_envs(action_space=ACTION_SPACES[name]), learning_rate=0.1).learn(72)
+    assert all(model.action_space.contains(np.asarray(step[2])) for env in model.env.envs for step in env.log)
+
+
+@pytest.mark.parametrize("space", [spaces.MultiBinary(2), spaces.Dict(a=spaces.Discrete(2))])
+def test_other_actions_are_refused(space):
+    with pytest.raises(TypeError, match="Box, Discrete or MultiDiscrete"):
+        small_sac(Scripted(action_space=space))
+
+
+@pytest.mark.parametrize("actions", [ORDERS, ACTION_SPACES["multi_discrete"]], ids=["box", "choices"])
+def test_the_compiled_update_is_that_of_torch(actions, monkeypatch):
+    def trained():
+        options = {"optimizer_class": torch.optim.SGD, "optimizer_kwargs": {}}
+        return small_sac(scripted_envs(observation_space=RAW, action_space=actions), options, learning_rate=0.05).learn(120)
+
+    compiled = trained()
+    monkeypatch.setattr(sac_policy, "Layers", lambda load: Layers(lambda name: None))
+    torch.testing.assert_close(weights(trained()), weights(compiled), atol=1e-4, rtol=1e-3)
+
+
+def test_the_targets_are_the_soft_values_of_the_smaller_target_critic(monkeypatch):
+    model, seen = small_sac(learning_rate=0.05, ent_coef=0.3, gamma=0.9).learn(120), []
+    policy, batch, scale = model.policy, batch_of(model), model.policy.value_scale
+    with torch.no_grad():
+        _, latent = policy.replay(batch)
+        probabilities = policy.action_net(policy.mlp_extractor.policy_net(latent)).softmax(1)
+        values = torch.stack([(probabilities * scale(critic(latent))).sum(1) for critic in policy.target_critics]).amin(0)
+        entropy = -(probabilities * probabilities.log()).sum(1)
+        soft_values = values + 0.3 * (entropy - entropy.mean())
+    monkeypatch.setattr(sac.RecurrentSAC, "_follow_critics", lambda self, targets: seen.append(targets))
+    model.update(batch)
+    assert batch.is_terminal.any()
+    expected = [0.0]
+    for step in reversed(range(len(batch.rewards))):
+        future = 0 if batch.is_terminal[step] else soft_values[batch.after[step]].item()
+        future = 0.3 * future + 0.7 * expected[0] if batch.goes_on[step] else future
+        expected.insert(0, batch.rewards[step].item() + 0.9 * future)
+    assert seen[0].tolist() == pytest.approx(expected[:-1], abs=1e-5)
+
+
+def test_the_actors_loss_trains_only_the_actor():
+    model = small_sac(scripted_envs(action_space=ORDERS), learning_rate=0.05).learn(120)
+    model.policy.zero_grad()
+    values, entropy, *_ = model.policy.values_of_policy(model.policy.replay(batch_of(model))[1].detach(), None)
+    (values.sum() + entropy.sum()).backward()
+    trained = {name.partition(".")[0] for name, weight in model.policy.named_parameters() if weight.grad is not None}
+    assert trained == {"mlp_extractor", "action_net"}
+
+
+def test_the_entropy_of_a_squashed_gaussian_is_estimated_without_bias():
+    gaussian = Gaussian(torch.zeros(20_000, 1), torch.tensor([math.log(0.01)]))
+    _, narrow = Squashed(gaussian, None).sample_with_entropy(Noise(torch.Generator().manual_seed(0)))
+    assert narrow.mean() == pytest.approx(0.5 * math.log(2 * math.pi * math.e * 0.01**2), abs=1e-3)
+    # Far out, the tanh's slope is 4 exp(-2 x).
+    _, far = Squashed(Gaussian(gaussian.mean + 20, gaussian.log_std), None).sample_with_entropy(Noise())
+    assert far.mean() - narrow.mean() == pytest.approx(math.log(4) - 40, abs=0.01)
+
+
+def test_masked_actions_are_never_taken_and_have_no_part_in_a_value():
+    env = ActionMasker(Scripted(action_space=spaces.Discrete(3)), lambda env: np.array([True, False, env.time % 2 == 0]))
+    model = small_sac(env, learning_rate=0.05).learn(80)
+    assert {int(step[2]) for step in env.unwrapped.log} == {0, 2}
+    batch = batch_of(model)
+    latent = model.policy.replay(batch)[1].detach()
+    before = model.policy.values_of_policy(latent, batch.action_masks)
+    for critic in model.policy.target_critics:
+        critic[-1].bias[1] += 100
+    after = model.policy.values_of_policy(latent, batch.action_masks)
+    assert torch.equal(after.values, before.values) and torch.equal(after.option_values, before.option_values)
+    with pytest.raises(ValueError, match="action masks"):
+        reloaded(model).predict(env.reset()[0])
+
+
+# Experience.
+
+
+def stored_steps(model):
+    """Each transition in the buffer, by its reward: the observation and the next one."""
+    experience = model.replay_buffer.experience
+    obs, rows = experience.observations[""], experience.steps_from(0)
+    return {experience.rewards[row].item(): np.stack([obs[row], obs[row + experience.ahead[row]]]) for row in rows}
+
+
+def assert_holds_all_steps(model, envs):
+    logged = {np.float32(step[3]).item(): [step[0], step[0 if step[5] else 4]] for env in envs for step in env.log}
+    stored = stored_steps(model)
+    assert stored.keys() == logged.keys()
+    np.testing.assert_allclose([stored[key] for key in logged], list(logged.values()), rtol=1e-4, atol=1e-6)
+
+
+def test_no_step_is_lost_in_short_calls_at_a_stop_or_in_other_environments():
+    model, others = small_sac(), scripted_envs([(7, -9)])
+    envs = model.env.envs + others.envs
+    model.learn(24).learn(24, reset_num_timesteps=False).learn(100, EachStep(lambda it: it.n_calls < 3))
+    model.learn(24, reset_num_timesteps=False)
+    others.seed(99)
+    model.set_env(others)
+    assert_holds_all_steps(model.learn(16), envs)
+
+
+def test_a_step_that_an_error_interrupts_joins_no_wrong_observations():
+    model = small_sac(Scripted([100]))
+    with pytest.raises(ZeroDivisionError):
+        model.learn(24, EachStep(lambda it: 1 / (it.n_calls - 5)))
+    env = model.learn(24, reset_num_timesteps=False).env.envs[0].unwrapped
+    del env.log[4]
+    assert_holds_all_steps(model, [env])
+
+
+def test_under_vec_normalize_the_buffer_holds_raw_steps_and_serves_scaled_ones():
+    env = VecNormalize(scripted_envs(observation_space=RAW))
+    model = small_sac(env).learn(72)
+    assert_holds_all_steps(model, env.venv.envs)
+    assert batch_of(model).sequences.observations.abs().max() < 3
+    with pytest.raises(ValueError, match="outermost wrapper"):
+        small_sac(VecFrameStack(VecNormalize(scripted_envs()), 2)).learn(1)
+
+
+def test_steps_that_only_reset_a_vector_environment_are_left_out():
+    vector = gym.vector.SyncVectorEnv([Scripted, lambda: Scripted([-2])])
+    model = small_sac(gym.wrappers.vector.RecordEpisodeStatistics(vector)).learn(64)
+    assert_holds_all_steps(model, vector.envs)
+    assert model.replay_buffer.size() < 64
+
+
+def test_short_calls_equal_one_and_each_of_them_trains():
+    looped, whole, restarted = (small_sac(Scripted(), gradient_steps="auto") for _ in range(3))
+    for _ in range(6):
+        looped.learn(8, reset_num_timesteps=False)
+        restarted.learn(8)
+    assert torch.equal(weights(looped), weights(whole.learn(48)))
+    assert whole._n_updates == restarted._n_updates == 4 * 4
+
+
+@pytest.mark.parametrize(("train_freq", "gradient_steps", "n_updates"), [(1, -1, 21), ((1, "episode"), 3, 9), (10, 2, 6)])
+def test_train_freq_and_gradient_steps_are_sb3s(train_freq, gradient_steps, n_updates):
+    model = small_sac(Scripted([10]), train_freq=train_freq, gradient_steps=gradient_steps).learn(40)
+    assert model._n_updates == n_updates and isinstance(model, OffPolicyAlgorithm)
+    assert reloaded(model, Scripted([10]))._train_freq() == model._train_freq()
+
+
+@pytest.mark.parametrize(("learning_starts", "n_updates"), [(56, 4), (1000, 2)])
+def test_learning_starts_when_the_buffer_holds_enough_or_is_full(learning_starts, n_updates):
+    assert small_sac(Scripted([8]), buffer_size=70, learning_starts=learning_starts).learn(80)._n_updates == n_updates
+
+
+def test_a_saved_buffer_serves_another_network_and_number_of_environments(tmp_path):
+    model = small_sac(scripted_envs(LONG_SCRIPTS)).learn(200, CheckpointCallback(72, tmp_path, save_replay_buffer=True))
+    model.save_replay_buffer(tmp_path / "buffer")
+    other = small_sac(Scripted(), {"memory": "transformer"})
+    other.load_replay_buffer(next(tmp_path.glob("*replay_buffer*")))
+    other.load_replay_buffer(tmp_path / "buffer")
+    other.env.envs = model.env.envs
+    assert_holds_all_steps(other, model.env.envs)
+    assert_replays(other)
+
+
+def test_a_loaded_model_without_its_buffer_says_so_and_first_collects_anew():
+    model = small_sac(Scripted()).learn(24)
+    model.age = 400
+    model = reloaded(model, Scripted())
+    before = weights(model)
+    with pytest.warns(UserWarning, match="load_replay_buffer"):
+        assert torch.equal(weights(model.learn(96)), before)
+    assert not torch.equal(weights(model.learn(48)), before)
+
+
+def recorded(env):
+    starts = [index for index, step in enumerate(env.log) if step[1]]
+    for steps in (env.log[first:end] for first, end in zip(starts, [*starts[1:], None], strict=True)):
+        obs, _, actions, rewards, following, terminations, truncations = map(np.array, zip(*steps, strict=True))
+        yield {
+            "observations": np.vstack([obs, following[-1:]]),
+            "actions": actions,
+            "rewards": rewards,
+            "terminations": terminations,
+            "truncations": truncations,
+        }
+
+
+def test_recorded_episodes_are_replayed_like_its_own():
+    teacher = small_sac(scripted_envs(LONG_SCRIPTS)).learn(200)
+    model = small_sac(teacher.env)
+    model.add_episodes(episode for env in teacher.env.envs for episode in recorded(env))
+    assert_holds_all_steps(model, teacher.env.envs)
+    assert_replays(model)
+    assert model.learn(1)._n_updates == 1
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"rewards": None}, "must give its `rewards`"),
+        ({"rewards": [1, np.nan]}, "2 finite numbers"),
+        ({"terminations": [True, False]}, "only the last"),
+        ({"observations": np.zeros((2, 3))}, "did not terminate"),
+    ],
+)
+def test_a_faulty_recording_is_named_and_nothing_is_added(change, words):
+    model = small_sac()
+    episode = {"observations": np.zeros((3, 3)), "actions": [0, 1], "rewards": [1, 2], "terminations": False}
+    with pytest.raises((TypeError, ValueError), match=f"Episode 1: .*{words}"):
+        model.add_episodes([episode, episode | change])
+    assert model.replay_buffer.size() == 0
+
+
+def test_the_default_size_fits_the_machine_and_a_larger_one_is_refused(monkeypatch):
+    for module in "algorithms.off_policy", "capacity":
+        monkeypatch.setattr(f"sb3_recurrent.{module}.host_capacity", lambda: 2**28)
+    env = Scripted(observation_space=OBSERVATION_SPACES["image"])
+    images = small_sac(env, buffer_size="auto").replay_buffer.experience.observations[""]
+    assert 0.2 < images.nbytes / 2**28 < 0.25
+    with pytest.raises(ValueError, match="Lower `buffer_size`"):
+        small_sac(env, buffer_size=100_000)
+
+
+def test_a_rare_huge_reward_stays_in_the_buffer_and_out_of_the_values():
+    env = gym.wrappers.TransformReward(Scripted([10]), lambda reward: 1e6 if len(env.unwrapped.log) == 7 else reward)
+    with pytest.warns(UserWarning, match="times the usual"):
+        model = small_sac(env, learning_starts=200, batch_size=128, gradient_steps=4).learn(240)
+    assert model.policy.value_scale.std < 3 and model.replay_buffer.experience.rewards.max() == 1e6
+
+
+# The family.
+
+
+def test_agent_trace_probe_and_a_policy_file_act_as_predict_does(tmp_path):
+    model = small_sac(scripted_envs(action_space=ORDERS), learning_rate=0.05).learn(120)
+    model.policy.save(tmp_path / "policy")
+    record = trace(model, Scripted([6], action_space=ORDERS))
+    for player in model, RecurrentSACPolicy.load(tmp_path / "policy", "cpu"):
+        agent = Agent(player)
+        np.testing.assert_allclose([agent.act(obs) for obs in record.observations], record.actions, rtol=1e-4)
+    assert record.actions.std(0).min() > 0
+    assert set(probe_memory(model, Scripted([3], action_space=ORDERS), [1], n_episodes=2).returns) == {0, 1}
+
+
+def test_an_exported_file_acts_as_predict_does(tmp_path):
+    model = small_sac(scripted_envs(observation_space=RAW, action_space=ORDERS), learning_rate=0.05).learn(120)
+    export_onnx(model, tmp_path / "agent.onnx")
+    exported, agent = OnnxAgent(str(tmp_path / "agent.onnx")), Agent(model)
+    for obs in np.random.default_rng(0).uniform(RAW.low, RAW.high, (40, 3)).astype(np.float32):  # Past the longest episode.
+        np.testing.assert_allclose(exported.act(obs[None], False)[0], agent.act(obs), rtol=1e-3)
+
+
+def test_a_copy_and_a_file_with_its_buffer_go_on_learning(tmp_path):
+    model = small_sac(Scripted(), learning_rate=DecaySchedule(0.01, halved_at=40)).learn(40)
+    model.save_replay_buffer(tmp_path / "buffer")
+    twin, loaded = copy.deepcopy(model), reloaded(model, Scripted())
+    loaded.load_replay_buffer(tmp_path / "buffer")
+    for each in model, twin, loaded:
+        each.learn(40, reset_num_timesteps=False)
+        assert [group["lr"] for group in each.policy.optimizer.param_groups] == pytest.approx([0.01 / 3, 0.001])
+        assert each._n_updates == 3 + 5
+    assert torch.equal(weights(model), weights(twin))
+
+
+def test_rewards_that_never_vary_are_pointed_out():
+    env = gym.wrappers.TransformReward(Scripted([10]), lambda reward: 0.0)
+    with pytest.warns(TrainingWarning, match="Rewards have not varied"):
+        small_sac(DummyVecEnv([lambda: env]), train_freq=2600, buffer_size=6000).learn(5200)
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"policy_kwargs": {"critic_memory": "separate"}}, "Unknown `policy_kwargs` key"),
+        ({"n_critics": 3}, "inside `policy_kwargs`"),
+        ({"train_freq": (1, "rollout")}, "'step', 'episode'"),
+        ({"tau": 2}, "between 0 and 1"),
+        ({"buffer_size": 100}, "at least 192"),
+        ({"policy": "LstmPolicy"}, "must be one of"),
+    ],
+)
+def test_bad_settings_are_named(settings, words):
+    with pytest.raises((TypeError, ValueError), match=words):
+        small_sac(**settings).learn(1)
+
+
+class Agree(gym.Env):
+    """Both columns must name the side of the observation. One right column alone costs more than none."""
+
+    observation_space, action_space = spaces.Discrete(2), spaces.MultiDiscrete([2, 3])
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.side = int(self.np_random.integers(2))
+        return self.side, {}
+
+    def step(self, action):
+        return 0, [0.0, -0.1, 1.0][int((action == self.side).sum())], True, False, {}
+
+
+def score_after(env, n_steps, seed, **options):
+    options = {"net_arch": [32], "memory_kwargs": {"hidden_size": 16}} | options
+    model = RecurrentSAC.auto(env, seed=seed, learning_starts=200, batch_size=64, learning_rate=3e-3, policy_kwargs=options)
+    return evaluate_policy(model.learn(n_steps), model.env, 100)[0]
+
+
+def test_it_learns_columns_that_only_pay_together():
+    assert score_after(Agree, 800, seed=0) == 1
+
+
+def test_it_learns_to_remember_and_fails_without_a_memory():
+    assert score_after(lambda: CueRecall(3), 1100, seed=0) > 0.95
+    assert score_after(lambda: CueRecall(3), 1100, seed=0, memory="none") < 0.7
