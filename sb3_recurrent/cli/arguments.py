@@ -39,7 +39,7 @@ class KeyValues(argparse.Action):
         for pair in values:
             key, colon, text = pair.partition(":")
             if not (colon and key.isidentifier()):
-                raise argparse.ArgumentError(self, f"expected KEY:VALUE, such as n_steps:64, but got {pair!r}")
+                raise argparse.ArgumentError(self, f"expected KEY:VALUE, such as gamma:0.98, but got {pair!r}")
             try:
                 value = eval(text, dict(vars(rl_zoo3.utils)))
             except Exception:

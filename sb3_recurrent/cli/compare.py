@@ -25,7 +25,7 @@ from sb3_recurrent.cli.arguments import Parser, add_allow_code, command_parser, 
 from sb3_recurrent.cli.entries import Entry
 from sb3_recurrent.cli.intervals import Estimate, cells, decimals_for, difference, mean_of_runs, table
 from sb3_recurrent.cli.plan import Plan
-from sb3_recurrent.cli.registration import ALGORITHMS, DEFAULT_ALGORITHM
+from sb3_recurrent.cli.registration import ALGORITHMS, DEFAULT_ALGORITHM, is_our_off_policy
 from sb3_recurrent.cli.side_by_side import Job, train_all
 from sb3_recurrent.cli.values import evaluated, with_memory
 from sb3_recurrent.extras import require
@@ -137,9 +137,9 @@ def _policy_kwargs(entry: Entry) -> dict[str, Any]:
 
 
 def _small_memories(plan: Plan) -> dict[str, Any]:
-    """Return those that the entry's agent has. `auto` chooses them by the environment's spaces."""
+    """Return those that the entry's agent has. `auto`, and SAC with any entry, choose them by the environment's spaces."""
     options = _policy_kwargs(plan.entry)
-    if plan.entry.is_auto:
+    if plan.entry.is_auto or is_our_off_policy(plan.args.algo):
         with gym.make(plan.args.env, **plan.entry.values.get("env_kwargs") or {}) as env:
             options = {"previous_action": True, "clock": clock_for(env)} | options
     settings = {

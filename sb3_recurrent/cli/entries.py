@@ -16,17 +16,15 @@ import rl_zoo3
 from rl_zoo3.exp_manager import ExperimentManager
 from rl_zoo3.hyperparams_opt import HYPERPARAMS_CONVERTER
 
-from sb3_recurrent.algorithms.auto import N_ENVS
 from sb3_recurrent.algorithms.building import refuse_policy_options
 from sb3_recurrent.checks import flag, known_names, suggestion, warn_user
-from sb3_recurrent.cli.registration import ALGORITHMS, DEFAULT_ALGORITHM, chosen_memory
+from sb3_recurrent.cli.registration import ALGORITHMS, auto_defaults, chosen_memory
 from sb3_recurrent.cli.trust import OWN, Trust
 from sb3_recurrent.cli.values import evaluated, merged, tidied, with_memory
 from sb3_recurrent.cli.yaml_file import Section, read_yaml
 
 _ZOO_KEYS = {"n_timesteps", "n_envs", "normalize", "frame_stack", "env_wrapper", "vec_env_wrapper", "callback"}
 _ZOO_KEYS |= {"env_kwargs", "monitor_kwargs"}
-_AUTO_DEFAULTS = {"n_envs": N_ENVS, "n_timesteps": 300_000}
 _OFF_POLICY_KEYS = {"noise_type", "noise_std"}
 _FLAGS = {
     "env": "--env",
@@ -78,7 +76,7 @@ class Entry:
 
     @property
     def is_auto(self) -> bool:
-        """Whether the entry starts from the settings of `RecurrentPPO.auto`."""
+        """Whether the entry starts from the settings of the algorithm's `auto`."""
         with self.blaming("auto"):
             return flag("auto", self.values.get("auto", False))
 
@@ -104,12 +102,13 @@ class Entry:
                     refuse_policy_options([key], known)
                 known_names("key", [key], known)
         if self.is_auto:
-            self.update({key: value for key, value in _AUTO_DEFAULTS.items() if key not in self.values}, self.places["auto"])
+            left_out = {key: value for key, value in auto_defaults(algo).items() if key not in self.values}
+            self.update(left_out, self.places["auto"])
             return
         for key, example in ("policy", "MlpLstmPolicy"), ("n_timesteps", "1e5"):
             if key not in self.values:
                 entry = f"The entry `{self.name}` in {self.source}" if self.source else "Without `auto`, the default entry"
-                auto = "`auto: true` to start from `auto`'s settings, or " if algo == DEFAULT_ALGORITHM else ""
+                auto = "`auto: true` to start from `auto`'s settings, or " if auto_defaults(algo) else ""
                 raise ValueError(f"{entry} lacks `{key}`. Add {auto}a line such as `{key}: {example}`.")
 
     def tidy(self, env_id: str) -> None:
@@ -156,7 +155,7 @@ def load_trial(args: argparse.Namespace, trial_id: int | None) -> dict[str, Any]
 def find_entry(conf_file: str | None, algo: str, env_id: str, is_atari: bool) -> Entry:
     """Return the entry in `conf_file`; or else in our own file for the algorithm, then in the zoo's.
 
-    An exact entry beats a default. Without `conf_file`, PPO's default is `auto: true`.
+    An exact entry beats a default. Without `conf_file`, the default is `auto: true` where the algorithm has that.
     """
     shipped = [Path(package).with_name("hyperparams") / f"{algo}.yml" for package in (__file__, rl_zoo3.__file__)]
     sources = [conf_file] if conf_file else [str(path) for path in shipped if path.is_file()]
@@ -168,7 +167,7 @@ def find_entry(conf_file: str | None, algo: str, env_id: str, is_atari: bool) ->
     names = [str(name) for table in tables.values() for name in table]
     candidates = [env_id, "atari", "default"] if is_atari else [env_id, "default"]
     for name in candidates:
-        if name == "default" and algo == DEFAULT_ALGORITHM and not conf_file:
+        if name == "default" and auto_defaults(algo) and not conf_file:
             return Entry(env_id, None, {"auto": True}, {"auto": "the default entry"})
         for source, table in tables.items():
             if name not in table:
@@ -183,7 +182,7 @@ def find_entry(conf_file: str | None, algo: str, env_id: str, is_atari: bool) ->
 def _known_keys(algo: str) -> set[str]:
     parameters = inspect.signature(rl_zoo3.ALGOS[algo]).parameters
     arguments = {name for name in parameters if not name.startswith("_") and name not in _FLAGS}
-    if hasattr(rl_zoo3.ALGOS[algo], "auto"):
+    if auto_defaults(algo):
         arguments.add("auto")
     return arguments | _ZOO_KEYS | (_OFF_POLICY_KEYS if "action_noise" in arguments else set())
 

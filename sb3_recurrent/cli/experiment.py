@@ -25,13 +25,15 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
-from sb3_recurrent.algorithms.auto import auto_arguments
+from sb3_recurrent.algorithms.auto import auto_arguments, policy_name_for
+from sb3_recurrent.algorithms.off_policy import RecurrentOffPolicyAlgorithm
 from sb3_recurrent.analysis.logs import RANKS_FILE
 from sb3_recurrent.checkpoints.other_files import read_pickle_file
 from sb3_recurrent.checks import known_names, warn_user
+from sb3_recurrent.cli.buffers import BUFFER_FILE, inherit_buffer, resume_buffer
 from sb3_recurrent.cli.environments import ExactMonitor, OneHotParts, ReportCutEpisodes, close_environment
 from sb3_recurrent.cli.plan import Plan
-from sb3_recurrent.cli.registration import ALGORITHMS
+from sb3_recurrent.cli.registration import ALGORITHMS, is_our_off_policy
 from sb3_recurrent.cli.runs import find_statistics, has_normalizing_wrapper, latest_run_number, load_model, statistics_file
 from sb3_recurrent.cli.saves import (
     Checkpoints,
@@ -72,7 +74,8 @@ class Experiment(ExperimentManager):
 
     def setup_experiment(self) -> tuple[BaseAlgorithm, dict[str, Any]] | None:
         if self._entry.source is None:
-            print(f"Hyperparameters: {self.env_name.gym_id} has no entry, so those of `RecurrentPPO.auto` are used")
+            class_name = ALGORITHMS[self.algo].model_class.__name__
+            print(f"Hyperparameters: {self.env_name.gym_id} has no entry, so those of `{class_name}.auto` are used")
         else:
             print(f"Hyperparameters: the entry `{self._entry.name}` of {self._entry.source}")
         if self._plan.is_resumed:
@@ -90,7 +93,10 @@ class Experiment(ExperimentManager):
         self._saves = Saves(Path(self.save_path), self.env_name)
         result = None
         try:
-            result = super().setup_experiment()
+            built = super().setup_experiment()
+            if built and isinstance(built[0], RecurrentOffPolicyAlgorithm):
+                self._load_buffer(built[0])
+            result = built
         finally:
             if result is None:  # Setup failed, or a search follows.
                 self._close_envs()  # First, since Windows deletes no open file.
@@ -102,6 +108,13 @@ class Experiment(ExperimentManager):
         if result and self.algo not in ALGORITHMS:  # SB3 has given them the seed, the seed plus 1, and so on.
             seed_for_training(self._open_envs[-1], self.seed)
         return result
+
+    def _load_buffer(self, model: RecurrentOffPolicyAlgorithm) -> None:
+        """Give the model the run's experience, which may be there before any model is; or else that of `--trained-agent`."""
+        if self._saves.buffer.is_file():
+            resume_buffer(model, self._saves.buffer)
+        elif self.continue_training:
+            inherit_buffer(model, Path(self.trained_agent).with_name(BUFFER_FILE))
 
     def learn(self, model: BaseAlgorithm) -> None:
         """Train, and save the model however that ends.
@@ -144,10 +157,14 @@ class Experiment(ExperimentManager):
 
     def _save(self, model: Any) -> None:
         self._saves.save_final(model)
-        if self.save_replay_buffer and hasattr(model, "save_replay_buffer"):
-            model.save_replay_buffer(Path(self.save_path, "replay_buffer.pkl"))
+        if self.save_replay_buffer and self._has_zoos_buffer(model):
+            model.save_replay_buffer(self._saves.buffer)
         with suppress(OSError):  # The terminal or the pipe may be gone.
             print(f"Saving to {self.save_path}")
+
+    def _has_zoos_buffer(self, model: BaseAlgorithm) -> bool:
+        """Return whether the model's replay buffer is SB3's, which is a pickle and saved only on request."""
+        return isinstance(model, OffPolicyAlgorithm) and self.algo not in ALGORITHMS
 
     def save_trained_model(self, model: BaseAlgorithm) -> None:
         """Do nothing, since `learn` has saved it."""
@@ -169,14 +186,14 @@ class Experiment(ExperimentManager):
         options = {key: value for key, value in hyperparams.items() if key not in ("policy", "policy_kwargs")}
         options |= {"seed": self.seed, "tensorboard_log": self.tensorboard_log, "verbose": self.verbose}
         model = load_model(self.algo, path, env, str(self.device), self.args.allow_code, options)
-        if isinstance(model, OffPolicyAlgorithm) and (buffer_file := path.with_name("replay_buffer.pkl")).is_file():
+        if self._has_zoos_buffer(model) and (buffer_file := path.with_name(BUFFER_FILE)).is_file():
             print(f"Loading {buffer_file}")
             checked = pickle.dumps(read_pickle_file(buffer_file, self.args.allow_code))  # SB3 takes only a pickle.
             model.load_replay_buffer(io.BytesIO(checked), self.truncate_last_trajectory)
         if self._plan.start and is_main():
             if self.tensorboard_log:
                 continue_tensorboard(model, self._saves.tensorboard_folder(self.tensorboard_log))
-            if getattr(model, "replay_buffer", None) and not model.replay_buffer.size():
+            if self._has_zoos_buffer(model) and not model.replay_buffer.size():
                 warn_user("The replay buffer starts empty. --save-replay-buffer saves it when a run ends.")
         return model
 
@@ -256,10 +273,16 @@ class Experiment(ExperimentManager):
         if self.continue_training:  # The file has the settings.
             return hyperparams
         if self._entry.is_auto:
-            hyperparams = auto_arguments(env, hyperparams)
+            hyperparams = self._auto_arguments(env, hyperparams)
         if self.device == "auto" and self.algo in ALGORITHMS:
             self.device = faster_device(env.observation_space, hyperparams.get("policy_kwargs"), hyperparams["policy"])
         return hyperparams
+
+    def _auto_arguments(self, env: VecEnv, given: dict[str, Any]) -> dict[str, Any]:
+        """Return the arguments that the algorithm's `auto` would give its constructor."""
+        if is_our_off_policy(self.algo):
+            return {"policy": policy_name_for(env.observation_space)} | given
+        return auto_arguments(env, given)
 
     def create_log_folder(self) -> None:
         super().create_log_folder()

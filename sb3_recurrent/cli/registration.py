@@ -12,8 +12,11 @@ from stable_baselines3.common.utils import LinearSchedule
 
 from sb3_recurrent.algorithms.a2c import RecurrentA2C
 from sb3_recurrent.algorithms.acktr import RecurrentACKTR
-from sb3_recurrent.algorithms.on_policy import RecurrentOnPolicyAlgorithm
+from sb3_recurrent.algorithms.auto import N_ENVS
+from sb3_recurrent.algorithms.model import RecurrentModel
+from sb3_recurrent.algorithms.off_policy import RecurrentOffPolicyAlgorithm
 from sb3_recurrent.algorithms.ppo import RecurrentPPO
+from sb3_recurrent.algorithms.sac import RecurrentSAC
 from sb3_recurrent.algorithms.trpo import RecurrentTRPO
 from sb3_recurrent.evaluation import EvalCallback
 from sb3_recurrent.extras import require
@@ -52,6 +55,14 @@ def acktr_space(trial: Any) -> None:
     trial.suggest_float("ent_coef", 1e-6, 0.1, log=True)
     trial.suggest_float("kfac_clip", 1e-4, 1e-2, log=True)
     trial.suggest_float("vf_coef", 0.1, 1.0)
+
+
+def sac_space(trial: Any) -> None:
+    trial.suggest_int("sequence_length_pow", 1, 4)
+    trial.suggest_float("one_minus_gamma", 1e-3, 0.1, log=True)
+    trial.suggest_float("learning_rate", 1e-4, 3e-3, log=True)
+    trial.suggest_int("batch_size_pow", 6, 9)
+    trial.suggest_float("tau", 0.005, 0.05, log=True)
 
 
 def memory_space(trial: Any, kinds: list[str]) -> None:
@@ -104,13 +115,15 @@ def to_arguments(sampled_params: dict[str, Any]) -> dict[str, Any]:
 
 
 class _Algorithm(NamedTuple):
-    model_class: type[RecurrentOnPolicyAlgorithm]
+    model_class: type[RecurrentModel]
     search_space: Callable[[Any], None]
+    auto_defaults: dict[str, int] | None = None
 
 
 DEFAULT_ALGORITHM = "ppo_lstm"
 ALGORITHMS = {
-    "ppo_lstm": _Algorithm(RecurrentPPO, ppo_space),
+    "ppo_lstm": _Algorithm(RecurrentPPO, ppo_space, {"n_envs": N_ENVS, "n_timesteps": 300_000}),
+    "sac_lstm": _Algorithm(RecurrentSAC, sac_space, {"n_envs": 1, "n_timesteps": 50_000}),
     "a2c_lstm": _Algorithm(RecurrentA2C, a2c_space),
     "trpo_lstm": _Algorithm(RecurrentTRPO, trpo_space),
     "acktr_lstm": _Algorithm(RecurrentACKTR, acktr_space),
@@ -120,6 +133,15 @@ ENTRY_NAMES = {
     known.__name__: known for known in (DenseExtractor, WindowExtractor, LinearSchedule, StepSchedule, DecaySchedule, Soap)
 }
 """What the Python in an entry may use, beside the zoo's own names."""
+
+
+def auto_defaults(algo: str) -> dict[str, int]:
+    """Return what an entry with `auto: true` may leave out. It is empty for an algorithm that has no `auto`."""
+    return (algo in ALGORITHMS and ALGORITHMS[algo].auto_defaults) or {}
+
+
+def is_our_off_policy(algo: str) -> bool:
+    return algo in ALGORITHMS and issubclass(ALGORITHMS[algo].model_class, RecurrentOffPolicyAlgorithm)
 
 
 def register() -> None:

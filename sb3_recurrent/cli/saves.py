@@ -18,9 +18,11 @@ from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
 from stable_baselines3.common.logger import configure
 from stable_baselines3.common.monitor import ResultsWriter
 
+from sb3_recurrent.algorithms.off_policy import RecurrentOffPolicyAlgorithm
 from sb3_recurrent.analysis.logs import damage_named, monitor_files, read_episodes
 from sb3_recurrent.checkpoints.other_files import write_statistics
 from sb3_recurrent.checks import warn_user
+from sb3_recurrent.cli.buffers import BUFFER_FILE
 from sb3_recurrent.cli.runs import statistics_file
 from sb3_recurrent.cli.signals import StopSignals
 from sb3_recurrent.files import write_file
@@ -58,6 +60,7 @@ class Saves:
 
     def __init__(self, folder: Path, env_name: str) -> None:
         self.folder, self.final, self.best = folder, folder / f"{env_name}.zip", folder / "best_model.zip"
+        self.buffer = folder / BUFFER_FILE
         self._notes_file = folder / env_name / "saves.json"
 
     def newest(self) -> Saved | None:
@@ -83,6 +86,7 @@ class Saves:
     def save_final(self, model: Any) -> None:
         try:
             self._prepare(model, self.final)
+            self._save_buffer(model)
         finally:
             _save(model, self.final)
         self._remove_checkpoints()
@@ -91,14 +95,12 @@ class Saves:
         """Save under the zoo's name; or, unless it `is_kept`, in place of the previous checkpoint."""
         prefix, ending = "rl_model" if is_kept else "checkpoint", f"{model.num_timesteps}_steps"
         path = self.folder / f"{prefix}_{ending}.zip"
-        self._prepare(model, path)
-        _save(model, path)
+        self._save_in_training(model, path)
         if not is_kept:
             self._remove_checkpoints(but=ending)
 
     def save_best(self, model: Any, mean_return: float) -> None:
-        self._prepare(model, self.best)
-        _save(model, self.best)
+        self._save_in_training(model, self.best)
         self._write_notes(self._notes() | {"best": {"steps": model.num_timesteps, "mean_return": mean_return}})
         if (normalizer := model.get_vec_normalize_env()) and not self.final.exists():
             write_statistics(statistics_file(self.final), normalizer)  # The zoo's `enjoy` looks nowhere else.
@@ -141,6 +143,20 @@ class Saves:
             write_file(statistics_file(kept), statistics_file(path).read_bytes())
         write_file(kept, path.read_bytes())
         return kept
+
+    def _save_in_training(self, model: Any, path: Path) -> None:
+        """Save a model with the buffer, since the run may go on from any. A disk may have room for the model alone."""
+        self._prepare(model, path)
+        try:
+            self._save_buffer(model)
+        except OSError as error:
+            warn_user(f"Training goes on without a new copy of the replay buffer: {error}")
+        _save(model, path)
+
+    def _save_buffer(self, model: Any) -> None:
+        """Save our own kind of buffer. That comes before the model, so that no model counts steps that the file lacks."""
+        if isinstance(model, RecurrentOffPolicyAlgorithm):
+            model.save_replay_buffer(self.buffer)
 
     def _prepare(self, model: Any, path: Path) -> None:
         """Write what a model needs beside it. That comes first, so that a model's file is never there without it."""

@@ -1,7 +1,7 @@
 """Train an agent with rl-zoo's own trainer, flags and folder layout.
 
 Hyperparameters come from --conf-file, or else from the entries shipped with sb3_recurrent and then rl-zoo's.
-An environment that has none gets the settings of RecurrentPPO.auto.
+An environment that has none gets the settings of RecurrentPPO.auto, or with --algo sac_lstm those of RecurrentSAC.auto.
 Some values of a --conf-file are evaluated as Python, so use only one that you trust.
 """
 
@@ -22,12 +22,18 @@ from unittest.mock import patch
 import yaml
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_recurrent.algorithms.auto import auto_arguments
 from sb3_recurrent.cli.arguments import KeyValues, Parser, add_allow_code, command_parser, whole_number
 from sb3_recurrent.cli.entries import load_trial
 from sb3_recurrent.cli.experiment import Experiment, FollowingExperiment, claim_folder
 from sb3_recurrent.cli.plan import Plan, make_plan
-from sb3_recurrent.cli.registration import ALGORITHMS, DEFAULT_ALGORITHM, chosen_memory, memory_space, register
+from sb3_recurrent.cli.registration import (
+    ALGORITHMS,
+    DEFAULT_ALGORITHM,
+    chosen_memory,
+    is_our_off_policy,
+    memory_space,
+    register,
+)
 from sb3_recurrent.cli.side_by_side import Job, train_all
 from sb3_recurrent.cli.signals import StopSignals
 from sb3_recurrent.cli.values import evaluated, memory_name, with_memory
@@ -35,12 +41,14 @@ from sb3_recurrent.distributed import is_main, world_size
 
 _EXAMPLES = [
     "--env CartPoleHiddenVelocity-v0 --seed 0 1 2",
+    "--env PendulumHiddenVelocity-v0 --algo sac_lstm",
     "--env MyTask-v0 --gym-packages my_tasks --conf-file my_tasks.yml",
     "--env CueRecall-v0 --env-kwargs delay:32 --hyperparams sequence_length:64 ent_coef:lin_0.01",
     "--resume logs/ppo_lstm/CueRecall-v0_1 -n 4e5",
     "--env CueRecall-v0 --trained-agent logs/ppo_lstm/CueRecall-v0_1/CueRecall-v0.zip",
     "--env CueRecall-v0 --optimize --optimize-memory --n-trials 20 -n 5e4",
 ]
+_EVAL_FREQ, _OFF_POLICY_EVAL_FREQ = 25_000, 5_000
 # What differs from the zoo's definition of a flag.
 _CHANGES: dict[str, dict[str, Any]] = {
     "algo": {
@@ -48,7 +56,15 @@ _CHANGES: dict[str, dict[str, Any]] = {
         "help": f"RL algorithm; those ending in _lstm are ours (default: {DEFAULT_ALGORITHM})",
     },
     "n_timesteps": {"type": partial(whole_number, low=-1)},
-    "eval_freq": {"type": partial(whole_number, low=-1)},
+    "eval_freq": {
+        "type": partial(whole_number, low=-1),
+        "default": None,
+        "help": f"evaluate every n steps, except in a search (default: {_EVAL_FREQ}, and {_OFF_POLICY_EVAL_FREQ} for "
+        "sac_lstm; -1: never)",
+    },
+    "save_replay_buffer": {
+        "help": "save the replay buffer when the run ends (sac_lstm always saves its own, with each model)"
+    },
     "save_freq": {
         "type": partial(whole_number, low=-1),
         "default": None,
@@ -98,8 +114,9 @@ def train(argv: Sequence[str]) -> bool:
     args = copy.copy(plan.args)
     if plan.start:
         args.trained_agent = str(plan.start.path)
-    if world_size() > 1 and args.algo not in ALGORITHMS:
-        _parser().error(f"under torchrun, --algo must be one of {', '.join(ALGORITHMS)}")
+    parallel = [algo for algo in ALGORITHMS if not is_our_off_policy(algo)]
+    if world_size() > 1 and args.algo not in parallel:
+        _parser().error(f"{args.algo} trains in one process; under torchrun, --algo must be one of {', '.join(parallel)}")
     args.track &= is_main()
     manager = Tuning if args.optimize_hyperparameters else Experiment if is_main() else FollowingExperiment
     parser = SimpleNamespace(add_argument=lambda *_, **__: None, parse_args=lambda: args)
@@ -133,6 +150,8 @@ def _parse(argv: Sequence[str]) -> tuple[argparse.Namespace, set[str]]:
     args = parser.parse_args(argv)
     without_defaults = parser.parse_args(argv, argparse.Namespace(**dict.fromkeys(vars(args))))
     args.optimize_hyperparameters |= args.optimize_memory is not None
+    if args.eval_freq is None:
+        args.eval_freq = _OFF_POLICY_EVAL_FREQ if is_our_off_policy(args.algo) else _EVAL_FREQ
     n_seeds, folders = len(args.seed), args.resume or []
     if args.optimize_hyperparameters and (args.trained_agent or folders or n_seeds > 1):
         other = "--trained-agent" if args.trained_agent else "--resume" if folders else "several seeds"
@@ -204,7 +223,8 @@ class Tuning(Experiment):
 
     def _preprocess_action_noise(self, hyperparams: dict[str, Any], saved: dict[str, Any], env: VecEnv) -> dict[str, Any]:
         self._env_with_spaces = env
-        if self._entry.is_auto:  # Each trial gives a learning rate, which displaces this in the printed entry as well.
+        if self._entry.is_auto and self.algo == DEFAULT_ALGORITHM:
+            # Each trial gives a learning rate, which displaces this in the printed entry as well.
             hyperparams = {"early_steps": 0} | hyperparams
         return super()._preprocess_action_noise(hyperparams, saved, env)
 
@@ -218,7 +238,7 @@ class Tuning(Experiment):
             changes["policy_kwargs"] = evaluated("policy_kwargs", changes["policy_kwargs"])
             if self._entry.is_auto:  # Some of its options depend on the memory.
                 given = {key: self._hyperparams[key] for key in ("policy", "use_sde") if key in values} | changes
-                changes["policy_kwargs"] = auto_arguments(self._env_with_spaces, given)["policy_kwargs"]
+                changes["policy_kwargs"] = self._auto_arguments(self._env_with_spaces, given)["policy_kwargs"]
             own._hyperparams = self._hyperparams | changes
         return Experiment.objective(own, trial)
 

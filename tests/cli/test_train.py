@@ -14,16 +14,17 @@ import torch
 import sb3_recurrent
 from sb3_recurrent import RecurrentPPO
 from sb3_recurrent.cli import main, registration
-from sb3_recurrent.cli.registration import ALGORITHMS
+from sb3_recurrent.cli.registration import ALGORITHMS, is_our_off_policy
 
 TRAIN = "train --conf-file tiny.yml --seed 0"
+ON_POLICY = [algo for algo in ALGORITHMS if not is_our_off_policy(algo)]
 
 
 def observations_counted(path):
     return round(pickle.loads(Path(path).read_bytes()).obs_rms.count)
 
 
-@pytest.mark.parametrize("algo", ALGORITHMS)
+@pytest.mark.parametrize("algo", ON_POLICY)
 def test_a_masked_environment_trains_evaluates_and_plays(command, algo):
     """The environment asserts that every action is legal."""
     command(f"{TRAIN} --algo {algo} --env MaskedNoise-v0 --eval-freq 32")
@@ -164,9 +165,9 @@ def test_a_search_keeps_the_memory_and_the_masks_and_its_trials_can_be_trained(c
     assert "no study 's' with a trial 5" in command(f"{study} --trial-id 5", exit_code=1)
 
 
-@pytest.mark.parametrize("algo", ALGORITHMS)
+@pytest.mark.parametrize("algo", ON_POLICY)
 def test_every_draw_of_a_search_is_a_valid_model(algo):
-    study, (model_class, space) = optuna.create_study(sampler=optuna.samplers.RandomSampler(0)), ALGORITHMS[algo]
+    study, (model_class, space, _) = optuna.create_study(sampler=optuna.samplers.RandomSampler(0)), ALGORITHMS[algo]
     draws = [registration.sample(space, study.ask()) for _ in range(10)]
     models = [model_class("MlpPolicy", "CueRecall-v0", policy_kwargs={"lstm_hidden_size": 2}, **draw) for draw in draws]
     assert all(model.sequence_length <= model.n_steps for model in models)
@@ -175,7 +176,7 @@ def test_every_draw_of_a_search_is_a_valid_model(algo):
 
 def test_every_algorithm_of_the_package_has_a_name():
     exported = {getattr(sb3_recurrent, name) for name in sb3_recurrent.__all__ if name.startswith("Recurrent")}
-    algorithms = {kind for kind in exported if sb3_recurrent.RecurrentOnPolicyAlgorithm in kind.__mro__[1:]}
+    algorithms = {kind for kind in exported if hasattr(kind, "learn") and not kind.__name__.endswith("Algorithm")}
     assert algorithms == {algorithm.model_class for algorithm in ALGORITHMS.values()}
 
 
@@ -192,8 +193,8 @@ def test_a_run_with_a_lambda_on_the_command_line_can_be_opened(command):
     assert "Mean reward" in command("enjoy --env CueRecall-v0 --no-render -n 20")
 
 
-@pytest.mark.parametrize("flags", ["--optimize", "--algo ppo"])
+@pytest.mark.parametrize("flags", ["--optimize", "--algo ppo", "--algo sac_lstm"])
 def test_what_cannot_be_shared_between_ranks_is_refused(command, flags, monkeypatch):
     for name, value in {"TORCHELASTIC_RUN_ID": "test", "WORLD_SIZE": "2", "RANK": "0"}.items():
         monkeypatch.setenv(name, value)
-    assert "under torchrun" in command(f"{TRAIN} {flags}", exit_code=2)
+    assert "under torchrun" in command(f"train {flags}", exit_code=2)
