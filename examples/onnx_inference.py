@@ -7,6 +7,7 @@ python examples/onnx_inference.py agent.onnx
 
 import argparse
 import json
+from typing import Any
 
 import numpy as np
 import onnxruntime
@@ -17,27 +18,82 @@ def numpy_type(port: onnxruntime.NodeArg) -> np.dtype:
     return np.dtype("float32" if name == "float" else name)
 
 
-class OnnxAgent:
-    """Carries the state of `n_envs` environments between calls of an exported file."""
+def find(value: Any, path: str) -> Any:
+    """Return the part of an observation under a path such as `arm/0`. The empty path is the whole."""
+    if not path:
+        return value
+    for key, part in value.items() if isinstance(value, dict) else enumerate(value):
+        if f"{path}/".startswith(f"{key}/"):
+            return find(part, path[len(f"{key}/") :])
+    raise KeyError(f"The observation lacks {path!r}.")
 
-    def __init__(self, path: str, n_envs: int = 1) -> None:
+
+def assemble(form: Any, outputs: dict[str, np.ndarray], env: int) -> Any:
+    """Return one environment's action in its space's own form."""
+    if isinstance(form, str):
+        return outputs[form][env]
+    if "dict" in form:
+        return {key: assemble(part, outputs, env) for key, part in form["dict"]}
+    return tuple(assemble(part, outputs, env) for part in form["tuple"])
+
+
+class OnnxAgent:
+    """Carries the state of `n_envs` environments between calls of an exported file. `seed` is for a file that samples."""
+
+    def __init__(self, path: str, n_envs: int = 1, seed: int | None = None) -> None:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1  # One step is too small to share out.
         self.session = onnxruntime.InferenceSession(path, options)
-        ports = {port.name: port for port in self.session.get_inputs()}
+        self.ports = {port.name: port for port in self.session.get_inputs()}
+        self.n_envs, self.rng = n_envs, np.random.default_rng(seed)
+        metadata = self.session.get_modelmeta().custom_metadata_map
+        self.sources = json.loads(metadata.get("observation", '{"obs": {"path": ""}}'))
+        self.action_form = json.loads(metadata.get("action", '"action"'))
         self.state = {}
-        for index, values in enumerate(json.loads(self.session.get_modelmeta().custom_metadata_map["initial_state"])):
-            port = ports[f"state_{index}"]
-            shape = [n_envs if size == "n_envs" else size for size in port.shape]
-            self.state[port.name] = np.full(shape, values, numpy_type(port))
-        self.obs_type = numpy_type(ports["obs"])
+        for index, values in enumerate(json.loads(metadata["initial_state"])):
+            port = self.ports[f"state_{index}"]
+            self.state[port.name] = np.full(self.shape(port.name), values, numpy_type(port))
 
-    def act(self, obs: np.ndarray, episode_start: np.ndarray | bool) -> np.ndarray:
-        """Return the actions for a batch of `n_envs` observations."""
-        obs, episode_start = np.asarray(obs, self.obs_type), np.full(len(obs), episode_start, bool)
-        action, *state = self.session.run(None, {"obs": obs, "episode_start": episode_start, **self.state})
-        self.state = dict(zip(self.state, state, strict=True))
-        return action
+    def act(self, obs: Any, episode_start: np.ndarray | bool, action_masks: Any = None) -> Any:
+        """Return an action for each of the `n_envs` environments.
+
+        Args:
+            obs: A list or an array with each environment's observation; or a dict of such, by key, as a `VecEnv` gives it.
+            action_masks: `[n_envs, options]`, if the agent was trained with masks.
+        """
+        inputs = {name: self.read(name, obs) for name in self.sources}
+        inputs |= self.state | {"episode_start": np.full(self.n_envs, episode_start, bool)}
+        if "action_masks" in self.ports.keys() - inputs.keys():
+            if action_masks is None:
+                raise ValueError("This agent was trained with action masks. Pass them as `action_masks`.")
+            inputs["action_masks"] = np.asarray(action_masks, bool).reshape(self.shape("action_masks"))
+        if "noise" in self.ports.keys() - inputs.keys():
+            inputs["noise"] = self.rng.standard_normal(self.shape("noise"), np.float32)
+        outputs = dict(zip([port.name for port in self.session.get_outputs()], self.session.run(None, inputs), strict=True))
+        self.state = {name: outputs[f"next_{name}"] for name in self.state}
+        if self.action_form == "action":
+            return outputs["action"]
+        return [assemble(self.action_form, outputs, env) for env in range(self.n_envs)]
+
+    def shape(self, name: str) -> list[int]:
+        return [self.n_envs if size == "n_envs" else size for size in self.ports[name].shape]
+
+    def read(self, name: str, obs: Any) -> np.ndarray:
+        """Return one input, from the observations."""
+        source, dtype = self.sources[name], numpy_type(self.ports[name])
+        values = find(obs, source["path"]) if isinstance(obs, dict) else [find(one, source["path"]) for one in obs]
+        if "part" not in source:
+            return np.asarray(values, dtype).reshape(self.shape(name))
+        part = source["part"]
+        lists = [find(things, part) if source["stacked"] else [find(thing, part) for thing in things] for things in values]
+        if source.get("length"):
+            return np.array([len(things) for things in lists], dtype)
+        padded = np.zeros(self.shape(name), dtype)
+        for places, things in zip(padded, lists, strict=True):
+            if len(things) > len(places):
+                raise ValueError(f"`{name}` lists {len(things)} things, but the model had `max_entities={len(places)}`.")
+            places[: len(things)] = np.reshape(things, (len(things), *places.shape[1:]))
+        return padded
 
 
 if __name__ == "__main__":

@@ -25,6 +25,8 @@ from .optimizers.soap import Soap as Soap
 from .policies import RecurrentActorCriticPolicy as RecurrentActorCriticPolicy
 from .policies.extractors import DenseExtractor as DenseExtractor
 from .policies.extractors import WindowExtractor as WindowExtractor
+from .policies.grid_extractor import GridExtractor as GridExtractor
+from .policies.set_extractor import SetExtractor as SetExtractor
 from .rollouts.buffer import RecurrentRolloutBuffer as RecurrentRolloutBuffer
 from .schedules import DecaySchedule as DecaySchedule
 from .schedules import StepSchedule as StepSchedule

@@ -8,7 +8,7 @@ from gymnasium import spaces
 from stable_baselines3.common.utils import get_device
 
 from sb3_recurrent.checks import NUMBER_TEXT, dictionary, warn_user
-from sb3_recurrent.envs.nested import leaves
+from sb3_recurrent.envs.paths import leaves
 from sb3_recurrent.spaces.observations import is_large_image
 
 _WIDE_LAYER, _WIDE_INPUT = 1024, 8192

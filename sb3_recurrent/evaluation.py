@@ -12,19 +12,17 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import VectorEnv
 from stable_baselines3.common import callbacks, evaluation
-from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.type_aliases import PolicyPredictor
 from stable_baselines3.common.vec_env import (
     DummyVecEnv,
     VecEnv,
-    VecMonitor,
-    is_vecenv_wrapped,
     sync_envs_normalization,
     unwrap_vec_normalize,
 )
 
-from sb3_recurrent.checks import warn_user
-from sb3_recurrent.envs.nested import is_nested, leaves
+from sb3_recurrent.checks import count, warn_user
+from sb3_recurrent.envs.nested import Flattening
+from sb3_recurrent.envs.paths import leaves
 from sb3_recurrent.files import write_file
 from sb3_recurrent.vec_env.episodes import own_number, reported_episode, restore_small_return
 from sb3_recurrent.vec_env.gymnasium_vector import check_autoreset
@@ -33,7 +31,8 @@ from sb3_recurrent.vec_env.normalization import normalized_as_in_training
 from sb3_recurrent.vec_env.seeding import pending_seed, seed_for_evaluation
 from sb3_recurrent.vec_env.sharing import share_simulators
 from sb3_recurrent.vec_env.slips import slips_named
-from sb3_recurrent.vec_env.wrapping import drain_replies, make_env, wrap_env
+from sb3_recurrent.vec_env.step_limit import StepLimit, is_monitored, warn_if_endless
+from sb3_recurrent.vec_env.wrapping import drain_replies, flat_env, make_env, wrap_env
 
 
 def evaluate_policy(
@@ -46,22 +45,29 @@ def evaluate_policy(
     reward_threshold: float | None = None,
     return_episode_rewards: bool = False,
     warn: bool = True,
+    *,
+    max_steps: int | None = None,
 ) -> tuple[float, float] | tuple[list[float], list[int]]:
     """Run SB3's `evaluate_policy`, with the same arguments and results, and also pass the environment's action masks.
 
     Small returns are exact, where SB3's `Monitor` rounds them to six places.
+
+    Args:
+        max_steps: Where an episode is cut off. It counts with its return so far. A task that never ends needs this.
     """
-    env = _vectorized(env)
+    max_steps = None if max_steps is None else count("max_steps", max_steps)
+    env = _vectorized(env, Flattening.of(getattr(model, "__dict__", {})))
     drain_replies(env)
     env = normalized_as_in_training(model, env)
     _check_env(model, env)
-    if warn and not (is_vecenv_wrapped(env, VecMonitor) or env.env_is_wrapped(Monitor)[0]):
+    if warn and not is_monitored(env):
         warn_user("The evaluation environment has no `Monitor`, so returns include what wrappers do to the rewards.")
     if hasattr(model, "_reset_watch") and model.env is not None and share_simulators(env, model.env):  # type: ignore[attr-defined]
         model._reset_watch.report()
 
     def after_step(variables: dict[str, Any], names: dict[str, Any]) -> None:
         index, info = variables["i"], variables["info"]
+        warn_if_endless(variables["current_lengths"][index], max_steps)
         if variables["done"]:
             restore_small_return(env, index, info)
             episode = reported_episode(info, index, env.num_envs, is_done=True)
@@ -73,7 +79,7 @@ def evaluate_policy(
     with slips_named(env):
         return evaluation.evaluate_policy(
             _with_masks(model, env),
-            env,
+            env if max_steps is None else StepLimit(env, max_steps, n_eval_episodes),
             n_eval_episodes=n_eval_episodes,
             deterministic=deterministic,
             render=render,
@@ -89,17 +95,28 @@ class EvalCallback(callbacks.EvalCallback):
 
     It evaluates once more when training ends, so there always is a best model. A `best_model.zip` that was in the folder
     before is kept as `best_model_1.zip`, or under the next free number. `eval_freq=math.inf` evaluates only at the end,
-    and 0 never.
+    and 0 never. `max_steps` is that of `evaluate_policy`.
     """
 
     carries_masks_and_state: ClassVar[bool] = True
     _evaluated_at: tuple[int, int] | None = None
     """The model's timesteps and updates at the last evaluation."""
 
-    def __init__(self, eval_env: gym.Env | VecEnv | VectorEnv, *args: Any, **kwargs: Any) -> None:
-        super().__init__(_vectorized(eval_env), *args, **kwargs)
+    def __init__(
+        self, eval_env: gym.Env | VecEnv | VectorEnv, *args: Any, max_steps: int | None = None, **kwargs: Any
+    ) -> None:
+        # Only the model knows which parts to leave out, and how to pad lists. Until then, whatever is no array is left out.
+        self._given_env = env = make_env(eval_env)
+        parts = leaves(env.observation_space).items()
+        unreadable = [path for path, part in parts if part.shape is None and not isinstance(part, spaces.Sequence)]
+        self._first_env = _vectorized(env, Flattening(unreadable))
+        super().__init__(self._first_env, *args, **kwargs)
+        self.max_steps = None if max_steps is None else count("max_steps", max_steps)
 
     def _init_callback(self) -> None:
+        flattening = Flattening.of(vars(self.model))
+        if flattening != Flattening.of({}) and self.eval_env is self._first_env:
+            self.eval_env = _vectorized(self._given_env, flattening)
         _check_env(self.model, self.eval_env)
         self._share_statistics()  # If that cannot be done, it is better said before training than after.
         self._avoid_training_seed()
@@ -124,7 +141,7 @@ class EvalCallback(callbacks.EvalCallback):
         self._share_statistics()
         self._is_success_buffer = []
         options: dict[str, Any] = {"deterministic": self.deterministic, "render": self.render, "warn": self.warn}
-        options |= {"callback": self._log_success_callback, "return_episode_rewards": True}
+        options |= {"callback": self._log_success_callback, "return_episode_rewards": True, "max_steps": self.max_steps}
         results: Any = evaluate_policy(self.model, self.eval_env, self.n_eval_episodes, **options)
         returns, lengths = results
         self.last_mean_reward, self._evaluated_at = float(np.mean(returns)), (self.num_timesteps, self.model._n_updates)
@@ -250,8 +267,9 @@ def _with_masks(model: Any, env: VecEnv) -> Any:
     return _MaskedModel(model, env)
 
 
-def _vectorized(given: gym.Env | VecEnv | VectorEnv) -> VecEnv:
+def _vectorized(given: gym.Env | VecEnv | VectorEnv, flattening: Flattening) -> VecEnv:
     env = make_env(given)
-    if is_nested(env.observation_space):
-        return wrap_env(env, monitor_wrapper=False)
+    flat = flat_env(env, flattening)
+    if flat is not env:
+        return wrap_env(flat, flattening, monitor_wrapper=False)
     return env if isinstance(env, VecEnv) else DummyVecEnv([lambda: env])

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from examples.benchmarks.tasks import BSUITE, POPGYM_EASY, POPGYM_HARDER, REAL, TUNING
+from examples.benchmarks.tasks import BSUITE, POPGYM_EASY, POPGYM_HARDER, REAL, SHAPES, TUNING
 from examples.benchmarks.training import Command, InPython
 
 KINDS = ("lstm", "gru", "ln_lstm", "linear", "transformer")
@@ -91,6 +91,7 @@ _BUNDLED = ("CueRecall", "NBack", "ActionSequence", "PassiveTMaze", "TwoArmedBan
 
 SUITES = {
     "real": [on_new_seeds(task, "auto") for task in REAL],
+    "shapes": [on_new_seeds(task, "auto") for task in SHAPES],
     "in_use": [
         on_new_seeds(task, learner)
         for task in ("hopper", "cartpole")

@@ -96,6 +96,39 @@ class Switch(gym.Env):
         return self.event, float(is_right) / 100, self.time == 100, False, {}
 
 
+class Neighbour(gym.Env):
+    """Say on which side of the one mark (1) its neighbour (2) lies, on a board of 15x15. An episode is one question."""
+
+    observation_space, action_space = spaces.Box(0, 2, (15, 15), np.int64), spaces.Discrete(4)
+    SIDES = (-1, 0), (1, 0), (0, -1), (0, 1)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
+        super().reset(seed=seed)
+        self.side, mark = self.np_random.integers(4), self.np_random.integers(1, 14, 2)
+        self.board = np.zeros((15, 15), np.int64)
+        self.board[tuple(mark)], self.board[tuple(mark + self.SIDES[self.side])] = 1, 2
+        return self.board, {}
+
+    def step(self, action: int) -> Step:
+        return self.board, float(action == self.side), True, False, {}
+
+
+class NearestThing(gym.Env):
+    """Say whether the nearest of up to twelve things is a friend. Each is its place, and 1 for a friend or 0 for a foe."""
+
+    observation_space, action_space = spaces.Sequence(spaces.Box(-1, 1, (3,)), stack=True), spaces.Discrete(2)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
+        super().reset(seed=seed)
+        rng, n_things = self.np_random, self.np_random.integers(1, 13)
+        self.things = np.column_stack([rng.uniform(-1, 1, (n_things, 2)), rng.integers(2, size=n_things)]).astype(np.float32)
+        return self.things, {}
+
+    def step(self, action: int) -> Step:
+        nearest = np.square(self.things[:, :2]).sum(1).argmin()
+        return self.things, float(action == self.things[nearest, 2]), True, False, {}
+
+
 class MemoryLength(gym.Env):
     """bsuite's `memory_len` as a Gymnasium environment: repeat the first observation's bit after `length` steps, for ±1."""
 
@@ -133,6 +166,16 @@ def minigrid_memory() -> gym.Env:
     return FlattenObservation(ImgObsWrapper(OneHotPartialObsWrapper(env)))
 
 
+def minigrid_as_it_comes() -> gym.Env:
+    return gym.make("minigrid:MiniGrid-MemoryS9-v0", agent_view_size=3, disable_env_checker=True)
+
+
+def minatar_game(name: str) -> gym.Env:
+    from minatar.gym import BaseEnv
+
+    return BaseEnv(name, use_minimal_action_set=True)
+
+
 def occluded(robot: str, n_joints: int, shows_velocities: bool) -> gym.Env:
     """Return a PyBullet robot as in Ni et al. (2022, arXiv:2110.05038): with only its velocities, or with all but those."""
     env_id = f"pybullet_envs_gymnasium:{robot}BulletEnv-v0"
@@ -164,6 +207,7 @@ class Task(NamedTuple):
     """Whether the score is instead the share of episodes that end with `is_success`."""
     make_test_env: Callable[[], gym.Env] | None = None
     """If the agent is scored in another environment than it trained in."""
+    ignore_keys: tuple[str, ...] = ()
 
 
 TUNING = {
@@ -193,6 +237,12 @@ REAL = {
     "fetch": Task(fetch_reach, 30_000, n_test_episodes=100, scores_success=True),
     "Hopper-V": Task(partial(occluded, "Hopper", 3, shows_velocities=True), 1_000_000, n_test_episodes=50),
     "Walker2D-P": Task(partial(occluded, "Walker2D", 6, shows_velocities=False), 1_000_000, n_test_episodes=50),
+}
+SHAPES = {
+    "neighbour": Task(Neighbour, 50_000, n_test_episodes=2000),
+    "nearest": Task(NearestThing, 50_000, n_test_episodes=2000),
+    "breakout": Task(partial(minatar_game, "breakout"), 1_000_000, n_test_episodes=100),
+    "minigrid, as it comes": Task(minigrid_as_it_comes, 1_000_000, ignore_keys=("mission",)),
 }
 
 # What the POPGym paper (arXiv:2303.01859, table 3) gives for its GRU and for the best of its 13 models.
@@ -228,6 +278,7 @@ TASKS = {
     **TUNING,
     **DELAYED,
     **REAL,
+    **SHAPES,
     "switch": Task(Switch, low=5 / 6),
     "long cartpole": Task(_CARTPOLE, 100_000, n_test_episodes=10, make_test_env=partial(_CARTPOLE, max_episode_steps=10_000)),
     **{name: Task(partial(popgym_task, name), 1_000_000, n_test_episodes=1000) for name in POPGYM_EASY},

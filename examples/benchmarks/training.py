@@ -43,8 +43,9 @@ class InPython:
     def run(self, name: str, seed: int) -> dict[str, Any]:
         torch.set_num_threads(1)
         task = TASKS[name]
-        env = auto_env(task.make_env, self.n_envs)
-        arguments = auto_arguments(env, self.arguments) if self.auto else self.arguments
+        given = self.arguments | ({"ignore_keys": task.ignore_keys} if task.ignore_keys else {})
+        env = auto_env(task.make_env, self.n_envs, given={"ignore_keys": task.ignore_keys})
+        arguments = auto_arguments(env, given) if self.auto else given
         settings = {"n_envs": self.n_envs, "n_timesteps": task.n_steps} | json.loads(json.dumps(arguments, default=repr))
         model, start = RecurrentPPO(env=env, seed=seed, device="cpu", **arguments), time.process_time()
         with warnings.catch_warnings(record=True) as caught:
@@ -87,7 +88,8 @@ class Command:
 
             (config,) = Path(folder).glob("*/*/*/config.yml")
             run, entry = config.parents[1], dict(yaml.unsafe_load(config.read_text()))
-            test = run_module("sb3_recurrent", "evaluate", str(run), "--episodes", "200", "--seed", str(TEST_SEED), "--json")
+            flags = ["--episodes", "200", "--seed", str(TEST_SEED), "--deterministic", "--json"]
+            test = run_module("sb3_recurrent", "evaluate", str(run), *flags)
             episodes = load_results(str(run))
         return {
             "score": round(json.loads(test.stdout)["runs"][0]["mean"], 3),
@@ -99,7 +101,8 @@ class Command:
 
 
 def score(model: RecurrentPPO, task: Task) -> float:
-    env, successes = auto_env(task.make_test_env or task.make_env, min(N_TEST_ENVS, task.n_test_episodes)), []
+    n_envs, successes = min(N_TEST_ENVS, task.n_test_episodes), []
+    env = auto_env(task.make_test_env or task.make_env, n_envs, given={"ignore_keys": task.ignore_keys})
     env.seed(TEST_SEED)
 
     def note_success(variables: dict[str, Any], _: Any) -> None:

@@ -1,5 +1,6 @@
 """Advantage actor-critic (Mnih et al., 2016) with memory."""
 
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -10,6 +11,7 @@ from sb3_recurrent.algorithms.losses import policy_gradient_loss
 from sb3_recurrent.algorithms.model import DEFAULT_TIMESTEPS
 from sb3_recurrent.algorithms.on_policy import RecurrentOnPolicyAlgorithm, shared_arguments
 from sb3_recurrent.batches import SequenceBatch
+from sb3_recurrent.envs.nested import MAX_ENTITIES
 from sb3_recurrent.rollouts.buffer import RecurrentRolloutBuffer
 from sb3_recurrent.training.optimizers import require_trainable
 
@@ -93,6 +95,8 @@ class RecurrentA2C(AdvantageActorCritic):
         action_std: float | Schedule | None = None,
         bootstrap_time_limits: bool | str = True,
         lasting_noise: float = 0.0,
+        ignore_keys: Sequence[str] = (),
+        max_entities: int = MAX_ENTITIES,
     ) -> None:
         self.rms_prop_eps = rms_prop_eps
         self.use_rms_prop = use_rms_prop

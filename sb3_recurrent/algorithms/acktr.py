@@ -1,6 +1,7 @@
 """Actor-critic using a Kronecker-factored trust region (Wu et al., 2017, arXiv:1708.05144) with memory."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from sb3_recurrent.algorithms.a2c import AdvantageActorCritic
 from sb3_recurrent.algorithms.on_policy import shared_arguments
 from sb3_recurrent.batches import SequenceBatch
 from sb3_recurrent.checks import count, number, positive
+from sb3_recurrent.envs.nested import MAX_ENTITIES
 from sb3_recurrent.optimizers.kfac import Kfac
 from sb3_recurrent.rollouts.buffer import RecurrentRolloutBuffer
 from sb3_recurrent.schedules import DecaySchedule
@@ -68,6 +70,8 @@ class RecurrentACKTR(AdvantageActorCritic):
         action_std: float | Schedule | None = None,
         bootstrap_time_limits: bool | str = True,
         lasting_noise: float = 0.0,
+        ignore_keys: Sequence[str] = (),
+        max_entities: int = MAX_ENTITIES,
     ) -> None:
         if learning_rate is None:
             learning_rate = DecaySchedule(0.25, halved_at=50_000, floor=0.01)

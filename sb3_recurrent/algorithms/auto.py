@@ -18,14 +18,19 @@ from sb3_recurrent.capacity import require_capacity
 from sb3_recurrent.checks import count, dictionary, flag
 from sb3_recurrent.devices import announce_device, faster_device
 from sb3_recurrent.distributed.connection import connection
-from sb3_recurrent.envs.nested import leaves
+from sb3_recurrent.envs.nested import Flattening, lists_in
+from sb3_recurrent.envs.paths import leaves
 from sb3_recurrent.optimizers.soap import Soap
 from sb3_recurrent.policies.extractors import DenseExtractor, WindowExtractor
+from sb3_recurrent.policies.grid_extractor import GridExtractor, grids_in
 from sb3_recurrent.policies.options import MemoryOptions, is_memoryless
+from sb3_recurrent.policies.sac_policy import RecurrentSACCnnPolicy, RecurrentSACMultiInputPolicy, RecurrentSACPolicy
+from sb3_recurrent.policies.set_extractor import SetExtractor
 from sb3_recurrent.schedules import DecaySchedule
 from sb3_recurrent.spaces.actions import ActionAdapter
-from sb3_recurrent.spaces.observations import ObservationAdapter, holds_floats, is_large_image
-from sb3_recurrent.vec_env.wrapping import copies_of, is_maker, make_env, one_of
+from sb3_recurrent.spaces.grids import Grid
+from sb3_recurrent.spaces.observations import ObservationAdapter, flat_space, holds_floats, is_large_image
+from sb3_recurrent.vec_env.wrapping import copies_of, flat_env, is_maker, make_env, one_of
 
 N_ENVS = 16
 _BATCH_SIZE, _EARLY_STEPS = 512, 16_384
@@ -33,13 +38,22 @@ _MOST_INPUTS_WITH_CHANGE = 128
 _MANY = range(5, 257)  # Of fewer actions the memory keeps track by itself, and more would take long.
 _WIDTH, _WINDOW = 64, 128
 _LEAST_ENV_BYTES, _LEAST_STEP_BYTES = 4096, 32
-_STOCK_EXTRACTORS = (FlattenExtractor, CombinedExtractor, NatureCNN, DenseExtractor, WindowExtractor)
+_STOCK_EXTRACTORS = (
+    FlattenExtractor,
+    CombinedExtractor,
+    NatureCNN,
+    DenseExtractor,
+    WindowExtractor,
+    GridExtractor,
+    SetExtractor,
+)
+_STOCK_POLICIES = (*POLICY_NAMES.values(), RecurrentSACPolicy, RecurrentSACCnnPolicy, RecurrentSACMultiInputPolicy)
 
 
 def auto_setup(env: Any, n_envs: int | None, env_kwargs: dict[str, Any] | None, given: dict[str, Any]) -> dict[str, Any]:
     """Return all of the constructor's arguments: the settings, the environments, and unless it is `given` the device."""
     env = auto_env(env, n_envs, env_kwargs, given)
-    arguments = auto_arguments(env, given)
+    arguments = auto_arguments(flat_env(env, Flattening.of(given)), given)
     if arguments.get("device", "auto") == "auto":
         arguments["device"] = faster_device(env.observation_space, arguments["policy_kwargs"], arguments["policy"])
         if arguments.get("verbose") != 0 and connection.rank == 0:
@@ -56,7 +70,7 @@ def auto_env(
 ) -> gym.Env | VecEnv:
     """Return `n_envs` copies of an environment that is given by its id or by a function. Any other is taken as it is.
 
-    `given` holds the user's other arguments, which decide how many copies fit in memory.
+    `given` holds the user's other arguments, which decide how observations are made flat and how many copies fit in memory.
     """
     env_kwargs = dictionary("env_kwargs", env_kwargs)
     if (isinstance(env, str) and env in POLICY_NAMES) or (isinstance(env, type) and issubclass(env, BasePolicy)):
@@ -65,9 +79,10 @@ def auto_env(
         raise TypeError("`env` must not be a list. Give one function that makes an environment, with `n_envs`, or a `VecEnv`.")
     if isinstance(env, str) or is_maker(env):
         n_envs = default_n_envs if n_envs is None else count("n_envs", n_envs)
-        first = one_of(env, env_kwargs)
+        flattening = Flattening.of(given or {})
+        first = one_of(env, env_kwargs, flattening)
         _require_room(first, n_envs, given or {})
-        return copies_of(env, n_envs, env_kwargs, first)
+        return copies_of(env, n_envs, flattening, env_kwargs, first)
     env = make_env(env)
     if env_kwargs:
         raise ValueError("`env_kwargs` needs an id or a function as `env`. This environment has been made already.")
@@ -115,8 +130,8 @@ def auto_arguments(env: gym.Env | VecEnv, given: dict[str, Any]) -> dict[str, An
         "lasting_noise": 1 / 16 if any(is_continuous) and not use_sde else 0.0,
     }
     policy = POLICY_NAMES.get(given["policy"]) if isinstance(given["policy"], str) else given["policy"]
-    options = _head_options(any(is_continuous), use_sde) | _input_options(env, policy in POLICY_NAMES.values(), policy_kwargs)
-    options |= _memory_options(_n_inputs(env), policy, policy_kwargs)
+    options = _head_options(any(is_continuous), use_sde) | _input_options(env, policy, policy_kwargs)
+    options |= _memory_options(_is_wide(env), policy, policy_kwargs)
     options["memory_kwargs"] |= dictionary("memory_kwargs", policy_kwargs.pop("memory_kwargs", None))
     options |= policy_kwargs
     ours["bootstrap_time_limits"] = False if _plays_to_the_limit(env, options) else "auto"
@@ -127,13 +142,13 @@ def _first_rate(env: gym.Env | VecEnv, is_continuous: bool) -> float:
     """A few symbols give clean gradients, and what must be remembered of them is found sooner with large steps."""
     if is_continuous:
         return 2e-3
-    return 3e-3 if _has_sensors(env) or _n_inputs(env) > _WIDTH else 6e-3
+    return 3e-3 if _has_sensors(env) or _is_wide(env) else 6e-3
 
 
-def sac_policy_options(env: VecEnv, is_stock_policy: bool, policy_kwargs: Any) -> dict[str, Any]:
+def sac_policy_options(env: VecEnv, policy: type, policy_kwargs: Any) -> dict[str, Any]:
     """Return the `policy_kwargs` of `RecurrentSAC`: those given, and ours for the rest."""
     given = dictionary("policy_kwargs", policy_kwargs)
-    options = _input_options(env, is_stock_policy, given) | {"scale_actions": "log"}
+    options = _input_options(env, policy, given) | {"scale_actions": "log"}
     options["memory"] = given.get("memory", "lstm" if given.get("lstm_kwargs") else "gru")
     del options["action_history"]
     memory_kwargs = _usual_size(options["memory"], given) | dictionary("memory_kwargs", given.get("memory_kwargs"))
@@ -176,6 +191,24 @@ def _n_inputs(env: gym.Env | VecEnv) -> int:
     return spaces.flatdim(observations.network_space()) + actions.code_size
 
 
+def _is_wide(env: gym.Env | VecEnv) -> bool:
+    """Return whether the memory's input would be wider than the memory. The features of a grid or a list are."""
+    return _n_inputs(env) > _WIDTH or bool(_extractor_options(env.observation_space))
+
+
+def _extractor_options(space: spaces.Space) -> dict[str, Any]:
+    """Return the extractor for lists, or else for the grids that gain from it; and nothing for other observations."""
+    space = flat_space(space)
+    if lists_in(space):
+        return {"features_extractor_class": SetExtractor}
+    grids = {key: Grid.of(part) for key, part in leaves(space).items() if not is_large_image(part)}
+    keys = [key for key, grid in grids.items() if grid and grid.gains_from_extractor()]
+    if not keys:
+        return {}
+    only_some = {"features_extractor_kwargs": {"keys": keys}} if keys != list(grids_in(space)) else {}
+    return {"features_extractor_class": GridExtractor} | only_some
+
+
 def _head_options(is_continuous: bool, use_sde: bool) -> dict[str, Any]:
     options = {"net_arch": [2 * _WIDTH], "activation_fn": nn.ReLU, "predict_reward": True, "optimizer_class": Soap}
     if is_continuous:
@@ -183,18 +216,20 @@ def _head_options(is_continuous: bool, use_sde: bool) -> dict[str, Any]:
     return options
 
 
-def _input_options(env: gym.Env | VecEnv, is_stock_policy: bool, given: dict[str, Any]) -> dict[str, Any]:
+def _input_options(env: gym.Env | VecEnv, policy: Any, given: dict[str, Any]) -> dict[str, Any]:
     """Return what the memory reads. These inputs are small memories too, so an agent without a memory gets none."""
-    remembers = not is_memoryless(given.get("memory"))
+    remembers, is_stock_policy = not is_memoryless(given.get("memory")), policy in _STOCK_POLICIES
+    leaves_extractor_to_us = is_stock_policy and not given.keys() & {"features_extractor_class", "features_extractor_kwargs"}
+    extractor = _extractor_options(env.observation_space) if leaves_extractor_to_us else {}
     # A policy class of the user's may bring an extractor of its own.
     has_stock_extractor = is_stock_policy and given.get("features_extractor_class", FlattenExtractor) in _STOCK_EXTRACTORS
     actions = ActionAdapter(env.action_space)
-    is_narrow = "features_extractor_class" not in given and _n_inputs(env) <= _MOST_INPUTS_WITH_CHANGE
+    is_narrow = "features_extractor_class" not in given | extractor and _n_inputs(env) <= _MOST_INPUTS_WITH_CHANGE
     has_many_actions = (
         isinstance(actions.space, spaces.Discrete | spaces.MultiDiscrete) and math.prod(actions.choices) in _MANY
     )
     can_have_history = is_stock_policy and given.get("previous_action", True) and not given.get("action_momentum")
-    return {
+    return extractor | {
         # A user's own extractor may look up whole numbers, so it gets those as they are.
         "normalize_observations": True if has_stock_extractor else "floats",
         "observation_change": remembers and bool(_float_boxes(env)) and is_narrow,
@@ -205,7 +240,7 @@ def _input_options(env: gym.Env | VecEnv, is_stock_policy: bool, given: dict[str
     }
 
 
-def _memory_options(n_inputs: int, policy: Any, given: dict[str, Any]) -> dict[str, Any]:
+def _memory_options(is_wide: bool, policy: Any, given: dict[str, Any]) -> dict[str, Any]:
     options: dict[str, Any] = {}
     if getattr(policy, "_default_memory", "lstm") == "lstm":  # Other policies' names say which memory they have.
         options["memory"] = ["lstm" if given.get("lstm_kwargs") else "gru", "transformer", "sums"]
@@ -215,7 +250,7 @@ def _memory_options(n_inputs: int, policy: Any, given: dict[str, Any]) -> dict[s
     kinds = given.get("memory", options.get("memory", "lstm"))
     kinds = kinds if isinstance(kinds, list | tuple) else [kinds]
     # A transformer passes its input on to the heads too, so beside one an encoder helps only by narrowing a wide input.
-    options["encoder_size"] = None if "transformer" in kinds and n_inputs <= _WIDTH else _WIDTH
+    options["encoder_size"] = None if "transformer" in kinds and not is_wide else _WIDTH
     options["memory_kwargs"] = {"window": _WINDOW} if "transformer" in kinds else {}
     options["memory_kwargs"] |= _usual_size(kinds, given)
     return options

@@ -24,7 +24,8 @@ from sb3_recurrent.checks import number, verbosity, warn_user
 from sb3_recurrent.distributed.connection import connection
 from sb3_recurrent.distributed.parallel import DataParallel, SingleProcess
 from sb3_recurrent.distributed.ranks import Ranks
-from sb3_recurrent.envs.nested import is_nested
+from sb3_recurrent.envs.nested import MAX_ENTITIES, Flattening, lists_in
+from sb3_recurrent.envs.paths import is_nested
 from sb3_recurrent.fast.prediction import fastest_predict
 from sb3_recurrent.policies.actor import RecurrentActor
 from sb3_recurrent.schedules import DecaySchedule
@@ -32,7 +33,7 @@ from sb3_recurrent.spaces.actions import ActionAdapter
 from sb3_recurrent.spaces.observations import ObservationAdapter, flat_space
 from sb3_recurrent.torch_modes import reseed, without_tf32
 from sb3_recurrent.training.collector import Acting, Collector, Endings, Position, Transition
-from sb3_recurrent.vec_env.episodes import SmallReturns, own_number, reported_episode
+from sb3_recurrent.vec_env.episodes import RewardMeter, SmallReturns, own_number, reported_episode
 from sb3_recurrent.vec_env.faults import check_step, dead_worker_named, statistics_protected
 from sb3_recurrent.vec_env.masks import offers_masks
 from sb3_recurrent.vec_env.normalization import (
@@ -44,13 +45,15 @@ from sb3_recurrent.vec_env.normalization import (
 )
 from sb3_recurrent.vec_env.seeding import seed_for_training, spread_pending_seed
 from sb3_recurrent.vec_env.sharing import ResetWatch
-from sb3_recurrent.vec_env.slips import StepReader, check_reset, check_stacking, slips_named
+from sb3_recurrent.vec_env.slips import StepReader, check_lists, check_reset, check_stacking, slips_named
 from sb3_recurrent.vec_env.wrapping import (
     copies_of,
     drain_replies,
+    flat_env,
     is_maker,
     make_env,
     refuse_other_count,
+    require_ignored_keys,
     transposed_keys,
     wrap_env,
 )
@@ -58,7 +61,7 @@ from sb3_recurrent.vec_env.wrapping import (
 SelfModel = TypeVar("SelfModel", bound="RecurrentModel")
 
 DEFAULT_TIMESTEPS = 100_000
-_COLLABORATORS = ("_assignments", "_ranks", "_data_parallel", "_collector", "_reset_watch", "_small_returns")
+_COLLABORATORS = ("_assignments", "_ranks", "_data_parallel", "_collector", "_reset_watch", "_small_returns", "_reward_meter")
 _NO_RESET_WHILE_LEARNING = (
     "`set_env` cannot reset the environment during `learn`. Stop `learn` with the callback, call `set_env`, and go on with "
     "`learn(..., reset_num_timesteps=False)`."
@@ -79,22 +82,41 @@ class RecurrentModel(Savable):
     _data_parallel: SingleProcess | DataParallel = SingleProcess()
     _transposed_keys: list[str] | None = None
     """The images that the environment gives with their channels last, for export. Older files do not say."""
-    _wrap_env = staticmethod(wrap_env)
+    ignore_keys: Any = ()
+    max_entities = MAX_ENTITIES
 
-    def __init__(self, policy: type[BasePolicy], env: Any, *, use_sde: bool = False, verbose: int = 0, **kwargs: Any) -> None:
-        verbose = verbosity(verbose)
-        if env is not None:
-            env = make_env(env, verbose)
-            # The adapters explain the spaces that SB3 would only trip over.
-            ObservationAdapter(env.observation_space)
-            ActionAdapter(env.action_space)
-        super().__init__(policy, env, use_sde=False, verbose=verbose, **kwargs)
+    def __init__(
+        self,
+        policy: type[BasePolicy],
+        env: Any,
+        *,
+        ignore_keys: Any = (),
+        max_entities: int = MAX_ENTITIES,
+        use_sde: bool = False,
+        verbose: int = 0,
+        monitor_wrapper: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        # SB3 gets no environment, since it would refuse unbounded actions.
+        super().__init__(policy, None, use_sde=False, verbose=verbosity(verbose), **kwargs)
         self.use_sde = use_sde  # The policy checks it, with a message of its own.
         self.device = connection.own_device(self.device)
-        if self.env is not None:
-            spread_pending_seed(self.env)
-            if is_nested(env.observation_space):
-                self.observation_space = env.observation_space
+        self.ignore_keys, self.max_entities = Flattening.of({"ignore_keys": ignore_keys, "max_entities": max_entities})
+        if env is not None:
+            self._take_first_env(make_env(env, self.verbose), monitor_wrapper)
+
+    def _take_first_env(self, given: Any, monitor_wrapper: bool) -> None:
+        flat = flat_env(given, Flattening.of(vars(self)))
+        ObservationAdapter(flat.observation_space)  # The adapters explain the spaces that SB3 would only trip over.
+        ActionAdapter(flat.action_space)
+        env = self.env = self._wrap_env(flat, self.verbose, monitor_wrapper)
+        require_ignored_keys(env, self.ignore_keys)
+        spread_pending_seed(env)
+        lists = lists_in(env.observation_space).values()
+        self.max_entities = max((part.max_entities for part in lists), default=self.max_entities)  # They may come padded.
+        is_only_nested = is_nested(given.observation_space) and not (lists or self.ignore_keys)
+        self.observation_space = given.observation_space if is_only_nested else env.observation_space
+        self.action_space, self.n_envs, self._vec_normalize_env = env.action_space, env.num_envs, unwrap_vec_normalize(env)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "policy" and hasattr(value, "_orig_mod"):
@@ -108,6 +130,8 @@ class RecurrentModel(Savable):
                 f"`env` is needed to build a model. To use a saved one without it, call `{type(self).__name__}.load(path)`."
             )
         self._check_arguments()
+        for name in self.policy_kwargs.keys() & Flattening._fields:
+            raise TypeError(f"`{name}` is an argument of {type(self).__name__} itself. Move it out of `policy_kwargs`.")
         self.verbose = 0 if connection.rank else self.verbose
         if self.env is not None:
             self._transposed_keys = transposed_keys(self.env)
@@ -146,6 +170,10 @@ class RecurrentModel(Savable):
     def _small_returns(self) -> SmallReturns:
         return SmallReturns()
 
+    @cached_property
+    def _reward_meter(self) -> RewardMeter:
+        return RewardMeter()
+
     # Using the model.
 
     def predict(
@@ -169,7 +197,8 @@ class RecurrentModel(Savable):
 
     def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
         """Go on in another environment, or another number of them. Of a function, as many are made as the model has."""
-        env = wrap_env(copies_of(env, self.n_envs) if is_maker(env) else env, self.verbose)
+        flattening = Flattening.of(vars(self))
+        env = wrap_env(copies_of(env, self.n_envs, flattening) if is_maker(env) else env, flattening, self.verbose)
         check_for_correct_spaces(env, flat_space(self.observation_space), self.action_space)
         if not force_reset:
             refuse_other_count(env.num_envs, self.n_envs)
@@ -280,6 +309,7 @@ class RecurrentModel(Savable):
         self.env = normalized_as_in_training(self, self.env, training=True)
         self._vec_normalize_env, self._normalization = unwrap_vec_normalize(self.env), statistics_to_keep(self.env)
         check_stacking(self.env)
+        check_lists(self.env)
         has_masks = self._env_has_masks()
         if has_masks:
             self.policy.require_mask_arguments()
@@ -347,7 +377,14 @@ class RecurrentModel(Savable):
                     collector.interrupt()
                     self._reset_watch.start(env, evaluators_in(env, callback))
             self._update_info_buffer(step.infos, step.dones)
+            self._reward_meter.add(env, step.rewards)
             yield step, collector.endings(step)
+
+    def dump_logs(self, *args: Any, **kwargs: Any) -> None:
+        """Write SB3's log, and the mean reward since the last time, which a task that never ends has too."""
+        if self._reward_meter.n_steps:
+            self.logger.record("rollout/reward_per_step", self._reward_meter.take_mean())
+        super().dump_logs(*args, **kwargs)
 
     def _update_info_buffer(self, infos: list[dict[str, Any]], dones: np.ndarray | None = None) -> None:
         """Note the finished episodes and their successes for the log, as SB3 does, but only what is a number."""

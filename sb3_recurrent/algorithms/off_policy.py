@@ -37,7 +37,7 @@ from sb3_recurrent.vec_env.normalization import ObservationScaler, frozen_normal
 _EARLY_STEPS, _PATIENCE = 20_000, 5000
 _UPKEEP_EVERY, _STATES_PER_UPKEEP = 256, 512
 _LARGEST_DEFAULT_SIZE, _DEFAULT_SHARE_OF_RAM = 1_000_000, 0.25
-_LONGEST_REFILL = 10_000
+_LONGEST_REFILL, _LOGGED_LENGTH = 10_000, 1000
 
 
 class RecurrentOffPolicyAlgorithm(RecurrentModel, OffPolicyAlgorithm):
@@ -116,11 +116,17 @@ class RecurrentOffPolicyAlgorithm(RecurrentModel, OffPolicyAlgorithm):
         return RolloutReturn(n_steps * env.num_envs, n_episodes, not collector.was_stopped)
 
     def _count_episodes(self, step: Transition, log_interval: int | None) -> int:
-        """Return how many episodes ended with a step, and write the log at every `log_interval` of them."""
+        """Return how many episodes ended with a step, and write the log at every `log_interval` of them.
+
+        In a task that never ends, each thousand steps stand for an episode.
+        """
         assert self.env is not None
         before = self._episode_num
         self._episode_num += int((step.dones & ~was_resetting(self.env)).sum())
-        if log_interval and self._episode_num // log_interval > before // log_interval:
+        if log_interval and (
+            self._episode_num // log_interval > before // log_interval
+            or self._reward_meter.n_steps >= log_interval * _LOGGED_LENGTH * self.n_envs
+        ):
             self.dump_logs()
         return self._episode_num - before
 

@@ -1,7 +1,7 @@
 """The base class of the on-policy algorithms. SB3's `learn` calls its `collect_rollouts` and `train` in turn."""
 
 import inspect
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -19,6 +19,7 @@ from sb3_recurrent.checks import count
 from sb3_recurrent.cloning.cloner import Cloner, CloningLosses, warm_up_critic
 from sb3_recurrent.cloning.demonstrations import normalize, read_episodes
 from sb3_recurrent.devices import recommend_cpu
+from sb3_recurrent.envs.nested import MAX_ENTITIES
 from sb3_recurrent.fast.act import is_anyone_watching
 from sb3_recurrent.memory.base import select_states
 from sb3_recurrent.policies.auxiliary_losses import auxiliary_losses_of
@@ -51,6 +52,8 @@ class RecurrentOnPolicyAlgorithm(OnPolicyBase):
             adds only negative values while finishing has proved better than running out of time.
         lasting_noise: The share of the environments in which all the noise of continuous actions lasts for about 20 steps.
             If it is above 0, a part of the others' noise lasts too.
+        ignore_keys: The parts of a Dict or Tuple observation to leave out.
+        max_entities: The most things that a `Sequence` in the observation may list.
     """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = building.POLICY_NAMES
@@ -70,6 +73,8 @@ class RecurrentOnPolicyAlgorithm(OnPolicyBase):
         action_std: float | Schedule | None = None,
         bootstrap_time_limits: bool | str = True,
         lasting_noise: float = 0.0,
+        ignore_keys: Sequence[str] = (),
+        max_entities: int = MAX_ENTITIES,
         use_sde: bool = False,
         verbose: int = 0,
         _init_setup_model: bool = True,
@@ -77,6 +82,7 @@ class RecurrentOnPolicyAlgorithm(OnPolicyBase):
     ) -> None:
         policy_class = self._contrib_policy(policy, building.POLICY_NAMES)
         policy_class = policy_class or building.resolve_policy_class(policy, self.policy_aliases)
+        kwargs |= {"ignore_keys": ignore_keys, "max_entities": max_entities}
         super().__init__(policy_class, env, use_sde=use_sde, verbose=verbose, _init_setup_model=False, **kwargs)
         self.sequence_length = sequence_length
         self.refresh_states = refresh_states

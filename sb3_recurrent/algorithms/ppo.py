@@ -1,7 +1,7 @@
 """Proximal Policy Optimization (Schulman et al., 2017) with memory."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from inspect import signature
 from typing import Any, NamedTuple, TypeVar
 
@@ -17,6 +17,7 @@ from sb3_recurrent.algorithms.building import refuse_policy_options
 from sb3_recurrent.algorithms.losses import approximate_kl, clipped_surrogate
 from sb3_recurrent.algorithms.model import DEFAULT_TIMESTEPS
 from sb3_recurrent.algorithms.on_policy import RecurrentOnPolicyAlgorithm, shared_arguments
+from sb3_recurrent.envs.nested import MAX_ENTITIES
 from sb3_recurrent.rollouts.buffer import RecurrentRolloutBuffer
 from sb3_recurrent.schedules import DecaySchedule
 from sb3_recurrent.training.optimizers import require_trainable
@@ -85,6 +86,8 @@ class RecurrentPPO(RecurrentOnPolicyAlgorithm):
         action_std: float | Schedule | None = None,
         bootstrap_time_limits: bool | str = True,
         lasting_noise: float = 0.0,
+        ignore_keys: Sequence[str] = (),
+        max_entities: int = MAX_ENTITIES,
         early_steps: int = 0,
         settle: bool = False,
         rollout_buffer_class: type[RecurrentRolloutBuffer] | None = None,

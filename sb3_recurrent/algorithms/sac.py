@@ -1,7 +1,7 @@
 """Soft Actor-Critic (Haarnoja et al., 2018) with memory."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from inspect import signature
 from typing import Any, ClassVar, TypeVar
@@ -22,6 +22,7 @@ from sb3_recurrent.algorithms.off_policy import RecurrentOffPolicyAlgorithm
 from sb3_recurrent.batches import ReplayBatch
 from sb3_recurrent.checks import choice
 from sb3_recurrent.devices import faster_device, recommend_cpu
+from sb3_recurrent.envs.nested import MAX_ENTITIES, Flattening
 from sb3_recurrent.policies.sac_policy import (
     SAC_POLICY_OPTIONS,
     RecurrentSACCnnPolicy,
@@ -33,9 +34,9 @@ from sb3_recurrent.training.gradient_steps import GradientSteps
 SelfSAC = TypeVar("SelfSAC", bound="RecurrentSAC")
 
 _POLICIES = {"Mlp": RecurrentSACPolicy, "Cnn": RecurrentSACCnnPolicy, "MultiInput": RecurrentSACMultiInputPolicy}
-_SB3_ARGUMENTS = (
+_SHARED_ARGUMENTS = (
     *("learning_rate", "buffer_size", "learning_starts", "batch_size", "tau", "gamma", "train_freq", "gradient_steps"),
-    *("stats_window_size", "tensorboard_log", "policy_kwargs", "verbose", "seed", "device"),
+    *("stats_window_size", "tensorboard_log", "policy_kwargs", "verbose", "seed", "device", "ignore_keys", "max_entities"),
 )
 _TEMPERATURE_RATE, _LOG_TEMPERATURES = 0.01, (math.log(1e-4), math.log(10))
 
@@ -55,6 +56,8 @@ class RecurrentSAC(RecurrentOffPolicyAlgorithm):
         context_length: The most steps before those that the memory reads with a gradient.
         refresh_states: Keep the buffer's stored states up to date with the weights.
         memory_rate_share: The share of the learning rate that the extractor and the memory get.
+        ignore_keys: The parts of a Dict or Tuple observation to leave out.
+        max_entities: The most things that a `Sequence` in the observation may list.
     """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
@@ -85,6 +88,8 @@ class RecurrentSAC(RecurrentOffPolicyAlgorithm):
         refresh_states: bool = True,
         memory_rate_share: float = 0.3,
         max_grad_norm: float = 10.0,
+        ignore_keys: Sequence[str] = (),
+        max_entities: int = MAX_ENTITIES,
         stats_window_size: int = 100,
         tensorboard_log: str | None = None,
         policy_kwargs: dict[str, Any] | None = None,
@@ -94,7 +99,7 @@ class RecurrentSAC(RecurrentOffPolicyAlgorithm):
         _init_setup_model: bool = True,
     ) -> None:
         policy_class = _resolve_policy_class(policy, self.policy_aliases)
-        shared = {name: value for name, value in locals().items() if name in _SB3_ARGUMENTS}
+        shared = {name: value for name, value in locals().items() if name in _SHARED_ARGUMENTS}
         super().__init__(policy_class, env, support_multi_env=True, sde_support=False, **shared)
         self.ent_coef = ent_coef
         self.target_update_interval = target_update_interval
@@ -107,7 +112,7 @@ class RecurrentSAC(RecurrentOffPolicyAlgorithm):
         self.max_grad_norm = max_grad_norm
         if _init_setup_model:
             if self.env is not None:  # They are saved with the model, so that a later release builds the same network.
-                self.policy_kwargs = sac_policy_options(self.env, policy_class in _POLICIES.values(), self.policy_kwargs)
+                self.policy_kwargs = sac_policy_options(self.env, policy_class, self.policy_kwargs)
                 if device == "auto":
                     self.device = torch.device(faster_device(self.observation_space, self.policy_kwargs, policy_class))
             self._setup_model()
@@ -129,7 +134,7 @@ class RecurrentSAC(RecurrentOffPolicyAlgorithm):
         building.refuse_policy_options(
             kwargs, {*signature(cls).parameters, *signature(RecurrentSAC).parameters}, SAC_POLICY_OPTIONS
         )
-        env = auto_env(env, n_envs, env_kwargs, default_n_envs=1)
+        env = auto_env(env, n_envs, env_kwargs, Flattening.of(kwargs)._asdict(), default_n_envs=1)
         return cls(kwargs.pop("policy", policy_name_for(env.observation_space)), env, **kwargs)
 
     def update(self, batch: ReplayBatch) -> None:

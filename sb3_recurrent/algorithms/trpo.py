@@ -16,6 +16,7 @@ from sb3_recurrent.algorithms.losses import surrogate
 from sb3_recurrent.algorithms.on_policy import RecurrentOnPolicyAlgorithm, shared_arguments
 from sb3_recurrent.batches import SequenceBatch
 from sb3_recurrent.checks import positive
+from sb3_recurrent.envs.nested import MAX_ENTITIES
 from sb3_recurrent.policies import RecurrentActorCriticPolicy
 from sb3_recurrent.rollouts.buffer import RecurrentRolloutBuffer
 from sb3_recurrent.spaces.distributions import ActionDistribution
@@ -84,6 +85,8 @@ class RecurrentTRPO(RecurrentOnPolicyAlgorithm):
         action_std: float | Schedule | None = None,
         bootstrap_time_limits: bool | str = True,
         lasting_noise: float = 0.0,
+        ignore_keys: Sequence[str] = (),
+        max_entities: int = MAX_ENTITIES,
     ) -> None:
         self.batch_size = batch_size
         self.cg_max_steps = cg_max_steps

@@ -11,9 +11,9 @@ from stable_baselines3.common.utils import check_for_correct_spaces
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, unwrap_vec_normalize
 from torch import Tensor
 
-from sb3_recurrent.checks import flag
+from sb3_recurrent.checks import flag, warn_user
 from sb3_recurrent.deploy.models import policy_of
-from sb3_recurrent.envs.nested import FlattenNestedObservation
+from sb3_recurrent.envs.nested import Flattening
 from sb3_recurrent.spaces.distributions import ActionDistribution
 from sb3_recurrent.torch_modes import evaluation_mode
 from sb3_recurrent.vec_env.episodes import Outcome, play
@@ -21,6 +21,15 @@ from sb3_recurrent.vec_env.gymnasium_vector import check_autoreset
 from sb3_recurrent.vec_env.masks import offers_masks, read_masks
 from sb3_recurrent.vec_env.normalization import normalized_as_in_training
 from sb3_recurrent.vec_env.wrapping import wrap_env
+
+MAX_STEPS = 10_000
+
+
+def warn_of_cut(what: str) -> None:
+    warn_user(
+        f"{what} at the default of {MAX_STEPS:,} steps. For a task that never ends, or for longer episodes, give `max_steps` "
+        "(in the command, --max-steps)."
+    )
 
 
 class Player:
@@ -60,12 +69,12 @@ def playing(model: Any, env: Any, deterministic: bool, n_copies: int = 1) -> Ite
 
     An environment without `VecNormalize` gets the model's statistics. They are frozen, and leave rewards alone.
     """
-    policy = policy_of(model)
+    policy, flattening = policy_of(model), Flattening.of(vars(model))
     with ExitStack() as stack:
         if isinstance(env_id := env, str):
-            env = DummyVecEnv([lambda: FlattenNestedObservation(gym.make(env_id))] * n_copies)
+            env = DummyVecEnv([lambda: flattening.wrap(gym.make(env_id))] * n_copies)
             stack.callback(env.close)
-        env = normalized_as_in_training(model, wrap_env(env, monitor_wrapper=False))
+        env = normalized_as_in_training(model, wrap_env(env, flattening, monitor_wrapper=False))
         check_for_correct_spaces(env, policy.observation_adapter.space, policy.action_space)
         if normalizer := unwrap_vec_normalize(env):
             stack.callback(vars(normalizer).update, training=normalizer.training, norm_reward=normalizer.norm_reward)

@@ -3,22 +3,22 @@
 import itertools
 import os
 from collections.abc import Callable, Iterable
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
-import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
 from torch import Tensor
 
 from sb3_recurrent.analysis.figures import Shown, new_panels, saved
-from sb3_recurrent.analysis.playing import Player, playing
-from sb3_recurrent.checks import count, warn_user
+from sb3_recurrent.analysis.playing import MAX_STEPS, Player, playing, warn_of_cut
+from sb3_recurrent.analysis.progress import Progress
+from sb3_recurrent.analysis.short_memory import ShortMemory
+from sb3_recurrent.checks import count, flag
 from sb3_recurrent.deploy.models import policy_of
-from sb3_recurrent.memory import Memory, State
-from sb3_recurrent.memory.base import join_states, reset_where
 from sb3_recurrent.vec_env.seeding import seed_for_evaluation
 
 _NEGLIGIBLE_SHARE = 0.05
@@ -102,7 +102,8 @@ def probe_memory(
     deterministic: bool = True,
     seed: int = 0,
     trial_length: int | None = None,
-    max_steps: int = 10_000,
+    max_steps: int | None = None,
+    progress_bar: bool = True,
 ) -> MemoryProbe:
     """Measure the return when, at every step, the memory has read only that step and the `k` before it.
 
@@ -115,9 +116,13 @@ def probe_memory(
         seed: Chooses the episodes. They are those of the command's `evaluate`, and no training has them.
         trial_length: Play this many episodes in a row for each of `n_episodes`, and take their mean return. The default is
             1, or 50 for a model with `reset_memory=False`, whose memory spans episodes.
-        max_steps: Where an episode or a trial is cut off.
+        max_steps: Where an episode or a trial is cut off. Without it, that is after 10,000 steps, with a warning.
+        progress_bar: Show one while a measurement takes long.
     """
-    n_episodes, max_steps = count("n_episodes", n_episodes, low=2), count("max_steps", max_steps)
+    n_episodes, limit = (
+        count("n_episodes", n_episodes, low=2),
+        count("max_steps", MAX_STEPS if max_steps is None else max_steps),
+    )
     seed = count("seed", seed, low=0)
     default_length = 1 if policy_of(model).reset_memory else _TRIAL_LENGTH
     n_in_a_row = count("trial_length", default_length if trial_length is None else trial_length)
@@ -126,14 +131,18 @@ def probe_memory(
     ks = None if horizons is None else sorted({0, *(count("horizons", k, low=0) for k in horizons)})
 
     with playing(model, env, deterministic, n_copies=min(n_episodes, _MOST_COPIES)) as player:
+        episodes = _Episodes(player, n_episodes, n_in_a_row, seed, limit)
+        probe = MemoryProbe({}, episodes.returns(None, flag("progress_bar", progress_bar)))
+        longest = episodes.longest
+        if episodes.were_cut_off and max_steps is None:
+            warn_of_cut("Some episodes count with their return so far, since they were cut off")
 
-        def measure(k: int | None) -> np.ndarray:
-            firsts = range(0, n_episodes, player.env.num_envs)
-            return np.concatenate([_play(player, k, seed, first, n_in_a_row, max_steps) for first in firsts])[:n_episodes]
+        def measure(k: int) -> np.ndarray:
+            """A memory that reaches back to every episode's start is the whole one."""
+            return probe.full_returns.copy() if k + 1 >= longest else episodes.returns(k, progress_bar)
 
-        probe = MemoryProbe({}, measure(None))
         if ks is None:
-            _search(probe, measure, max_steps)
+            _search(probe, measure, limit)
         else:
             probe.returns.update({k: measure(k) for k in ks})
     return MemoryProbe(dict(sorted(probe.returns.items())), probe.full_returns)
@@ -154,64 +163,46 @@ def _search(probe: MemoryProbe, measure: Callable[[int], np.ndarray], longest: i
         tried[middle] = measure(middle)
 
 
-def _play(player: Player, k: int | None, seed: int, first: int, n_in_a_row: int, max_steps: int) -> np.ndarray:
-    """Return each environment's mean return over its first `n_in_a_row` episodes."""
-    policy, n_envs = player.policy, player.env.num_envs
-    memory = _ShortMemory(policy.actor_memory, policy.initial_states(n_envs).pi, k)
+class _Episodes:
+    """Plays the same episodes for each `k`. Each of them is a trial of `n_in_a_row`."""
 
-    def decide(obs: Any, masks: Tensor | None, starts: np.ndarray) -> Tensor:
-        if policy.reset_memory and starts.any():
-            memory.reset(torch.as_tensor(starts, device=policy.device))
-        memory.rewind(policy.rewound_where_due)
-        actions = player.choose(policy.action_distribution(memory.read(policy.extract_actor_features(obs)), masks))
-        memory.remember(policy.remember_action, actions)
-        return actions
+    def __init__(self, player: Player, n_episodes: int, n_in_a_row: int, seed: int, max_steps: int) -> None:
+        self._player, self._n_episodes, self._n_in_a_row = player, n_episodes, n_in_a_row
+        self._seed, self._max_steps = seed, max_steps
+        self.longest = 0
+        """The most steps that a memory has had to read."""
+        self.were_cut_off = False
 
-    seed_for_evaluation(player.env, seed, first)
-    totals, n_finished = np.zeros(n_envs), np.zeros(n_envs, dtype=int)
-    for outcome in itertools.islice(player.play(seed + first, decide), max_steps):
-        totals += np.where(n_finished < n_in_a_row, outcome.rewards, 0)
-        n_finished += outcome.dones
-        if n_finished.min() >= n_in_a_row:
-            break
-    else:
-        warn_user(f"Some episodes were cut off at `max_steps={max_steps}`, and count with their return so far.")
-    return totals / np.minimum(n_finished + 1, n_in_a_row)
+    def returns(self, k: int | None, shows_progress: bool) -> np.ndarray:
+        title = "whole memory" if k is None else f"last {k} step(s)"
+        with closing(Progress(title, self._n_episodes, shows_progress)) as progress:
+            rounds = [self._round(k, first, progress) for first in range(0, self._n_episodes, self._player.env.num_envs)]
+        return np.concatenate(rounds)[: self._n_episodes]
 
+    def _round(self, k: int | None, first: int, progress: Progress) -> np.ndarray:
+        """Return each environment's mean return over its first `n_in_a_row` episodes."""
+        player, policy, n_envs = self._player, self._player.policy, self._player.env.num_envs
+        memory, totals, n_finished = ShortMemory(policy, n_envs, k), np.zeros(n_envs), np.zeros(n_envs, dtype=int)
 
-class _ShortMemory:
-    """A memory that has read only the present step and the `k` before it, or everything if `k` is `None`.
+        def decide(obs: Any, masks: Tensor | None, starts: np.ndarray) -> Tensor:
+            is_playing = n_finished < self._n_in_a_row
+            output = memory.read(policy.extract_actor_features(obs), starts, is_playing)
+            self.longest = max(self.longest, int(memory.ages[is_playing].max()))
+            actions = player.choose(policy.action_distribution(output, masks))
+            memory.remember(actions)
+            return actions
 
-    A fresh copy of the state starts at every step. All the copies advance in one batch, and the oldest answers and retires.
-    """
-
-    def __init__(self, memory: Memory, initial: State, k: int | None) -> None:
-        self._memory, self._initial, self._k = memory, initial, k
-        self._copies = initial
-
-    def read(self, features: Tensor) -> Tensor:
-        n_envs = len(features)
-        n_copies = self._copies[0].shape[1] // n_envs
-        outputs, copies = self._memory.step(features.repeat(n_copies, 1), self._copies)
-        if self._k is not None:
-            staying = tuple(part[:, n_envs:] for part in copies) if n_copies > self._k else copies
-            copies = join_states([staying, self._initial])
-        self._copies = copies
-        return outputs[:n_envs]
-
-    def remember(self, remember_action: Callable[[State, Tensor], State], actions: Tensor) -> None:
-        """Give the actions to the copies that have read the step. The fresh one has no past, and so no previous action."""
-        n_read = self._copies[0].shape[1] - (0 if self._k is None else len(actions))
-        if n_read:
-            read, fresh = zip(*(part.tensor_split([n_read], dim=1) for part in self._copies), strict=True)
-            self._copies = join_states([remember_action(read, actions.repeat(n_read // len(actions), 1)), fresh])
-
-    def rewind(self, rewound_where_due: Callable[[State], State]) -> None:
-        self._copies = rewound_where_due(self._copies)
-
-    def reset(self, starts: Tensor) -> None:
-        n_copies = self._copies[0].shape[1] // len(starts)
-        self._copies = reset_where(starts.repeat(n_copies), tuple(part[:, :1] for part in self._initial), self._copies)
+        seed_for_evaluation(player.env, self._seed, first)
+        for outcome in itertools.islice(player.play(self._seed + first, decide), self._max_steps):
+            totals += np.where(n_finished < self._n_in_a_row, outcome.rewards, 0)
+            n_finished += outcome.dones
+            progress.step(n_finished=int(np.count_nonzero(n_finished >= self._n_in_a_row)))
+            if n_finished.min() >= self._n_in_a_row:
+                break
+        else:
+            self.were_cut_off = True
+        progress.finish(n_envs)
+        return totals / np.minimum(n_finished + 1, self._n_in_a_row)
 
 
 def _figure(value: float, n_digits: int) -> str:

@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -15,17 +15,24 @@ from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 from torch import Tensor
 
 from sb3_recurrent.analysis.figures import LITERAL, Shown, new_panels, saved, wrapped
-from sb3_recurrent.analysis.playing import Player, playing
+from sb3_recurrent.analysis.playing import MAX_STEPS, Player, playing, warn_of_cut
 from sb3_recurrent.batches import RNNStates
-from sb3_recurrent.checks import count, known_names, warn_user
+from sb3_recurrent.checks import count, known_names
+from sb3_recurrent.envs.nested import lists_in
+from sb3_recurrent.memory import MEMORY_KINDS, Memory
+from sb3_recurrent.memory.action_history import ActionHistory
+from sb3_recurrent.memory.composite import CompositeMemory
 from sb3_recurrent.policies import RecurrentActorCriticPolicy
 from sb3_recurrent.spaces.distributions import ActionDistribution, Bernoulli, Categorical, Combinations, Joint
+from sb3_recurrent.spaces.grids import Grid
+from sb3_recurrent.spaces.observations import SMALLEST_CNN_IMAGE
 from sb3_recurrent.vec_env.normalization import observation_statistics
 
 Names = Iterable[str | None] | Mapping[str, Iterable[str | None]]
+_MEMORY_NAMES = {kind: name for name, kind in MEMORY_KINDS.items()} | {ActionHistory: "action history"}
 _MOST_LINES = 6
 _MOST_ROWS = 64
-_MOST_FRAMES = 10
+_MOST_FRAMES, _SMALLEST_PICTURE = 10, 7
 
 
 @dataclass(frozen=True)
@@ -54,6 +61,11 @@ class Trace(Shown):
     names: dict[str, list[str | None]] | None = None
     """The names of the observation's columns, for each part that has some. A simple space's one key is empty."""
 
+    state_names: tuple[str | None, ...] | None = None
+    """The memory that each part of `states` belongs to. `None` for what only counts steps or repeats an input."""
+    list_keys: tuple[str, ...] = ()
+    """The parts of the observation that are padded lists."""
+
     def __len__(self) -> int:
         return len(self.rewards)
 
@@ -64,7 +76,8 @@ class Trace(Shown):
     def plot(self, path: str | os.PathLike | None = None) -> Any:
         """Draw everything against time. Returns the matplotlib figure, and saves it if `path` is given."""
         observations = self.observations if self.raw_observations is None else self.raw_observations
-        drawings = [*_drawings("observation", observations, self.names or {}), *_drawings("action", self.actions, {})]
+        drawings = list(_drawings("observation", observations, self.names or {}, self.list_keys))
+        drawings += _drawings("action", self.actions, {})
         if self.probabilities is not None:
             draw_options = partial(_heat_map, rows=self.probabilities.T, cmap="Blues", vmin=0, vmax=1)
             drawings += [("probability\nof each option", draw_options)]
@@ -72,7 +85,8 @@ class Trace(Shown):
         if values is not None:
             drawings += [(label, partial(_series, values=values))]
         drawings += [("reward", partial(_series, values=self.rewards))]
-        drawings += [(f"state {index}", partial(_units, values=part)) for index, part in enumerate(self.states)]
+        states = zip(self.state_names or ["state"] * len(self.states), self.states, strict=True)
+        drawings += [(name, partial(_units, values=part)) for name, part in states if name is not None]
 
         figure, panels = new_panels(len(drawings), 1, (10, 0.4 + 1.15 * len(drawings)), sharex=True)
         for panel, (label, draw) in zip(panels, drawings, strict=True):
@@ -93,33 +107,50 @@ def trace(
     *,
     deterministic: bool = True,
     seed: int = 0,
-    max_steps: int = 10_000,
+    max_steps: int | None = None,
     names: Names | None = None,
 ) -> Trace:
     """Play `n_episodes` in a row and record every step. Of a vectorised environment, the first is recorded.
 
     Args:
         seed: Chooses the episode, as `env.reset(seed=seed)` does.
+        max_steps: Where the trace stops. Without it, that is after 10,000 steps, with a warning.
         names: A name for each column of the observation, which then gets a panel of its own; `None` hides a column. For a
             Dict or Tuple observation, `{key: names}`.
     """
-    n_episodes, max_steps = count("n_episodes", n_episodes), count("max_steps", max_steps)
+    n_episodes, limit = count("n_episodes", n_episodes), count("max_steps", MAX_STEPS if max_steps is None else max_steps)
     seed = count("seed", seed, low=0)
     steps: list[dict[str, Any]] = []
     with playing(model, env, deterministic) as player:
         player.env.seed(seed)
         recorder = _Recorder(player)
         outcomes = (outcome for outcome in player.play(seed, recorder.decide) if outcome.is_real[0])
-        for outcome in itertools.islice(outcomes, max_steps):
+        for outcome in itertools.islice(outcomes, limit):
             steps.append(recorder.last_step | {"rewards": outcome.rewards[0], "episode_starts": outcome.episode_starts[0]})
             n_episodes -= int(outcome.dones[0])
             if not n_episodes:
                 break
-    if n_episodes:
-        warn_user(f"The trace stops in the middle of an episode, at `max_steps={max_steps}`.")
+    if n_episodes and max_steps is None:
+        warn_of_cut("The trace stops in the middle of an episode,")
     fields = _stacked(steps)
     fields["raw_values"] = _raw_values(fields["values"], model, player.env)
+    fields["state_names"] = tuple(_state_names(player.policy.actor_memory))
+    fields["list_keys"] = tuple(lists_in(player.policy.observation_adapter.space))
     return Trace(**fields, names=None if names is None else _checked_names(names, fields["raw_observations"]))
+
+
+def _state_names(memory: Memory) -> list[str | None]:
+    """Return the name of each part of a memory's state, or `None` for a part that is not worth a picture."""
+    initial = memory.initial_state(1)
+    if isinstance(memory, CompositeMemory):
+        names = [name for member in (*memory.memories, *memory.tails) for name in _state_names(member)]  # type: ignore[arg-type]
+        return names + [None] * (len(initial) - len(names))
+    kind = _MEMORY_NAMES.get(type(memory), type(memory).__name__)
+    if kind in ("lstm", "ln_lstm"):
+        return [f"{kind}\noutput", f"{kind}\ncell"]
+    is_shown = [part.is_floating_point() and kind != "none" for part in initial]
+    numbered = [f"{kind} {index}" if sum(is_shown) > 1 else kind for index in range(len(initial))]
+    return [name if shown else None for name, shown in zip(numbered, is_shown, strict=True)]
 
 
 def _raw_values(values: np.ndarray | None, model: BaseAlgorithm, env: VecEnv) -> np.ndarray | None:
@@ -218,14 +249,18 @@ def _stacked(rows: Any) -> Any:
     return None if rows[0] is None else np.stack(rows)
 
 
-def _drawings(title: str, field: Any, names: dict[str, list[str | None]]) -> Iterator[tuple[str, Callable[[Any], None]]]:
+def _drawings(
+    title: str, field: Any, names: dict[str, list[str | None]], list_keys: Collection[str] = ()
+) -> Iterator[tuple[str, Callable[[Any], None]]]:
     """Yield a label and a drawing for each part of a field; or for each named column, since their units may differ."""
     for key, values in field.items() if isinstance(field, dict) else [("", field)]:
         if key in names:
             columns = zip(names[key], values.reshape(len(values), -1).T, strict=True)
             yield from ((name, partial(_series, values=column)) for name, column in columns if name is not None)
+        elif key in list_keys:
+            yield f"things listed\n{key}".strip(), partial(_series, values=np.count_nonzero(values[:, :, 0], axis=1))
         else:
-            is_image = values.ndim == 4 and values.dtype == np.uint8
+            is_image = values.ndim == 4 or (values.ndim == 3 and min(values.shape[1:]) >= _SMALLEST_PICTURE)
             yield f"{title}\n{key}".strip(), partial(_frames if is_image else _series, values=values)
 
 
@@ -260,12 +295,16 @@ def _heat_map(panel: Any, rows: np.ndarray, **colours: Any) -> None:
 
 
 def _frames(panel: Any, values: np.ndarray) -> None:
-    """Draw evenly spaced images, each starting at its step."""
-    if values.shape[3] < values.shape[1]:  # A raw image may have its channels last.
-        values = values.transpose(0, 3, 1, 2)
+    """Draw evenly spaced images or grids, each starting at its step."""
     stride = -(-len(values) // _MOST_FRAMES)
-    for step in range(0, len(values), stride):
-        image = values[step].transpose(1, 2, 0) if values.shape[1] == 3 else values[step, -1]
+    grid: Any = Grid.of(gym.spaces.Box(0, 1, values.shape[1:]))
+    frames = grid.with_channels_last(values[::stride]).astype(float)
+    if grid.n_channels > 1 and np.isin(frames, (0, 1)).all():  # A channel for each kind of thing, and so a colour.
+        frames = (frames * np.arange(1, grid.n_channels + 1)).max(3, keepdims=True)
+    frames = (frames - frames.min()) / (np.ptp(frames) or 1)
+    colours = "gray" if min(grid.height, grid.width) >= SMALLEST_CNN_IMAGE else "viridis"
+    for step, frame in zip(range(0, len(values), stride), frames, strict=True):
         extent = (step - 0.5, step - 0.5 + 0.95 * stride, 0, 1)
-        panel.imshow(image, extent=extent, aspect="auto", cmap="gray", vmin=0, vmax=255)
+        image = frame if frame.shape[2] == 3 else frame[:, :, -1]
+        panel.imshow(image, extent=extent, aspect="auto", interpolation="nearest", cmap=colours, vmin=0, vmax=1)
     panel.set_yticks([])

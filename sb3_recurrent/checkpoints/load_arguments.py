@@ -13,6 +13,7 @@ from stable_baselines3.common.utils import check_for_correct_spaces
 from sb3_recurrent.checkpoints.attributes import Withheld, how_to_supply
 from sb3_recurrent.checks import count, known_names, verbosity
 from sb3_recurrent.contrib.zips import refuse_other_start
+from sb3_recurrent.envs.nested import Flattening, with_max_entities
 from sb3_recurrent.pickles.limits import WAY_OUT
 from sb3_recurrent.spaces.observations import flat_space
 from sb3_recurrent.vec_env.wrapping import copies_of, is_maker, refuse_other_count, wrap_env
@@ -70,6 +71,8 @@ def merged_attributes(
     for name, kind in _ESSENTIALS.items():
         if name not in data or not isinstance(data[name], kind):
             raise ValueError(f"The file has no usable `{name}`. Use another copy of it, or {how_to_supply([name])}")
+    if "max_entities" in given:
+        data["observation_space"] = with_max_entities(data["observation_space"], Flattening.of(data).max_entities)
     timesteps = count("num_timesteps", data.get("num_timesteps", 0), low=0)
     return data | {
         "verbose": verbosity(data.get("verbose", 0)),
@@ -84,9 +87,10 @@ def take_env(data: dict[str, Any], env: Any, force_reset: bool, has_given_count:
     saved_env = data.pop("env", None)
     if env is None:
         return saved_env
+    flattening = Flattening.of(data)
     if is_maker(env) or (isinstance(env, str) and has_given_count):
-        env = copies_of(env, data["n_envs"])
-    env = wrap_env(env, data["verbose"])
+        env = copies_of(env, data["n_envs"], flattening)
+    env = wrap_env(env, flattening, data["verbose"])
     refuse_other_start(env, data)
     check_for_correct_spaces(env, flat_space(data["observation_space"]), data["action_space"])
     if force_reset:

@@ -14,6 +14,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from sb3_recurrent.checkpoints.archive import read_archive
 from sb3_recurrent.checkpoints.attributes import from_entries
 from sb3_recurrent.checkpoints.load_arguments import screen_attributes
+from sb3_recurrent.envs.nested import Flattening
 from sb3_recurrent.files import File, name_of, write_file
 from sb3_recurrent.pickles import limits, tensors
 from sb3_recurrent.pickles.allow_list import read_pickle
@@ -80,6 +81,11 @@ def read_statistics(path: str | os.PathLike, allow_code: bool = False) -> VecNor
     if not isinstance(found, VecNormalize):
         raise TypeError(f"{wrong_file}; got {name_of(path)}, which holds a {type(found).__name__}.")
     return found
+
+
+def saved_flattening(zip_path: File, allow_code: bool = False) -> Flattening:
+    """Return how the model in a zip has its environments' observations made flat."""
+    return Flattening.of(read_archive(zip_path, allow_code).entries)
 
 
 def saved_statistics(zip_path: File, allow_code: bool = False) -> VecNormalize | None:

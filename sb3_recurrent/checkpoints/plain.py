@@ -13,6 +13,7 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.utils import ConstantSchedule, FloatSchedule, LinearSchedule
 
+from sb3_recurrent.envs.lists import PaddedList
 from sb3_recurrent.pickles.classes import ZOO_SCHEDULE, ZooSchedule, harmless_classes
 from sb3_recurrent.pickles.limits import MAX_DEPTH
 from sb3_recurrent.schedules import DecaySchedule, StepSchedule
@@ -91,6 +92,7 @@ _FORMS = {
     "MultiBinary": _Form(spaces.MultiBinary, _fields("n"), lambda n: spaces.MultiBinary(n)),
     "Dict": _Form(spaces.Dict, _pairs, lambda *pairs: spaces.Dict([tuple(pair) for pair in pairs])),
     "Tuple": _Form(spaces.Tuple, list, lambda *parts: spaces.Tuple(parts)),
+    "PaddedList": _Form(PaddedList, _fields("item_space", "is_stacked", "max_entities"), PaddedList),
     "FloatSchedule": _Form(FloatSchedule, _fields("value_schedule"), FloatSchedule),
     "ConstantSchedule": _Form(ConstantSchedule, _fields("val"), ConstantSchedule),
     "LinearSchedule": _Form(LinearSchedule, _fields("start", "end", "end_fraction"), LinearSchedule),

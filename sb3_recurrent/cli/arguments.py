@@ -91,12 +91,17 @@ def add_allow_code(parser: Parser) -> None:
     parser.add_argument("--allow-code", action="store_true", help="let the files of a run or model that you trust run code")
 
 
+def add_max_steps(parser: Parser, default: int) -> None:
+    text = f"where an episode is cut off; for a task that never ends (default: {default}, with a warning)"
+    parser.add_argument("--max-steps", type=whole_above_0, metavar="N", help=text)
+
+
 def add_playing_arguments(parser: Parser) -> None:
     add = parser.add_argument_group("how to play").add_argument
     add("--env-kwargs", nargs="+", action=KeyValues, metavar="KEY:VALUE", help="changes to the run's environment arguments")
     add("--seed", type=whole_number, default=0, help="random seed (default: 0)")
-    add("--deterministic", action="store_true", help="take the likeliest actions (the default, except in Atari and MiniGrid)")
-    add("--stochastic", action="store_true", help="sample the actions")
+    add("--deterministic", action="store_true", help="only take the likeliest actions (usual, except in Atari and MiniGrid)")
+    add("--stochastic", action="store_true", help="only sample the actions")
     add("--num-threads", type=int, default=-1, metavar="N", help="threads for torch (default: its own choice)")
 
 

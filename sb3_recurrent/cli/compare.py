@@ -19,17 +19,20 @@ from huggingface_sb3 import EnvironmentName
 
 from sb3_recurrent.algorithms.auto import clock_for
 from sb3_recurrent.analysis import plot_learning_curves
+from sb3_recurrent.analysis.logs import read_episodes
 from sb3_recurrent.checks import flag
 from sb3_recurrent.cli import evaluate, train
-from sb3_recurrent.cli.arguments import Parser, add_allow_code, command_parser, whole_above_0, whole_number
+from sb3_recurrent.cli.arguments import Parser, add_allow_code, add_max_steps, command_parser, whole_above_0, whole_number
 from sb3_recurrent.cli.entries import Entry
 from sb3_recurrent.cli.intervals import Estimate, cells, decimals_for, difference, mean_of_runs, table
 from sb3_recurrent.cli.plan import Plan
 from sb3_recurrent.cli.registration import ALGORITHMS, DEFAULT_ALGORITHM, is_our_off_policy
 from sb3_recurrent.cli.side_by_side import Job, train_all
 from sb3_recurrent.cli.values import evaluated, with_memory
+from sb3_recurrent.envs.nested import Flattening
 from sb3_recurrent.extras import require
 from sb3_recurrent.policies.options import checked_clock, is_memoryless
+from sb3_recurrent.vec_env.step_limit import COMMANDS_MAX_STEPS
 
 _MEMORY = "memory"
 # Where a run either solves the task or fails, two seeds each set equal agents apart by luck one time in eight.
@@ -54,6 +57,7 @@ def _parser() -> Parser:
     add("-f", "--log-folder", default="logs", metavar="FOLDER", help="the runs go in FOLDER/compare/ID (default: logs)")
     add("--frames", type=two_or_more, metavar="N", help="observations to stack (default: 4, or the entry's if more)")
     add("--episodes", type=two_or_more, default=100, metavar="N", help="to evaluate each run on (default: 100)")
+    add_max_steps(parser, COMMANDS_MAX_STEPS)
     add("--stochastic", action="store_true", help="evaluate only sampled actions (default: also the likeliest ones)")
     add("-w", "--window", type=whole_above_0, default=100, metavar="N", help="episodes to smooth over (default: 100)")
     add("--n-jobs", type=whole_above_0, metavar="N", help="runs at a time (default: one for each core)")
@@ -84,21 +88,29 @@ def main(argv: Sequence[str]) -> None:
     # Seed by seed, so that an agent that cannot be trained fails early.
     train_all(itertools.chain(*zip(*jobs.values(), strict=True)), args.n_jobs, train.train)
     # Without a memory, the likeliest actions can get stuck in a loop. A lead over that would not be the memory's.
-    ways = ["--stochastic"] if args.stochastic else ["--deterministic", "--stochastic"]
-    returns, sampling = {}, []
+    returns, sampling, differences = {}, [], []
     for agent, own in jobs.items():
-        by_way = {way: np.stack([_returns(job, way, args) for job in own]) for way in ways}
-        better = ways[np.argmax([by_way[way].mean() for way in ways])]
+        results = [_evaluated(job, args) for job in own]
+        by_way = {shown[0].way: np.stack([result.returns for result in shown]) for shown in evaluate.both_ways(results)}
+        means = {way: by_way[way].mean() for way in sorted(by_way)}
+        better = max(means, key=means.__getitem__)
         returns[agent] = by_way[better]
-        if better != ways[0]:
+        if better != min(means):
             sampling.append(agent)
+        if evaluate.ways_differ(results):
+            differences.append((agent, by_way))
     print(f"\n{report(returns, budget)}")
     if sampling:
         print(f"Shown with sampled actions, which earn more than the likeliest: {', '.join(sampling)}.")
+    if differences:
+        print(f"\n{_table_of_ways(dict(differences))}\n")
     if small_memories:
         shared = " and ".join(_SMALL_MEMORIES[setting] for setting in small_memories.items())
         print(f"All three agents see {shared}. The lead is what the memory adds to that.")
     runs = {agent: [job.folder for job in own] for agent, own in jobs.items()}
+    if not all(len(read_episodes(folder).values) for folders in runs.values() for folder in folders):
+        print("\nThere are no learning curves, since in some runs no episode has ended.")
+        return
     path = args.output or root / "curves.png"
     plot_learning_curves({args.env: runs}, path, window=args.window)
     print(f"\nWrote {path}")
@@ -141,7 +153,8 @@ def _small_memories(plan: Plan) -> dict[str, Any]:
     options = _policy_kwargs(plan.entry)
     if plan.entry.is_auto or is_our_off_policy(plan.args.algo):
         with gym.make(plan.args.env, **plan.entry.values.get("env_kwargs") or {}) as env:
-            options = {"previous_action": True, "clock": clock_for(env)} | options
+            clock = clock_for(Flattening.of(plan.entry.values).wrap(env))
+            options = {"previous_action": True, "clock": clock} | options
     settings = {
         "previous_action": flag("previous_action", options.get("previous_action", False)),
         "clock": checked_clock(options.get("clock", False)),
@@ -160,14 +173,25 @@ def _jobs(agents: dict[str, list[str]], flags: list[str], seeds: list[int], root
     }
 
 
-def _returns(job: Job, way: str, args: argparse.Namespace) -> np.ndarray:
+def _evaluated(job: Job, args: argparse.Namespace) -> evaluate.Result:
     """Return what `evaluate` measures for a run."""
-    flags = [f"--episodes={args.episodes}", f"--device={args.device or 'auto'}", way]
+    flags = [f"--episodes={args.episodes}", f"--device={args.device or 'auto'}", *["--stochastic"] * args.stochastic]
+    flags += [f"--max-steps={args.max_steps}"] if args.max_steps else []
     if args.allow_code or not job.plan.is_resumed:  # What this command has trained from the start is the user's own.
         flags.append("--allow-code")
     with redirect_stdout(StringIO()):
         (result,) = evaluate.evaluate(evaluate.parser().parse_args([*flags, "--", str(job.folder)]))
-    return result.returns
+    return result
+
+
+def _table_of_ways(returns: dict[str, dict[str, np.ndarray]]) -> str:
+    """Return the table of the agents whose two ways of playing differ, from each way's returns `[seeds, episodes]`."""
+    ways = evaluate.LIKELIEST, evaluate.SAMPLED
+    decimals = decimals_for([by_way[way].mean() for by_way in returns.values() for way in ways])
+    rows = [["agent", "likeliest actions", "95% interval", "sampled actions", "95% interval"]]
+    for agent, by_way in returns.items():
+        rows.append([agent, *(cell for way in ways for cell in cells(mean_of_runs(by_way[way]), decimals))])
+    return table(rows)
 
 
 def report(returns: dict[str, np.ndarray], budget: int) -> str:

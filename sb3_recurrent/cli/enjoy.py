@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
+from tqdm import trange
 
 from sb3_recurrent.cli.arguments import Parser, add_playing_arguments, add_run_arguments, command_parser, whole_above_0
 from sb3_recurrent.cli.intervals import figure
@@ -87,7 +88,7 @@ def _render_mode(args: argparse.Namespace) -> str | None:
 def _play(player: Player, args: argparse.Namespace, capture: Callable[[], None]) -> list[Episode]:
     """Play, and return the episodes that ended."""
     episodes = []
-    steps = require("tqdm", "zoo").trange(args.n_timesteps) if args.progress else range(args.n_timesteps)
+    steps = trange(args.n_timesteps) if args.progress else range(args.n_timesteps)
     with suppress(KeyboardInterrupt):
         for _, ended in zip(steps, player.steps(capture), strict=False):
             for episode in ended:
@@ -99,7 +100,7 @@ def _play(player: Player, args: argparse.Namespace, capture: Callable[[], None])
 
 def _summarize(episodes: list[Episode], n_steps: int) -> None:
     if not episodes:
-        print(f"No episode ended within {n_steps} steps. Play more with -n.")
+        print(f"No episode ended within {n_steps} steps. Play more with -n; or if none ever ends, use `evaluate --max-steps`.")
         return
     print("+/- is the standard deviation of the episodes. `evaluate` gives a 95% interval for the mean.")
     print(f"{len(episodes)} episodes")  # From here on the words are the zoo's, since scripts read them.

@@ -2,6 +2,8 @@
 
 A run's interval says how well these episodes measure that agent. Runs with the same settings also get an interval over
 their seeds, which says what to expect on average from training with those settings.
+
+Each agent plays with its likeliest actions and with sampled ones. Both are shown where they clearly differ.
 """
 
 import argparse
@@ -14,23 +16,28 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 import yaml
 
+from sb3_recurrent.analysis.progress import Progress
 from sb3_recurrent.checks import warn_user
 from sb3_recurrent.cli.arguments import (
     Parser,
+    add_max_steps,
     add_playing_arguments,
     add_run_arguments,
     command_parser,
     whole_above_0,
     whole_number,
 )
-from sb3_recurrent.cli.intervals import Estimate, cells, decimals_for, mean_of, mean_of_runs, table
+from sb3_recurrent.cli.intervals import Estimate, cells, decimals_for, excludes_0, mean_of, mean_of_runs, table
 from sb3_recurrent.cli.runs import Player, Run
 from sb3_recurrent.extras import require
 from sb3_recurrent.vec_env.seeding import first_evaluation_seed
+from sb3_recurrent.vec_env.step_limit import COMMANDS_MAX_STEPS
 
 _TRIAL_LENGTH = 50
+LIKELIEST, SAMPLED = "likeliest", "sampled"
 
 
 class Result(NamedTuple):
@@ -38,6 +45,10 @@ class Result(NamedTuple):
     run: Run
     steps: int
     returns: np.ndarray
+    way: str
+    """How the actions were chosen: `LIKELIEST` or `SAMPLED`."""
+    other: "Result | None" = None
+    """The same episodes, played the other way."""
 
 
 def parser() -> Parser:
@@ -48,7 +59,7 @@ def parser() -> Parser:
     add("--json", action="store_true", help="print JSON, with every episode's return")
     add("--n-envs", type=whole_above_0, default=25, metavar="N", help="environments side by side (default: 25)")
     add("--trial-length", type=whole_above_0, metavar="N", help="episodes in a row (default: 1; 50 if memory spans episodes)")
-    add("--max-steps", type=whole_above_0, default=100_000, metavar="N", help="where an episode is cut off (default: 100000)")
+    add_max_steps(parser, COMMANDS_MAX_STEPS)
     add_run_arguments(parser, several=True)
     add_playing_arguments(parser)
     return parser
@@ -78,9 +89,29 @@ def _play(name: str, run: Run, args: argparse.Namespace) -> Result:
     with closing(run.make_env(min(args.n_envs, args.episodes))) as env:
         player = Player(run, env)
         n_in_a_row = args.trial_length or (1 if getattr(player.model.policy, "reset_memory", True) else _TRIAL_LENGTH)
-        firsts = range(0, args.episodes, env.num_envs)
-        returns = np.concatenate([player.returns(args.seed, first, n_in_a_row, args.max_steps) for first in firsts])
-        return Result(name, run, player.model.num_timesteps, returns[: args.episodes])
+
+        def play(way: str) -> Result:
+            player.is_deterministic, firsts = way == LIKELIEST, range(0, args.episodes, env.num_envs)
+            torch.manual_seed(args.seed)  # Whether or not the other way has been played.
+            with closing(Progress(f"{name}, {way} actions", args.episodes)) as progress:
+                rounds = [player.returns(args.seed, first, n_in_a_row, args.max_steps, progress) for first in firsts]
+            return Result(name, run, player.model.num_timesteps, np.concatenate(rounds)[: args.episodes], way)
+
+        usual, other = (LIKELIEST, SAMPLED) if run.is_deterministic else (SAMPLED, LIKELIEST)
+        result = play(usual)
+        return result if args.deterministic or args.stochastic else result._replace(other=play(other))
+
+
+def ways_differ(results: list[Result]) -> bool:
+    """Return whether these runs, together, clearly earn more one way than the other."""
+    leads = [result.returns - result.other.returns for result in results if result.other]
+    return bool(leads) and excludes_0(mean_of(np.mean(leads, axis=0)))
+
+
+def both_ways(results: list[Result]) -> list[list[Result]]:
+    """Return the results, and then those of the other way, if that was played."""
+    others = [result.other for result in results if result.other]
+    return [results, others] if others else [results]
 
 
 def _seeds_of_one_setting(results: list[Result]) -> list[list[Result]]:
@@ -113,21 +144,33 @@ def _over_seeds(group: list[Result]) -> Estimate:
 
 def _table(results: list[Result], groups: list[list[Result]]) -> str:
     decimals = decimals_for([result.returns.mean() for result in results])
-    rows = [["run", "steps", "mean return", "95% interval", "over"]]
-    for result in results:
-        estimate = cells(mean_of(result.returns), decimals)
-        rows.append([result.name, f"{result.steps:,}", *estimate, f"{len(result.returns)} episodes"])
-    for group in groups:
-        name = "all runs" if len(group) == len(results) else f"runs like {group[0].name}"
-        rows.append([name, "", *cells(_over_seeds(group), decimals), f"{len(group)} seeds"])
-    return table(rows)
+    rows = [["run", "steps", "mean return", "95% interval", "over", "actions"]]
+    for group in [[result] for result in results] + groups:
+        for shown in both_ways(group) if ways_differ(group) else [group]:
+            first = shown[0]
+            if len(shown) == 1:
+                estimate = cells(mean_of(first.returns), decimals)
+                rows.append([first.name, f"{first.steps:,}", *estimate, f"{len(first.returns)} episodes", first.way])
+            else:
+                name = "all runs" if len(shown) == len(results) else f"runs like {first.name}"
+                rows.append([name, "", *cells(_over_seeds(shown), decimals), f"{len(shown)} seeds", first.way])
+    if len({row[-1] for row in rows[1:]}) == 1:
+        return table([row[:-1] for row in rows])
+    return f"{table(rows)}\n`export` writes an agent that takes the likeliest actions, or with --stochastic one that samples."
 
 
 def _report(results: list[Result], groups: list[list[Result]], seed: int) -> dict[str, Any]:
     def of_run(result: Result) -> dict[str, Any]:
         facts = {"run": result.name, "model": str(result.run.model_path), "env": result.run.env_id}
         facts |= {"seed": result.run.settings.flags.get("seed"), "steps": result.steps}
-        return facts | mean_of(result.returns)._asdict() | {"returns": result.returns.tolist()}
+        return facts | of_way(result) | ({"other_way": of_way(result.other)} if result.other else {})
 
-    over_seeds = [{"runs": [result.name for result in group]} | _over_seeds(group)._asdict() for group in groups]
+    def of_way(result: Result) -> dict[str, Any]:
+        return {"actions": result.way} | mean_of(result.returns)._asdict() | {"returns": result.returns.tolist()}
+
+    def of_group(group: list[Result]) -> dict[str, Any]:
+        usual, *other = ({"actions": own[0].way} | _over_seeds(own)._asdict() for own in both_ways(group))
+        return {"runs": [result.name for result in group]} | usual | ({"other_way": other[0]} if other else {})
+
+    over_seeds = list(map(of_group, groups))
     return {"first_episode_seed": first_evaluation_seed(seed), "runs": list(map(of_run, results)), "over_seeds": over_seeds}

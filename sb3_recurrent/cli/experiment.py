@@ -50,7 +50,7 @@ from sb3_recurrent.cli.signals import StopSignals
 from sb3_recurrent.cli.values import merged
 from sb3_recurrent.devices import faster_device
 from sb3_recurrent.distributed import is_main, share, world_size
-from sb3_recurrent.envs.nested import FlattenNestedObservation, is_nested
+from sb3_recurrent.envs.nested import Flattening
 from sb3_recurrent.evaluation import EvalCallback
 from sb3_recurrent.files import write_file
 from sb3_recurrent.vec_env.seeding import seed_for_evaluation, seed_for_training
@@ -249,6 +249,7 @@ class Experiment(ExperimentManager):
         schedules = {name: hyperparams.pop(name) for name in names if name in hyperparams}
         hyperparams.pop("auto", None)
         hyperparams, wrapper, callbacks, vec_wrapper = super()._preprocess_hyperparams(hyperparams)
+        flattening = Flattening.of(hyperparams)
         is_stacked, is_atari, seconds_before = self.frame_stack is not None, self._is_atari, 0.0
         if self._plan.start and is_main():
             # A wrapper may repeat actions, and the `Monitor` below it then counts more steps than the model.
@@ -262,7 +263,7 @@ class Experiment(ExperimentManager):
             env: gym.Env = ExactMonitor(monitor)
             if wrapper is not None:  # In Atari games, what a wrapper ends is only a life.
                 env = wrapper(env) if is_atari else ReportCutEpisodes(wrapper(env))
-            env = FlattenNestedObservation(env) if is_nested(env.observation_space) else env
+            env = flattening.wrap(env)
             return OneHotParts(env) if is_stacked else env
 
         return hyperparams | schedules, wrap, callbacks, vec_wrapper
@@ -302,6 +303,7 @@ class Experiment(ExperimentManager):
         for callback in self.callbacks[n_given:]:
             callback.n_calls = self._steps_before // n_envs
             if isinstance(callback, EvalCallback):
+                callback.max_steps = self.args.eval_max_steps
                 self._take_over_best(callback)
                 if not self._comes_due(callback.eval_freq * n_envs):
                     print("The run ends before --eval-freq comes due, so it is evaluated only at its end.")

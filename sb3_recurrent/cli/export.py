@@ -16,6 +16,7 @@ def main(argv: Sequence[str]) -> None:
     parser = command_parser("export", "[RUN]", __doc__, examples)
     parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="the file to write (default: beside the model)")
     parser.add_argument("--channels-first", action="store_true", help="take images as [n_envs, channels, height, width]")
+    parser.add_argument("--stochastic", action="store_true", help="sample the actions, from a further input `noise`")
     add_run_arguments(parser)
     args = parser.parse_args(argv)
 
@@ -25,7 +26,8 @@ def main(argv: Sequence[str]) -> None:
         raise ValueError(f"--output would overwrite the model itself, {path}.")
     statistics = run.statistics()
     normalizer: Any = statistics.normalizer if statistics else False if args.no_normalize else None
-    export_onnx(run.load_model(), path, normalizer, channels_last=False if args.channels_first else None)
+    channels_last = False if args.channels_first else None
+    export_onnx(run.load_model(), path, normalizer, deterministic=not args.stochastic, channels_last=channels_last)
     print(f"Wrote {path}" + (f", with the statistics of {statistics.source}" if statistics else ""))
     graph = onnx.load(path).graph
     for direction, ports in ("input", graph.input), ("output", graph.output):

@@ -34,6 +34,11 @@ def difference(first: np.ndarray, second: np.ndarray) -> Estimate:
     return _estimate(by_episode.mean(), _margin(first.mean(axis=1), second.mean(axis=1)), _margin(by_episode))
 
 
+def excludes_0(estimate: Estimate) -> bool:
+    low, high = estimate.interval or (0, 0)
+    return low > 0 or high < 0
+
+
 def _estimate(mean: float, *margins: float) -> Estimate:
     """Combine the margins of independent kinds of luck, as the root of their summed squares."""
     margin = math.hypot(*margins)

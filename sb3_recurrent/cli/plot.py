@@ -1,10 +1,12 @@
 """Draw the learning curves of every run under the given folders, with a panel for each environment.
 
 Runs in one folder with the same settings are seeds of one curve: their mean, in a band from the lowest to the highest.
+A run on its own is labelled by its name.
 """
 
 import argparse
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -44,7 +46,7 @@ def main(argv: Sequence[str]) -> None:
         parser.error("give each --reference a label of its own, as in random=22")
 
     curves = _find_curves(args.folders or [Path("logs")], args.env, args.evaluations)
-    labels = _labels(list(curves))
+    labels = _labels(curves)
     if args.labels:
         own = list(dict.fromkeys(labels))
         if not len(set(args.labels)) == len(args.labels) == len(own):
@@ -53,7 +55,8 @@ def main(argv: Sequence[str]) -> None:
     panels: dict[str, dict[str, list[Path]]] = {}
     for (curve, runs), label in zip(curves.items(), labels, strict=True):
         panels.setdefault(curve.env, {})[label] = runs
-        print(f"{label}: {', '.join(run.name for run in runs)}")
+        names = ", ".join(run.name for run in runs)
+        print(label if names in label else f"{label}: {names}")
     options = {name: getattr(args, name) for name in ("window", "x_axis", "y_axis", "evaluations")}
     plot_learning_curves(panels, args.output, reference=levels, **options)
     print(f"Wrote {args.output}")
@@ -80,10 +83,12 @@ def _find_curves(folders: list[Path], envs: list[str] | None, evaluations: bool)
         if envs and settings.flags.get("env") not in envs:
             continue
         if not (evaluations or len(read_episodes(run).values)):
-            warn_user(f"No episode has ended in {run}, so it is left out.")
+            warn_user(f"No episode has ended in {run}, so it is left out. For a task that never ends, use --evaluations.")
             continue
         values = settings.hyperparams | {"env_kwargs": settings.env_kwargs, "continuing": settings.flags.get("trained_agent")}
         values["ranks"] = n_ranks if (n_ranks := count_ranks(run)) > 1 else None
+        if not settings.flags:  # Only the names of a script's folders say which are seeds: `lstm_0`, `lstm_1`, `gru_0`.
+            values["name"] = re.sub(r"\d+$", "", run.name).strip("_- ")
         curve = _Curve(settings.flags.get("env", ""), run.parent, frozenset(_flattened(values)))
         curves.setdefault(curve, []).append(run)
     if not curves:
@@ -102,15 +107,17 @@ def _flattened(values: dict[str, Any]) -> list[tuple[str, str]]:
     return pairs
 
 
-def _labels(curves: list[_Curve]) -> list[str]:
-    """Return each curve's folder, and the settings that tell it from the others of that folder and environment."""
+def _labels(curves: dict[_Curve, list[Path]]) -> list[str]:
+    """Return each curve's run or folder of runs, and the settings that tell it from the others of that folder and task."""
     root = os.path.commonpath([curve.parent.parent for curve in curves])
     labels: list[str] = []
-    for curve in curves:
+    has_one_folder = len({curve.parent for curve in curves}) == 1
+    for curve, runs in curves.items():
         siblings = [other for other in curves if (other.env, other.parent) == (curve.env, curve.parent)]
         own = curve.settings - frozenset.intersection(*(other.settings for other in siblings))
-        details = ", ".join(f"{name}={value}" for name, value in sorted(own))
+        details = ", ".join(f"{name}={value}" for name, value in sorted(own) if name != "name")
         if len(details) > _LONGEST_LABEL:
             details = f"{details[:_LONGEST_LABEL]}... #{siblings.index(curve) + 1}"
-        labels.append(f"{curve.parent.relative_to(root)} {details}".strip())
+        folder, name = curve.parent.relative_to(root), runs[0].name if len(runs) == 1 else dict(own).get("name", "")
+        labels.append(f"{name if name and has_one_folder else (folder / name).as_posix()} {details}".strip())
     return labels

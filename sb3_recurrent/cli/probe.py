@@ -5,7 +5,15 @@ from contextlib import closing
 from pathlib import Path
 
 from sb3_recurrent import probe_memory, trace
-from sb3_recurrent.cli.arguments import add_playing_arguments, add_run_arguments, command_parser, whole_above_0, whole_number
+from sb3_recurrent.analysis.playing import MAX_STEPS
+from sb3_recurrent.cli.arguments import (
+    add_max_steps,
+    add_playing_arguments,
+    add_run_arguments,
+    command_parser,
+    whole_above_0,
+    whole_number,
+)
 from sb3_recurrent.cli.runs import Run
 from sb3_recurrent.extras import require
 from sb3_recurrent.vec_env.seeding import first_evaluation_seed
@@ -19,7 +27,7 @@ def main(argv: Sequence[str]) -> None:
     add("--n-episodes", "--episodes", type=whole_above_0, default=50, metavar="N", help="for each k (default: 50)")
     add("--n-envs", type=whole_above_0, default=25, metavar="N", help="environments side by side (default: 25)")
     add("--trial-length", type=whole_above_0, metavar="N", help="episodes in a row (default: 1; 50 if memory spans episodes)")
-    add("--max-steps", type=whole_above_0, default=10_000, metavar="N", help="where an episode is cut off (default: 10000)")
+    add_max_steps(parser, MAX_STEPS)
     add("-o", "--output", type=Path, metavar="FILE", help="also draw the table, as .png, .svg or .pdf")
     add("--trace", type=Path, metavar="FILE", help="also draw one episode: observations, probabilities, values and states")
     add("--names", nargs="+", metavar="NAME", help="for --trace: a name for each column of the observation")

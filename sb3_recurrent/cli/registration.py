@@ -158,6 +158,8 @@ def register() -> None:
         hyperparams_opt.HYPERPARAMS_CONVERTER[name] = to_arguments
 
     class TrialEvalCallback(callbacks.TrialEvalCallback, EvalCallback):
-        pass
+        def __init__(self, eval_env: Any, trial: Any, **kwargs: Any) -> None:
+            super().__init__(eval_env, trial, **kwargs)
+            self.max_steps = getattr(trial, "eval_max_steps", None)  # The zoo passes nothing else of ours on.
 
     vars(exp_manager).update(ENTRY_NAMES, EvalCallback=EvalCallback, TrialEvalCallback=TrialEvalCallback)

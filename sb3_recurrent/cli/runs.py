@@ -22,7 +22,8 @@ from rl_zoo3.exp_manager import ExperimentManager
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecFrameStack, VecNormalize, unwrap_vec_normalize
 
-from sb3_recurrent.checkpoints.other_files import load_other_model, read_statistics, saved_statistics
+from sb3_recurrent.analysis.progress import Progress
+from sb3_recurrent.checkpoints.other_files import load_other_model, read_statistics, saved_flattening, saved_statistics
 from sb3_recurrent.checks import choice, warn_user
 from sb3_recurrent.cli.environments import ExactMonitor, OneHotParts
 from sb3_recurrent.cli.registration import ALGORITHMS, DEFAULT_ALGORITHM, register
@@ -34,6 +35,7 @@ from sb3_recurrent.envs import FlattenNestedObservation
 from sb3_recurrent.vec_env.episodes import play
 from sb3_recurrent.vec_env.masks import read_masks
 from sb3_recurrent.vec_env.seeding import seed_for_evaluation
+from sb3_recurrent.vec_env.step_limit import COMMANDS_MAX_STEPS, return_so_far, warn_if_endless
 
 _DEFAULT_ENV = "CartPole-v1"
 
@@ -142,7 +144,8 @@ class Run:
         self._trust.import_packages(self._flag("gym_packages", []))
         self._trust.require_env(self.env_id)
         n_frames = self.settings.hyperparams.get("frame_stack")
-        wrappers = [ExactMonitor, *self._wrappers("env_wrapper"), FlattenNestedObservation]
+        flattening = saved_flattening(self.model_path, self._args.allow_code)
+        wrappers = [ExactMonitor, *self._wrappers("env_wrapper"), {FlattenNestedObservation: flattening._asdict()}]
         wrappers += [OneHotParts] if n_frames else []
         saved_kwargs = self._trust.built("env_kwargs", self.settings.env_kwargs)
         env_kwargs = merged("env_kwargs", saved_kwargs, self._args.env_kwargs) or saved_kwargs
@@ -241,7 +244,7 @@ class Player:
     def __init__(self, run: Run, env: VecEnv) -> None:
         self.model = run.load_model(env)
         self.env: VecEnv = self.model.get_env()
-        self._is_deterministic, self._is_atari = run.is_deterministic, run.is_atari
+        self.is_deterministic, self._is_atari = run.is_deterministic, run.is_atari
         has_normalizer = unwrap_vec_normalize(env) or env.has_attr("obs_rms")
         if had_normalized_observations(self.model) and not has_normalizer:
             raise ValueError(
@@ -257,7 +260,7 @@ class Player:
             nonlocal state
             before_step()
             masks = {"action_masks": read_masks(self.env)} if has_masks else {}
-            actions, state = self.model.predict(obs, state, starts, self._is_deterministic, **masks)
+            actions, state = self.model.predict(obs, state, starts, self.is_deterministic, **masks)
             return actions
 
         self._totals = totals = np.zeros(self.env.num_envs)
@@ -275,15 +278,24 @@ class Player:
                 totals[index] = lengths[index] = 0
             yield ended
 
-    def returns(self, seed: int, first: int, n_in_a_row: int, max_steps: int) -> np.ndarray:
+    def returns(self, seed: int, first: int, n_in_a_row: int, max_steps: int | None, progress: Progress) -> np.ndarray:
         """Return each environment's mean return over `n_in_a_row` episodes. Environment `e` begins with number `first + e`."""
         seed_for_evaluation(self.env, seed, first)
         scores: list[list[float]] = [[] for _ in range(self.env.num_envs)]
-        for ended in itertools.islice(self.steps(), max_steps):
+        limit = max_steps or COMMANDS_MAX_STEPS
+        for n_steps, ended in enumerate(itertools.islice(self.steps(), limit), 1):
             for episode in ended:
                 scores[episode.env_index].append(episode.score)
+            progress.step(n_finished=sum(len(own) >= n_in_a_row for own in scores))
             if min(map(len, scores)) >= n_in_a_row:
                 break
+            if not any(scores):
+                warn_if_endless(n_steps, limit)
         else:
-            warn_user(f"Some episodes were cut off after {max_steps:,} steps, with their return so far.")
-        return np.array([np.mean([*own, so_far][:n_in_a_row]) for own, so_far in zip(scores, self._totals, strict=True)])
+            if max_steps is None:
+                warn_user(
+                    f"Some episodes were cut off after {limit:,} steps, with their return so far. --max-steps sets that."
+                )
+        progress.finish(self.env.num_envs)
+        so_far = [return_so_far(self.env, index, total) for index, total in enumerate(self._totals)]
+        return np.array([np.mean([*own, last][:n_in_a_row]) for own, last in zip(scores, so_far, strict=True)])

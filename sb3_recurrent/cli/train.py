@@ -22,7 +22,7 @@ from unittest.mock import patch
 import yaml
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_recurrent.cli.arguments import KeyValues, Parser, add_allow_code, command_parser, whole_number
+from sb3_recurrent.cli.arguments import KeyValues, Parser, add_allow_code, command_parser, whole_above_0, whole_number
 from sb3_recurrent.cli.entries import load_trial
 from sb3_recurrent.cli.experiment import Experiment, FollowingExperiment, claim_folder
 from sb3_recurrent.cli.plan import Plan, make_plan
@@ -38,6 +38,7 @@ from sb3_recurrent.cli.side_by_side import Job, train_all
 from sb3_recurrent.cli.signals import StopSignals
 from sb3_recurrent.cli.values import evaluated, memory_name, with_memory
 from sb3_recurrent.distributed import is_main, world_size
+from sb3_recurrent.vec_env.step_limit import COMMANDS_MAX_STEPS
 
 _EXAMPLES = [
     "--env CartPoleHiddenVelocity-v0 --seed 0 1 2",
@@ -180,6 +181,8 @@ def _parser() -> Parser:
     add("--resume", nargs="+", metavar="RUN", help="go on in a run's folder; with --env, a new run starts there if need be")
     add("--memory", type=memory_name, metavar="KIND", help="replace the entry's memory: gru, gru+sums, none, ...")
     add("--optimize-memory", nargs="*", type=memory_name, metavar="KIND", help="also search the memory's size and kind")
+    cut = f"where an evaluation's episode is cut off (default: {COMMANDS_MAX_STEPS})"
+    add("--eval-max-steps", type=whole_above_0, default=COMMANDS_MAX_STEPS, metavar="N", help=cut)
     add_allow_code(parser)
     return parser
 
@@ -229,7 +232,7 @@ class Tuning(Experiment):
         return super()._preprocess_action_noise(hyperparams, saved, env)
 
     def objective(self, trial: Any) -> float:
-        self._study = trial.study
+        self._study, trial.eval_max_steps = trial.study, self.args.eval_max_steps
         own = copy.copy(self)  # Trials may run side by side, in threads.
         if self.args.optimize_memory is not None:
             memory_space(trial, self.args.optimize_memory)

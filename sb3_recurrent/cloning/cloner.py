@@ -88,9 +88,10 @@ class Cloner:
         return losses
 
     def _take_statistics(self, episodes: list[Demonstration]) -> None:
-        for key, moments in self.policy.observation_adapter.running_moments().items():
+        adapter = self.policy.observation_adapter
+        for key, moments in adapter.running_moments().items():
             if key in episodes[0].observations:
-                moments.update(np.concatenate([episode.observations[key] for episode in episodes]))
+                adapter.take_in(key, np.concatenate([episode.observations[key] for episode in episodes]))
                 # Or one rollout would outweigh a few demonstrations, and shift the clone's inputs faster than it can follow.
                 moments.count.clamp_(min=_LEAST_COUNT)
         counter = self.policy.stage(StepCounter)
@@ -100,7 +101,7 @@ class Cloner:
         if change is not None:
             parts = {key: np.concatenate([it.observations[key] for it in episodes]) for key in episodes[0].observations}
             is_first = np.concatenate([np.arange(len(episode.actions)) == 0 for episode in episodes])
-            self.policy.take_in_changes(self.policy.observation_adapter.from_parts(parts), is_first)
+            self.policy.take_in_changes(adapter.from_parts(parts), is_first)
             change.moments.count.clamp_(min=_LEAST_COUNT)
 
     def _train_epoch(self, episodes: list[Demonstration]) -> float:

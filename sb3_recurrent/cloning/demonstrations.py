@@ -11,7 +11,8 @@ from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_recurrent.checks import warn_user
-from sb3_recurrent.envs.nested import flatten, leaves, unknown_paths
+from sb3_recurrent.envs.lists import PaddedList
+from sb3_recurrent.envs.paths import flatten, leaves, unknown_paths
 from sb3_recurrent.policies.actor import RecurrentActor
 from sb3_recurrent.spaces.actions import ActionAdapter
 from sb3_recurrent.spaces.masks import are_legal, check_masks
@@ -243,6 +244,8 @@ def _by_path(given: Any, space: spaces.Space) -> dict[str, Any]:
 
 
 def _array(label: str, given: Any, space: Any) -> np.ndarray:
+    if isinstance(space, PaddedList):
+        return space.pad_each(given, label)
     try:
         values = given.numpy(force=True) if isinstance(given, torch.Tensor) else np.asarray(given)
     except ValueError:

@@ -10,7 +10,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
@@ -18,7 +17,10 @@ from stable_baselines3.common.preprocessing import is_image_space
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from sb3_recurrent.checks import flag
 from sb3_recurrent.deploy.models import Normalization, Statistics, policy_of
+from sb3_recurrent.deploy.ports import ArrayInput, ListInput, action_form, torch_dtype
+from sb3_recurrent.envs.lists import PaddedList
 from sb3_recurrent.extras import require
 from sb3_recurrent.files import write_file
 from sb3_recurrent.memory import State
@@ -35,14 +37,15 @@ def export_onnx(
     path: str | os.PathLike,
     vec_normalize: Statistics = None,
     *,
+    deterministic: bool = True,
     channels_last: bool | None = None,
     allow_code: bool = False,
 ) -> None:
-    """Write one file that does what `predict(..., deterministic=True)` does, for any number `E` of environments.
+    """Write one file that does what `predict` does, for any number `E` of environments.
 
     Its inputs are `obs` (or the Dict's keys) `[E, ...]`; `state_0`, `state_1`, ... with `E` on axis 1; `episode_start` `[E]`;
     and, if the model was trained with them, `action_masks` `[E, options]`. Its outputs are `action` (or `action/KEY` for each
-    part of a mixed space) and `next_state_0`, `next_state_1`, ...
+    part of a mixed space) and `next_state_0`, `next_state_1`, ... A list comes padded, with its length in `len(KEY)`.
 
     Args:
         model: A trained model.
@@ -50,6 +53,8 @@ def export_onnx(
         vec_normalize: A `VecNormalize` or its saved file, in place of the statistics that the model was trained under. The
             graph takes raw observations, unless this is `False`.
         allow_code: Let that file run code.
+        deterministic: Take the likeliest actions. Otherwise they are sampled, from the further input `noise`: a new standard
+            normal number for each entry of the action.
         channels_last: Take images as `[E, height, width, channels]`, as most environments give them, or with channels first.
     """
     policy_of(model).refuse_bypass("Exporting")
@@ -57,66 +62,82 @@ def export_onnx(
     require("onnxscript", "onnx")
     if Path(path).is_dir():
         raise IsADirectoryError(f"{path} is a folder. Give the path of the file to write, such as {Path(path, 'agent.onnx')}.")
-    step = _ActorStep(model, Normalization(model, vec_normalize, allow_code), channels_last)
+    samples = not flag("deterministic", deterministic)
+    step = _ActorStep(model, Normalization(model, vec_normalize, allow_code), channels_last, samples)
     with evaluation_mode(step.policy), torch.no_grad(), _quiet_exporter():
-        inputs = obs, state, _, masks = step.example_inputs()
+        inputs = obs, state, _, masks, noise = step.example_inputs()
+        if samples:
+            step(*inputs)  # The exporter would bury the error of a distribution that cannot do this.
         batch = torch.export.Dim.DYNAMIC
-        shapes = [{0: batch}] * len(obs), ({1: batch},) * len(state), {0: batch}, [{0: batch}] * len(masks)
+        rows = {0: batch}
+        shapes = [rows] * len(obs), ({1: batch},) * len(state), rows, [rows] * len(masks), [rows] * len(noise)
         program: Any = torch.onnx.export(
             step.eval(), inputs, dynamic_shapes=shapes, dynamo=True, opset_version=_OPSET, verbose=False
         )
     _name_values(program.model.graph, *step.ports())
-    program.model.metadata_props["initial_state"] = json.dumps([_compact(part) for part in step.initial])
+    program.model.metadata_props.update({name: json.dumps(value) for name, value in step.metadata().items()})
     write_file(path, program.model_proto.SerializeToString())
 
 
 class _ActorStep(nn.Module):
-    def __init__(self, model: BaseAlgorithm, normalization: Normalization, channels_last: bool | None) -> None:
+    def __init__(self, model: BaseAlgorithm, normalization: Normalization, channels_last: bool | None, samples: bool) -> None:
         super().__init__()
         policy = policy_of(model)
         self.policy = policy if policy.device.type == "cpu" else cpu_copy(policy)  # ONNX lacks CUDA's fused cells.
-        self.normalization = normalization
+        self.normalization, self.samples = normalization, samples
         self.initial = self.policy.initial_states(1).pi
-        self.spaces = self.policy.observation_adapter.part_spaces(without=self.policy.critic_only_keys)
-        self.transposed = _keys_to_transpose(self.spaces, channels_last, getattr(model, "_transposed_keys", None))
-        self.action_dtypes = [_torch_dtype(part.space) for part in self.policy.action_adapter.parts.values()]
+        parts = self.policy.observation_adapter.part_spaces(without=self.policy.critic_only_keys)
+        transposed = _keys_to_transpose(parts, channels_last, getattr(model, "_transposed_keys", None))
+        self.inputs: dict[str, Any] = {
+            key: ListInput(key, part)
+            if isinstance(part, PaddedList)
+            else ArrayInput(key, part, key in transposed, normalization.is_left_to_caller)
+            for key, part in parts.items()
+        }
+        self.obs_ports = [port for part in self.inputs.values() for port in part.ports]
+        self.action_dtypes = [torch_dtype(part.space) for part in self.policy.action_adapter.parts.values()]
 
-    def forward(self, obs: list[Tensor], state: State, episode_start: Tensor, masks: list[Tensor]) -> tuple[Tensor, ...]:
-        policy = self.policy
+    def forward(
+        self, obs: list[Tensor], state: State, episode_start: Tensor, masks: list[Tensor], noise: list[Tensor]
+    ) -> tuple[Tensor, ...]:
+        policy, given = self.policy, iter(obs)
         parts = {
-            key: self.normalization.apply(key, values.permute(0, 3, 1, 2) if key in self.transposed else values)
-            for key, values in zip(self.spaces, obs, strict=True)
+            key: self.normalization.apply(key, part.read(*(next(given) for _ in part.ports)))
+            for key, part in self.inputs.items()
         }
         if policy.reset_memory:
             state = _reset(episode_start, self.initial, state)
         distribution, state = policy.step_actor(policy.observation_adapter.from_parts(parts), state, *masks)
-        chosen = distribution.mode()
+        chosen = distribution.from_normal(*noise) if self.samples else distribution.mode()
         actions, state = policy.action_adapter.decode(chosen).values(), policy.remember_action(state, chosen)
         return *(action.to(dtype) for action, dtype in zip(actions, self.action_dtypes, strict=True)), *state
 
-    def example_inputs(self) -> tuple[list[Tensor], State, Tensor, list[Tensor]]:
+    def example_inputs(self) -> tuple[list[Tensor], State, Tensor, list[Tensor], list[Tensor]]:
         def batch_of(*shape: int, dtype: torch.dtype = torch.bool) -> Tensor:
             return torch.ones(_EXAMPLE_BATCH, *shape, dtype=dtype)
 
-        obs = []
-        for key, space in self.spaces.items():
-            shape, dtype = space.shape or (), _torch_dtype(space)
-            if self.normalization.is_left_to_caller and isinstance(space, spaces.Box) and not is_image_space(space):
-                dtype = torch.float32  # What `VecNormalize` gives, whatever its space says.
-            obs.append(batch_of(*((*shape[1:], shape[0]) if key in self.transposed else shape), dtype=dtype))
+        obs, actions = [batch_of(*port.shape, dtype=port.dtype) for port in self.obs_ports], self.policy.action_adapter
         state = tuple(part.clone() for part in self.policy.initial_states(_EXAMPLE_BATCH).pi)
-        masks = [batch_of(sum(self.policy.action_adapter.choices))] if self.policy.requires_masks else []
-        return obs, state, batch_of(), masks
+        masks = [batch_of(sum(actions.choices))] if self.policy.requires_masks else []
+        noise = [batch_of(sum(actions.widths), dtype=torch.float32)] if self.samples else []
+        return obs, state, batch_of(), masks, noise
 
     def ports(self) -> tuple[dict[str, int], dict[str, int]]:
         """Return the names of the inputs and of the outputs, each with the axis that holds the batch."""
         states = {f"state_{index}": 1 for index in range(len(self.initial))}
         controls = states | {"episode_start": 0} | ({"action_masks": 0} if self.policy.requires_masks else {})
+        controls |= {"noise": 0} if self.samples else {}
         outputs = {f"action/{key}" if key else "action": 0 for key in self.policy.action_adapter.parts}
         outputs |= {f"next_{name}": 1 for name in states}
-        names = [key or "obs" for key in self.spaces]
-        obs = {f"obs/{name}" if name in controls | outputs else name: 0 for name in names}
+        obs = {f"obs/{port.name}" if port.name in controls | outputs else port.name: 0 for port in self.obs_ports}
         return obs | controls, outputs
+
+    def metadata(self) -> dict[str, Any]:
+        return {
+            "initial_state": [_compact(part) for part in self.initial],
+            "observation": {name: port.source for name, port in zip(self.ports()[0], self.obs_ports, strict=False)},
+            "action": action_form(self.policy.action_space),
+        }
 
 
 def _keys_to_transpose(
@@ -157,10 +178,6 @@ def _compact(part: Tensor) -> Any:
     """Return a state's part as a number or nested lists, either of which broadcasts to any number of environments."""
     values = part.unique()
     return values.item() if len(values) == 1 else part.tolist()
-
-
-def _torch_dtype(space: spaces.Space) -> torch.dtype:
-    return torch.from_numpy(np.zeros(1, space.dtype)).dtype
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Feature extractors: one dense layer, encoders of a time series, and SB3's `CombinedExtractor` for any Dict keys."""
 
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 
 from sb3_recurrent.capacity import require_capacity
 from sb3_recurrent.checks import choice, count, warn_user
+from sb3_recurrent.envs.paths import leaves
 
 _N_HEADS = 4
 
@@ -114,10 +116,7 @@ class WindowExtractor(BaseFeaturesExtractor):
                 raise ValueError(f"{problem} Give a single series the shape (time, 1).")
             # No error, since with `critic_only_keys` the critic may be the only one to see a window.
             warn_user(problem)
-        other_parts = [(key, part) for key, part in parts.items() if key not in shapes]
-        other_space = spaces.Dict(other_parts)
-        combined = extractor_for(CombinedExtractor, other_space)
-        others = combined(other_space, normalized_image=normalized_image) if other_parts else None
+        others = extractor_of_others(observation_space, shapes, normalized_image)
         super().__init__(observation_space, size * len(shapes) + (0 if others is None else others.features_dim))
         self._window_keys, self.others = list(shapes), others
         self.encoders = nn.ModuleList(kind(n_rows, n_features, size) for n_rows, n_features in shapes.values())
@@ -138,6 +137,12 @@ class _NumberedExtractor(CombinedExtractor):
 
     def forward(self, observations: dict[str, Tensor]) -> Tensor:
         return super().forward({str(index): observations[key] for index, key in enumerate(self._keys)})
+
+
+def extractor_of_others(space: spaces.Space, taken: Collection[str], normalized_image: bool) -> CombinedExtractor | None:
+    """Return SB3's extractor for the parts that are not `taken`, if there are any."""
+    others = spaces.Dict([(key, part) for key, part in leaves(space).items() if key not in taken])
+    return extractor_for(CombinedExtractor, others)(others, normalized_image=normalized_image) if others.spaces else None
 
 
 def extractor_for(extractor_class: Any, space: Any) -> Any:

@@ -34,13 +34,17 @@ from sb3_recurrent.policies.actor import RecurrentActor
 from sb3_recurrent.policies.critics import BoxValues, ChoiceValues, PolicyValues, Run, new_critic
 from sb3_recurrent.policies.features import fastest_features
 from sb3_recurrent.policies.options import MemoryOptions, is_memoryless
-from sb3_recurrent.policies.sb3_options import checked_sb3_kwargs, require_room_for_heads
+from sb3_recurrent.policies.sb3_options import (
+    checked_sb3_kwargs,
+    default_extractor,
+    observation_adapter,
+    require_room_for_heads,
+)
 from sb3_recurrent.policies.stacks import Unroll, compiled_memory, compiled_side_by_side, has_stock_actor_head, watch_policy
 from sb3_recurrent.policies.value_scale import ValueScale
 from sb3_recurrent.running_moments import RunningMoments
 from sb3_recurrent.spaces.actions import ActionAdapter
 from sb3_recurrent.spaces.distributions import ActionDistribution, Gaussian, Squashed
-from sb3_recurrent.spaces.observations import ObservationAdapter
 from sb3_recurrent.stock import Watch
 
 SAC_POLICY_OPTIONS = (
@@ -97,12 +101,11 @@ class RecurrentSACPolicy(RecurrentActor):
         self._given_kwargs = kwargs
         options = MemoryOptions.from_policy_kwargs(kwargs | {"critic_memory": "shared"}, self._default_memory)
         options = replace(options, passes_input=not is_memoryless(options.kind))
-        defaults = {"features_extractor_class": self._default_extractor, "optimizer_class": Soap}
+        extractor = default_extractor(self._default_extractor, observation_space)
+        defaults = {"features_extractor_class": extractor, "optimizer_class": Soap}
         sb3_kwargs = checked_sb3_kwargs(defaults | kwargs, options)
         net_arch, activation = sb3_kwargs.pop("net_arch", None), sb3_kwargs.pop("activation_fn", nn.SiLU)
-        observations = ObservationAdapter(
-            observation_space, sb3_kwargs.get("normalize_images", True), kwargs.get("normalize_observations", False)
-        )
+        observations = observation_adapter(observation_space, sb3_kwargs, kwargs.get("normalize_observations", False))
         actions = ActionAdapter(action_space, is_squashed=True, is_logarithmic=_is_logarithmic(kwargs))
         super().__init__(observations, actions, options, **sb3_kwargs)
         self.requires_masks = requires_masks

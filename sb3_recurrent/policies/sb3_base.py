@@ -22,11 +22,16 @@ from sb3_recurrent.memory.action_history import N_FEATURES
 from sb3_recurrent.policies.actor import RecurrentActor
 from sb3_recurrent.policies.auxiliary_losses import RewardPredictor
 from sb3_recurrent.policies.options import CONTRIB_OPTIONS, MEMORY_OPTIONS, MemoryOptions
-from sb3_recurrent.policies.sb3_options import SB3_OPTIONS, checked_sb3_kwargs, require_room_for_heads
+from sb3_recurrent.policies.sb3_options import (
+    SB3_OPTIONS,
+    checked_sb3_kwargs,
+    default_extractor,
+    observation_adapter,
+    require_room_for_heads,
+)
 from sb3_recurrent.policies.value_scale import ValueScale
 from sb3_recurrent.spaces.actions import ActionAdapter
 from sb3_recurrent.spaces.distributions import ActionDistribution, FromSb3, Noise, Squashed, StateDependentGaussian
-from sb3_recurrent.spaces.observations import ObservationAdapter
 from sb3_recurrent.stock import has_stock_methods
 
 POLICY_OPTIONS = SB3_OPTIONS + MEMORY_OPTIONS + ("normalize_observations", "scale_actions", "predict_reward")
@@ -69,9 +74,9 @@ class ActorCriticBase(RecurrentActor, ActorCriticPolicy):
         self._given_kwargs = kwargs = dict(zip(SB3_OPTIONS + CONTRIB_OPTIONS, args, strict=False), **kwargs)
         known_names("`policy_kwargs` key", kwargs, POLICY_OPTIONS)
         options = MemoryOptions.from_policy_kwargs(kwargs, self._default_memory, training_span)
-        sb3_kwargs = checked_sb3_kwargs({"features_extractor_class": self._default_extractor} | kwargs, options)
-        normalize_images = sb3_kwargs.get("normalize_images", True)
-        observations = ObservationAdapter(observation_space, normalize_images, kwargs.get("normalize_observations", False))
+        extractor = default_extractor(self._default_extractor, observation_space)
+        sb3_kwargs = checked_sb3_kwargs({"features_extractor_class": extractor} | kwargs, options)
+        observations = observation_adapter(observation_space, sb3_kwargs, kwargs.get("normalize_observations", False))
         scale = kwargs.get("scale_actions", False)
         is_scaled = scale == "log" or flag("scale_actions", scale) or sb3_kwargs.get("squash_output", False)
         actions = ActionAdapter(action_space, is_scaled, is_logarithmic=scale == "log", is_joint=options.action_history)

@@ -14,13 +14,29 @@ from torch import nn
 
 from sb3_recurrent.capacity import require_capacity
 from sb3_recurrent.checks import count, dictionary, flag, known_names, number, suggestion
+from sb3_recurrent.envs.nested import lists_in
+from sb3_recurrent.policies.grid_extractor import GridExtractor, grids_in
 from sb3_recurrent.policies.options import MemoryOptions
+from sb3_recurrent.policies.set_extractor import SetExtractor
 from sb3_recurrent.spaces.actions import ActionAdapter
-from sb3_recurrent.spaces.observations import SMALLEST_CNN_IMAGE, ObservationAdapter
+from sb3_recurrent.spaces.observations import SMALLEST_CNN_IMAGE, ObservationAdapter, flat_space
 
 SB3_OPTIONS = tuple(inspect.signature(ActorCriticPolicy.__init__).parameters)[4:]  # After `self`, the spaces and the schedule.
 _MOST_ACTIONS_WITH_HISTORY = 4096
 _SB3_FLAGS = ("ortho_init", "full_std", "use_expln", "squash_output", "share_features_extractor", "normalize_images")
+
+
+def default_extractor(usual: type, space: spaces.Space) -> type:
+    """Return the extractor of a policy that is given none: its `usual` one, unless that is SB3's and there is a list."""
+    return SetExtractor if usual in (FlattenExtractor, CombinedExtractor) and lists_in(flat_space(space)) else usual
+
+
+def observation_adapter(space: spaces.Space, sb3_kwargs: dict[str, Any], standardize: bool | str) -> ObservationAdapter:
+    """Return the adapter that shows observations as the extractor in `sb3_kwargs` needs them."""
+    extractor, given = sb3_kwargs["features_extractor_class"], sb3_kwargs.get("features_extractor_kwargs") or {}
+    reads_grids = isinstance(extractor, type) and issubclass(extractor, GridExtractor)
+    grids = grids_in(flat_space(space), given.get("channels_last"), given.get("keys")) if reads_grids else None
+    return ObservationAdapter(space, sb3_kwargs.get("normalize_images", True), standardize, grids)
 
 
 def checked_sb3_kwargs(given: dict[str, Any], options: MemoryOptions) -> dict[str, Any]:
@@ -124,8 +140,8 @@ def _check_extractor(observations: ObservationAdapter, kwargs: dict[str, Any]) -
     for image in images:
         if min((image.shape or ())[1:]) < SMALLEST_CNN_IMAGE:
             raise ValueError(
-                f"SB3's NatureCNN needs images of at least {SMALLEST_CNN_IMAGE} pixels a side, got {image}. Flatten the "
-                "observation and use `MlpLstmPolicy`, or pass a smaller network as `features_extractor_class`."
+                f"SB3's NatureCNN needs images of at least {SMALLEST_CNN_IMAGE} pixels a side, got {image}. Pass "
+                "`sb3_recurrent.GridExtractor` as `features_extractor_class` in `policy_kwargs`, or use `auto`."
             )
 
 

@@ -14,7 +14,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from sb3_recurrent.envs.nested import leaves, unflatten
+from sb3_recurrent.envs.paths import leaves, unflatten
 from sb3_recurrent.running_moments import exact_type
 from sb3_recurrent.sequences import offsets
 from sb3_recurrent.spaces.distributions import ActionDistribution, Bernoulli, Categorical, Combinations, Gaussian, Joint
@@ -22,6 +22,7 @@ from sb3_recurrent.spaces.distributions import ActionDistribution, Bernoulli, Ca
 # Squashed actions stay inside the bounds, which are infinitely far away before the tanh.
 _LARGEST_SQUASHED = 0.999
 _WIDE, _MEANINGLESS, _MEANINGLESS_ON_ONE_SIDE = 10, 1e5, 1e8
+_LARGEST = np.finfo(np.float32).max
 _LARGEST_EXPONENT = 80  # float32 ends near 88.
 
 Array = TypeVar("Array", Tensor, np.ndarray)
@@ -110,15 +111,12 @@ class _Continuous(_Part):
     """The bounds in float32, for the network's own view of an action."""
 
     def __init__(self, space: spaces.Box, is_squashed: bool) -> None:
-        if not space.is_bounded():
-            raise ValueError(f"Continuous actions need finite bounds, got {space}. Give the Box the range that makes sense.")
         super().__init__(space, [], int(np.prod(space.shape)))
         self.is_squashed, self.is_whole = is_squashed, not np.issubdtype(space.dtype, np.floating)
         if np.any(self.bounds[0] > self.bounds[1]):
             raise ValueError(f"The bounds of {space} are too close together for their size. Count the action from 0.")
-        largest = np.finfo(np.float32).max
         for name, bound in zip(("low", "high"), self.bounds, strict=True):
-            self.register_buffer(name, torch.tensor(bound.clip(-largest, largest), dtype=torch.float32), persistent=False)
+            self.register_buffer(name, torch.tensor(bound.clip(-_LARGEST, _LARGEST), dtype=torch.float32), persistent=False)
 
     @cached_property
     def bounds(self) -> tuple[np.ndarray, np.ndarray]:
@@ -129,7 +127,7 @@ class _Continuous(_Part):
         # Even float64 rounds the largest whole numbers, and that must be inwards. Python compares them exactly.
         low = np.where(low.astype(object) < space.low.ravel().astype(object), np.nextafter(low, np.inf), low)
         high = np.where(high.astype(object) > space.high.ravel().astype(object), np.nextafter(high, -np.inf), high)
-        return low, high
+        return np.nan_to_num(low, neginf=-_LARGEST), np.nan_to_num(high, posinf=_LARGEST)
 
     def distribution(self, outputs: Tensor, log_std: Any, mask: Tensor | None) -> ActionDistribution:
         return Gaussian(outputs, log_std)
@@ -158,25 +156,42 @@ class _Continuous(_Part):
         return _in_unit_range(self.within(actions, low, high), low, high)
 
 
-class _Logarithmic(_Continuous):
-    """A scaled Box with entries whose bounds lie far from 0. Such bounds often only stand for "any".
-
-    The action for the network's `u` is then `sinh(k u)`: fine near 0, and still reaching the bounds. Bounds from 100,000 on
-    say nothing about the scale, so they get the curve of 100.
-    """
+class _Unbounded(_Continuous):
+    """A Box that is not scaled, with entries that lack a bound. The network reads those on a logarithmic scale."""
 
     def __init__(self, space: spaces.Box) -> None:
+        super().__init__(space, is_squashed=False)
+        self.is_open = _is_open(space)
+
+    def is_scalable(self) -> bool:
+        return bool((2 * (self.high - self.low)).isfinite()[~self.is_open].all())
+
+    def code_within(self, actions: Array, low: Array, high: Array) -> Array:
+        library, is_open = _beside(actions, self.is_open)
+        values = self.within(actions, low, high)
+        return library.where(is_open, library.arcsinh(values), _in_unit_range(values, low, high))
+
+
+class _Logarithmic(_Continuous):
+    """A scaled Box whose `is_wide` entries have no bounds, or bounds far from 0, which often only stand for "any".
+
+    The action for the network's `u` is then `sinh(k u)`: fine near 0, and still reaching the bounds. Bounds from 100,000 on
+    say nothing about the scale, so they get the curve of 100. If a single bound rules 0 out, the curve starts there.
+    """
+
+    def __init__(self, space: spaces.Box, is_wide: np.ndarray) -> None:
         super().__init__(space, is_squashed=True)
+        self.origin = np.where(_is_open(space), np.clip(0, *self.bounds), 0).astype(np.float32)
         reach = np.maximum(-self.bounds[0], self.bounds[1]).clip(min=1)
         reach = np.where(reach < _MEANINGLESS, reach, 100)
-        self.steepness = np.where(_is_wide(space), np.arcsinh(reach), 0).astype(np.float32)
+        self.steepness = np.where(is_wide, np.arcsinh(reach), 0).astype(np.float32)
         """`k` of each entry. It is 0 for one that is scaled evenly."""
 
     def within(self, actions: Array, low: Array, high: Array) -> Array:
-        library, steepness = self._for(actions)
+        library, steepness, origin = _beside(actions, self.steepness, self.origin)
         growth = library.exp((steepness * actions).clip(-_LARGEST_EXPONENT, _LARGEST_EXPONENT))  # ONNX lacks float64's sinh.
         evenly = low + (actions.clip(-1, 1) + 1) * (high / 2 - low / 2)
-        actions = library.where(steepness > 0, (growth - 1 / growth) / 2, evenly).clip(low, high)
+        actions = library.where(steepness > 0, origin + (growth - 1 / growth) / 2, evenly).clip(low, high)
         return actions.round() if self.is_whole else actions
 
     def is_scalable(self) -> bool:
@@ -191,14 +206,20 @@ class _Logarithmic(_Continuous):
 
     def _straightened(self, values: Array, evenly: Array) -> Array:
         """Return the network's actions for these values, given those of the entries that are scaled `evenly`."""
-        library, steepness = self._for(values)
-        return library.where(steepness > 0, library.arcsinh(values) / (steepness + (steepness == 0)), evenly)
+        library, steepness, origin = _beside(values, self.steepness, self.origin)
+        return library.where(steepness > 0, library.arcsinh(values - origin) / (steepness + (steepness == 0)), evenly)
 
-    def _for(self, values: Array) -> tuple[Any, Any]:
-        """Return torch or NumPy, whichever `values` belong to, and `steepness` in its form."""
-        if isinstance(values, Tensor):
-            return torch, torch.tensor(self.steepness, device=values.device)
-        return np, self.steepness
+
+def _beside(values: Array, *constants: np.ndarray) -> tuple[Any, ...]:
+    """Return torch or NumPy, whichever `values` belong to, and the constants in its form."""
+    if isinstance(values, Tensor):
+        return torch, *(torch.tensor(constant, device=values.device) for constant in constants)
+    return np, *constants
+
+
+def _is_open(space: spaces.Box) -> np.ndarray:
+    """Return which entries lack a bound."""
+    return np.isinf([space.low.ravel(), space.high.ravel()]).any(0)
 
 
 def _is_wide(space: spaces.Box) -> np.ndarray:
@@ -218,7 +239,10 @@ def _part_for(key: str, space: spaces.Space, is_squashed: bool, is_logarithmic: 
     if isinstance(space, spaces.MultiBinary):
         return _Bits(space)
     if isinstance(space, spaces.Box):
-        return _Logarithmic(space) if is_logarithmic and _is_wide(space).any() else _Continuous(space, is_squashed)
+        is_wide = _is_open(space) | (is_logarithmic & _is_wide(space))
+        if not is_wide.any():
+            return _Continuous(space, is_squashed)
+        return _Logarithmic(space, is_wide) if is_squashed else _Unbounded(space)
     place = f", as under the key {key!r}," if key else ""
     raise TypeError(
         f"Actions of {space}{place} are not supported. Use Box, Discrete, MultiDiscrete, MultiBinary, or a Dict or Tuple of "

@@ -36,6 +36,11 @@ def positive_uniform(out: Tensor, noise: Noise) -> Tensor:
     return out.uniform_(_TINY, 1, generator=noise.generator)
 
 
+def _uniform_from(normal: Tensor) -> Tensor:
+    """Return the normal distribution's quantiles, far enough below 1 that rounding cannot reach it."""
+    return (0.5 + 0.5 * torch.erf(normal / math.sqrt(2))).clamp(0.0, 1 - 1e-6)
+
+
 class ActionDistribution(ABC):
     """One distribution for each of `N` steps. Actions are `[N, A]`; the other results are `[N]`."""
 
@@ -46,6 +51,10 @@ class ActionDistribution(ABC):
     @abstractmethod
     def mode(self) -> Tensor:
         """Return the likeliest actions."""
+
+    def from_normal(self, normal: Tensor) -> Tensor:
+        """Return the sample that standard normal numbers `[N, A]` stand for. This is how an exported agent samples."""
+        raise TypeError(f"A {type(self).__name__} has no `from_normal`, so only its likeliest actions can be exported.")
 
     @abstractmethod
     def log_prob(self, actions: Tensor) -> Tensor:
@@ -75,6 +84,10 @@ class Categorical(ActionDistribution):
         log_uniform = positive_uniform(torch.empty_like(self.log_probs), noise).log_()
         return (self.log_probs.exp() / log_uniform).argmin(1, keepdim=True)
 
+    def from_normal(self, normal: Tensor) -> Tensor:
+        cumulative = self.log_probs.exp().cumsum(1)
+        return (cumulative <= _uniform_from(normal) * cumulative[:, -1:]).long().sum(1, keepdim=True)
+
     def mode(self) -> Tensor:
         return self.log_probs.argmax(1, keepdim=True)
 
@@ -98,6 +111,9 @@ class Bernoulli(ActionDistribution):
 
     def sample(self, noise: Noise) -> Tensor:
         return torch.empty_like(self.logits).uniform_(generator=noise.generator).lt_(self.logits.sigmoid())
+
+    def from_normal(self, normal: Tensor) -> Tensor:
+        return (_uniform_from(normal) < self.logits.sigmoid()).to(self.logits.dtype)
 
     def mode(self) -> Tensor:
         return (self.logits > 0).to(self.logits.dtype)
@@ -128,6 +144,9 @@ class Gaussian(ActionDistribution):
         else:
             normal = self.mean.new_tensor(noise.normal)
         return self.mean.addcmul(normal, self.log_std.exp())
+
+    def from_normal(self, normal: Tensor) -> Tensor:
+        return self.mean + normal * self.log_std.exp()
 
     def mode(self) -> Tensor:
         return self.mean
@@ -174,6 +193,9 @@ class Squashed(ActionDistribution):
         log_slope = 2 * (math.log(2) - unsquashed - functional.softplus(-2 * unsquashed))
         return unsquashed.tanh(), self.gaussian.entropy() + log_slope.sum(1)
 
+    def from_normal(self, normal: Tensor) -> Tensor:
+        return self.gaussian.from_normal(normal).tanh()
+
     def mode(self) -> Tensor:
         return self.gaussian.mode().tanh()
 
@@ -198,6 +220,10 @@ class Joint(ActionDistribution):
         normals = [None] * len(self.parts) if noise.normal is None else np.split(noise.normal, np.cumsum(self.widths)[:-1], 1)
         samples = [part.sample(noise._replace(normal=normal)) for part, normal in zip(self.parts, normals, strict=True)]
         return torch.cat(samples, dim=1)
+
+    def from_normal(self, normal: Tensor) -> Tensor:
+        columns = normal.split(self.widths, dim=1)
+        return torch.cat([part.from_normal(column) for part, column in zip(self.parts, columns, strict=True)], dim=1)
 
     def mode(self) -> Tensor:
         return torch.cat([part.mode() for part in self.parts], dim=1)
@@ -229,6 +255,9 @@ class Combinations(ActionDistribution):
 
     def sample(self, noise: Noise) -> Tensor:
         return self._table[self.categorical.sample(noise).squeeze(1)]
+
+    def from_normal(self, normal: Tensor) -> Tensor:
+        return self._table[self.categorical.from_normal(normal[:, :1]).squeeze(1)]
 
     def mode(self) -> Tensor:
         return self._table[self.categorical.mode().squeeze(1)]

@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import spaces
 from torch import Tensor
 
-from sb3_recurrent.envs.nested import flatten, leaves, unknown_paths
+from sb3_recurrent.envs.paths import flatten, leaves, unknown_paths
 from sb3_recurrent.spaces.actions import ActionAdapter
 
 

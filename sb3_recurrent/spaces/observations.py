@@ -1,6 +1,6 @@
-"""Between an observation space and the network: nesting, `start` offsets, one-hot codes and images."""
+"""Between an observation space and the network: nesting, `start` offsets, one-hot codes, images, grids and lists."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from numbers import Number
 from typing import Any
 
@@ -13,8 +13,11 @@ from torch import Tensor, nn
 
 from sb3_recurrent.capacity import require_capacity
 from sb3_recurrent.checks import all_finite, flag
-from sb3_recurrent.envs.nested import flatten, is_nested, leaves
+from sb3_recurrent.envs.lists import ARRAY_SPACES, PaddedList
+from sb3_recurrent.envs.nested import Flattening, unreadable
+from sb3_recurrent.envs.paths import flatten, is_nested, leaves
 from sb3_recurrent.running_moments import LIMIT, RunningMoments
+from sb3_recurrent.spaces.grids import Grid, bounds_of
 
 SMALLEST_CNN_IMAGE = 36
 """The fewest pixels a side that SB3's `NatureCNN` can read."""
@@ -24,18 +27,18 @@ IsCleaned = Callable[[Any], bool] | None
 
 
 def flat_space(space: spaces.Space) -> spaces.Space:
-    """Return the space as a model's own `VecEnv` shows it: at most one level of Dict.
+    """Return the space as a model's own `VecEnv` shows it: at most one level of Dict, and lists padded.
 
     Flattened images have their channels first.
     """
     if not is_nested(space):
-        return space
+        return Flattening().space(space)
 
     def channels_first(part: Any) -> spaces.Space:
         is_last = is_image_space(part) and not is_image_space_channels_first(part)
         return VecTransposeImage.transpose_space(part) if is_last else part
 
-    return spaces.Dict({key: channels_first(part) for key, part in leaves(space).items()})
+    return spaces.Dict({key: channels_first(part) for key, part in leaves(Flattening().space(space)).items()})
 
 
 def is_large_image(space: spaces.Space) -> bool:
@@ -90,6 +93,37 @@ class _Standardized(_Part):
         standardized = self.moments.compressed(self.moments(values))
         return standardized if self.shape else standardized.reshape(-1, 1)
 
+    def samples(self, values: np.ndarray) -> np.ndarray:
+        """Return what the statistics take in of a batch."""
+        return values
+
+
+class _StandardizedGrid(_Standardized):
+    """All cells share each channel's statistics, so that a thing looks the same wherever it is."""
+
+    def __init__(self, space: spaces.Box, grid: Grid) -> None:
+        super().__init__(space)
+        self.grid = grid
+        self.moments = RunningMoments((grid.n_channels, 1, 1) if grid.channel_axis == 0 else (grid.n_channels,))
+
+    def samples(self, values: np.ndarray) -> np.ndarray:
+        return self.grid.with_channels_last(values).reshape(-1, self.grid.n_channels)
+
+
+class _StandardizedList(_Standardized):
+    """All things share their statistics, and empty places stay 0."""
+
+    def __init__(self, space: PaddedList) -> None:
+        super().__init__(space)
+        self.network_space, self.moments = space, RunningMoments((self.shape[1] - 1,))
+
+    def encode(self, values: Tensor) -> Tensor:
+        is_present = values[:, :, :1].float()
+        return torch.cat([is_present, is_present * super().encode(values[:, :, 1:])], 2)
+
+    def samples(self, values: np.ndarray) -> np.ndarray:
+        return values[values[:, :, 0] > 0, 1:]
+
 
 class _Image(_Part):
     is_scaled = True
@@ -130,19 +164,45 @@ class _Categories(_Part):
         return None if np.count_nonzero(valid) == valid.size else ~valid
 
 
+class _GridOfKinds(_Categories):
+    """A grid whose whole numbers reach the extractor as they are, even if it is an image or MultiDiscrete."""
+
+    def __init__(self, space: spaces.Space, low: Any, high: Any) -> None:
+        _Part.__init__(self, space)
+        self.low, self.high = low, high
+        self.network_space = spaces.Box(int(np.min(low)), int(np.max(high)), self.shape, np.int64)
+
+    def encode(self, values: Tensor) -> Tensor:
+        return values.float()
+
+    def faults(self, values: np.ndarray) -> np.ndarray | None:
+        """A Box may exceed its bounds, as any other may."""
+        return (_Categories if isinstance(self.space, spaces.MultiDiscrete) else _Part).faults(self, values)
+
+
 class ObservationAdapter(nn.Module):
     """An observation space as the network sees it.
 
-    With `standardize` it keeps running statistics of its Boxes; with `"floats"`, only of those that hold floats.
+    With `standardize` it keeps running statistics of its Boxes; with `"floats"`, only of those that hold floats. `grids`
+    are the parts that the extractor reads as such, by key.
     """
 
-    def __init__(self, space: spaces.Space, normalize_images: bool = True, standardize: bool | str = False) -> None:
+    def __init__(
+        self,
+        space: spaces.Space,
+        normalize_images: bool = True,
+        standardize: bool | str = False,
+        grids: Mapping[str, Grid] | None = None,
+    ) -> None:
         super().__init__()
         standardize = standardize if standardize == "floats" else flag("normalize_observations", standardize)
         self.user_space, self.space = space, flat_space(space)
         self.normalize_images = normalize_images
         self.is_dict = isinstance(self.space, spaces.Dict)
-        self.parts = {key: _part_for(key, part, normalize_images, standardize) for key, part in leaves(self.space).items()}
+        self.parts = {
+            key: _part_for(key, part, normalize_images, standardize, (grids or {}).get(key))
+            for key, part in leaves(self.space).items()
+        }
         self.part_modules = nn.ModuleList(self.parts.values())  # So that their tensors follow the policy's device.
 
     def network_space(self, without: Collection[str] = ()) -> spaces.Space:
@@ -157,6 +217,13 @@ class ObservationAdapter(nn.Module):
     def running_moments(self) -> dict[str, RunningMoments]:
         """Return the statistics of each part that is standardised, by key."""
         return {key: part.moments for key, part in self.parts.items() if isinstance(part, _Standardized)}
+
+    def take_in(self, key: str, values: np.ndarray) -> None:
+        """Update the statistics of a part that is standardised, with a batch of its values."""
+        part: Any = self.parts[key]
+        samples = part.samples(values)
+        if len(samples):
+            part.moments.update(samples)
 
     def to_parts(self, obs: Any) -> dict[str, Any]:
         """Return an observation of the flat space, by key. A simple space's one key is empty."""
@@ -202,6 +269,8 @@ class ObservationAdapter(nn.Module):
 
     def _by_key(self, obs: Any) -> dict[str, Any]:
         space = self.user_space
+        if isinstance(self.space, PaddedList):  # A list of two dicts is no `(obs, info)` pair.
+            return {"": obs}
         is_pair = isinstance(obs, tuple) and len(obs) == 2 and isinstance(obs[1], dict)
         if is_pair and not (isinstance(space, spaces.Tuple) and len(space) == 2 and isinstance(space[1], spaces.Dict)):
             raise ValueError(
@@ -216,7 +285,8 @@ class ObservationAdapter(nn.Module):
     def _as_array(self, key: str, value: Any) -> np.ndarray:
         part = self.parts[key]
         name = f"observation[{key!r}]" if key else "The observation"
-        values = np.asarray(value.detach().cpu() if isinstance(value, Tensor) else value)
+        value = value.numpy(force=True) if isinstance(value, Tensor) else value
+        values = part.space.pad_one_or_each(value, name) if isinstance(part.space, PaddedList) else np.asarray(value)
         if values.dtype == object and all(isinstance(entry, Number | np.bool_) for entry in values.flat):
             values = values.astype(np.float64)  # Such as a row of a pandas table.
         if values.dtype.kind not in "biuf":
@@ -250,17 +320,18 @@ def _cast(values: np.ndarray, space: Any) -> np.ndarray:
     return values.copy()  # `VecNormalize` makes fractions of whole numbers, and a category that is wrong must be named.
 
 
-def _part_for(key: str, space: spaces.Space, normalize_images: bool, standardize: bool | str) -> _Part:
+def _part_for(key: str, space: spaces.Space, normalize_images: bool, standardize: bool | str, grid: Grid | None) -> _Part:
+    if not isinstance(space, ARRAY_SPACES):
+        raise unreadable(key, space)
+    if grid and grid.kinds:
+        return _GridOfKinds(space, *bounds_of(space))
     if isinstance(space, _Categorical):
         return _Categories(space)
-    if not isinstance(space, spaces.Box | spaces.MultiBinary):
-        place = f", as under the key {key!r}," if key else ""
-        fix = " Gymnasium's `FilterObservation` leaves a key out." if key else ""
-        raise TypeError(
-            f"Observations of {space}{place} are not supported. Use Box, Discrete, MultiDiscrete, MultiBinary, Dict or "
-            f"Tuple.{fix}"
-        )
     is_chosen = holds_floats(space) if standardize == "floats" else standardize
+    if isinstance(space, PaddedList) and is_chosen:
+        return _StandardizedList(space)
+    if isinstance(space, spaces.Box) and is_chosen and grid:
+        return _StandardizedGrid(space, grid)
     if isinstance(space, spaces.Box) and is_chosen and not is_large_image(space):
         return _Standardized(space)
     if isinstance(space, spaces.Box) and not space.shape:

@@ -113,7 +113,7 @@ class Diagnosis:
             box = part.space
             if not isinstance(box, spaces.Box):
                 continue
-            for index in np.flatnonzero(box.high > box.low):
+            for index in np.flatnonzero((box.high > box.low) & np.isfinite(box.low) & np.isfinite(box.high)):
                 low, high = float(box.low.flat[index]), float(box.high.flat[index])
                 name = f"{_entry('action', key, index, part.shape)}, whose range is {low:g} to {high:g},"
                 low, high = (-1, 1) if part.is_squashed else (low, high)

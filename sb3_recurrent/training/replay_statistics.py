@@ -42,8 +42,8 @@ class ReplayStatistics:
     def _take_in(self, policy: RecurrentSACPolicy, rows: np.ndarray, scale: Scale) -> None:
         experience = self.buffer.experience
         places = rows % experience.capacity
-        for key, moments in policy.observation_adapter.running_moments().items():
-            moments.update(scale(key, experience.observations[key][places]))
+        for key in policy.observation_adapter.running_moments():
+            policy.observation_adapter.take_in(key, scale(key, experience.observations[key][places]))
         policy.reward_moments.update(experience.rewards[places])
         counter = policy.stage(StepCounter)
         if counter is not None:

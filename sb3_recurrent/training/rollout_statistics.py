@@ -45,8 +45,8 @@ class RolloutStatistics:
     def after_update(self, policy: RecurrentActorCriticPolicy, buffer: RecurrentRolloutBuffer) -> None:
         """Take in the observations. Until now their statistics stood still, so that the rollout replayed exactly."""
         adapter = policy.observation_adapter
-        for key, moments in adapter.running_moments().items():
-            moments.update(self._of_all_ranks(buffer, adapter.to_parts(buffer.observations)[key]))
+        for key in adapter.running_moments():
+            adapter.take_in(key, self._of_all_ranks(buffer, adapter.to_parts(buffer.observations)[key]))
         memory = policy.memories[0]
         if isinstance(memory, CompositeMemory):
             self._update_stages(policy, memory, buffer)

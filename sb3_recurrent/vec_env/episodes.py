@@ -68,6 +68,23 @@ def restore_small_return(env: VecEnv, index: int, info: dict[str, Any]) -> None:
             report["r"] = returns[-1]
 
 
+class RewardMeter:
+    """Adds up the rewards of real steps, as they were before any `VecNormalize`."""
+
+    def __init__(self) -> None:
+        self._total, self.n_steps = 0.0, 0
+
+    def add(self, env: VecEnv, rewards: np.ndarray) -> None:
+        normalizer = unwrap_vec_normalize(env)
+        self._total += sum((rewards if normalizer is None else normalizer.old_reward).tolist())
+        self.n_steps += len(rewards) - int(np.count_nonzero(was_resetting(env)))
+
+    def take_mean(self) -> float:
+        """Return the mean, and start afresh."""
+        mean, self._total, self.n_steps = self._total / self.n_steps, 0.0, 0
+        return mean
+
+
 class SmallReturns:
     """Applies `restore_small_return` in training, where it pays.
 

@@ -18,6 +18,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvStepReturn
 
 from sb3_recurrent.checks import choice
+from sb3_recurrent.envs.paths import leaves
 from sb3_recurrent.vec_env.slips import RESET_RULE, STEP_RULE, Slip, one_each
 
 # The values of `AutoresetMode`, which Gymnasium 1.0 does not have.
@@ -39,6 +40,13 @@ class GymnasiumVecEnv(VecEnv):
                 f"{type(env).__name__} is a `gymnasium.vector` environment without a `single_observation_space`. If SuperSuit "
                 "made it, finish with `supersuit.concat_vec_envs_v1(env, n_games, base_class='stable_baselines3')`."
             )
+        for path, part in leaves(env.single_observation_space).items():
+            if part.shape is None:
+                raise TypeError(
+                    f"The vector environment's observation has a {type(part).__name__}{f' under {path!r}' if path else ''}, "
+                    "which is no array. Wrap each environment in `sb3_recurrent.envs.FlattenNestedObservation`, as with "
+                    "`gym.make_vec(..., wrappers=[...])`. It pads lists, and its `ignore_keys` leaves other parts out."
+                )
         self.env, self._mode = env, _autoreset_mode(env)
         super().__init__(env.num_envs, env.single_observation_space, env.single_action_space)
         self.metadata |= {"render_fps": env.metadata["render_fps"]} if "render_fps" in env.metadata else {}

@@ -22,7 +22,8 @@ from stable_baselines3.common.vec_env import (
 )
 from torch import Tensor
 
-from sb3_recurrent.envs.nested import leaves
+from sb3_recurrent.envs.nested import lists_in
+from sb3_recurrent.envs.paths import leaves
 
 STEP_RULE = "`step` must return `(observation, reward, terminated, truncated, info)`"
 RESET_RULE = "`reset` must return `(observation, info)`"
@@ -173,6 +174,18 @@ def check_stacking(env: VecEnv) -> None:
                 f"{_name(key)} is scaled by `VecNormalize`, and `VecFrameStack` would then cut it to {part.dtype}. Stack "
                 "first, as in `VecNormalize(VecFrameStack(env, n))`, or declare a Box with `dtype=np.float32`."
             )
+
+
+def check_lists(env: VecEnv) -> None:
+    """Raise an error if `VecNormalize` would scale a list. It would give each place its own statistics, empty ones too."""
+    normalizer = unwrap_vec_normalize(env)
+    if normalizer is None or not normalizer.norm_obs:
+        return
+    for key in lists_in(normalizer.observation_space).keys() & (normalizer.norm_obs_keys or [""]):
+        raise ValueError(
+            f"{_name(key)} is a list, which `VecNormalize` cannot scale. Leave it out, with `norm_obs_keys` or "
+            "`norm_obs=False`. `policy_kwargs=dict(normalize_observations=True)` scales lists too."
+        )
 
 
 @contextmanager

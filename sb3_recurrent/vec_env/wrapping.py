@@ -15,8 +15,9 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv, VecEnvWrapper, VecTransposeImage, unwrap_vec_wrapper
 from stable_baselines3.common.vec_env.patch_gym import _patch_env
 
-from sb3_recurrent.envs.nested import FlattenNestedObservation, flatten, is_nested, leaves
-from sb3_recurrent.spaces.observations import ObservationAdapter
+from sb3_recurrent.checks import suggestion
+from sb3_recurrent.envs.nested import Flattening
+from sb3_recurrent.envs.paths import flatten, leaves
 from sb3_recurrent.vec_env.gymnasium_vector import GymnasiumVecEnv
 from sb3_recurrent.vec_env.supersuit import complete_supersuit
 
@@ -51,8 +52,8 @@ def is_maker(env: Any) -> bool:
     return callable(env) and not isinstance(env, gym.Env | VecEnv)
 
 
-def one_of(maker: Any, env_kwargs: dict[str, Any]) -> gym.Env:
-    """Return a new environment from an id or a function."""
+def one_of(maker: Any, env_kwargs: dict[str, Any], flattening: Flattening) -> gym.Env:
+    """Return a new environment, with flat observations, from an id or a function."""
     if isinstance(maker, str) and env_kwargs:
         maker = partial(gym.make, maker)
     env = maker if isinstance(maker, str) else maker(**env_kwargs)
@@ -61,23 +62,47 @@ def one_of(maker: Any, env_kwargs: dict[str, Any]) -> gym.Env:
     env = make_env(env)
     if isinstance(env, VecEnv):
         raise TypeError("The function given as `env` must make one environment. Pass a `VecEnv` itself instead.")
-    ObservationAdapter(env.observation_space)  # It explains a space that SB3's `VecEnv` would only trip over.
-    return env
+    return flattening.wrap(env)
 
 
-def copies_of(maker: Any, n_envs: int, env_kwargs: dict[str, Any] | None = None, first: gym.Env | None = None) -> VecEnv:
+def copies_of(
+    maker: Any, n_envs: int, flattening: Flattening, env_kwargs: dict[str, Any] | None = None, first: gym.Env | None = None
+) -> VecEnv:
     """Return `n_envs` environments from an id or a function. The `first` may have been made already."""
-    new = (one_of(maker, env_kwargs or {}) for _ in itertools.count())
+    new = (one_of(maker, env_kwargs or {}, flattening) for _ in itertools.count())
     copies = itertools.chain([] if first is None else [first], new)
-    return make_vec_env(lambda: FlattenNestedObservation(next(copies)), n_envs)
+    return make_vec_env(lambda: next(copies), n_envs)
 
 
-def wrap_env(env: Any, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
-    """Flatten nested observations to one level of Dict, then apply SB3's usual wrappers."""
-    env = make_env(env, verbose)
-    if is_nested(env.observation_space):
-        env = _VecFlattenNested(env) if isinstance(env, VecEnv) else FlattenNestedObservation(env)
-    return BaseAlgorithm._wrap_env(env, verbose, monitor_wrapper)
+def flat_env(env: Any, flattening: Flattening) -> Any:
+    """Return an environment or a `VecEnv` with flat observations."""
+    if not isinstance(env, VecEnv):
+        return flattening.wrap(env)
+    kept = [part for path, part in leaves(env.observation_space).items() if not flattening.ignores(path)]
+    if any(isinstance(part, spaces.Sequence) for part in kept):
+        raise TypeError(
+            "A `VecEnv` cannot hold lists of different lengths. Wrap each of its environments in "
+            "`sb3_recurrent.envs.FlattenNestedObservation`, which pads them."
+        )
+    space = flattening.space(env.observation_space)
+    return env if space is env.observation_space else _VecFlattenNested(env, space, flattening)
+
+
+def wrap_env(env: Any, flattening: Flattening, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
+    """Make the observations flat, then apply SB3's usual wrappers."""
+    return BaseAlgorithm._wrap_env(flat_env(make_env(env, verbose), flattening), verbose, monitor_wrapper)
+
+
+def require_ignored_keys(env: VecEnv, ignore_keys: list[str]) -> None:
+    """Raise an error for a key that names no part of the observation, which has been made flat."""
+    if not ignore_keys:
+        return
+    ignored = list(getattr(unwrap_vec_wrapper(env, _VecFlattenNested), "ignored_paths", []))
+    ignored += env.get_attr("ignored_paths")[0] if env.has_attr("ignored_paths") else []
+    for key in ignore_keys:
+        if not any(map(Flattening([key]).ignores, ignored)):
+            paths = [path for path in (*leaves(env.observation_space), *ignored) if path]
+            raise ValueError(f"`ignore_keys` names {key!r}, but the observation's keys are {paths}.{suggestion(key, paths)}")
 
 
 def transposed_keys(env: VecEnv) -> list[str]:
@@ -90,18 +115,23 @@ def transposed_keys(env: VecEnv) -> list[str]:
 
 
 class _VecFlattenNested(VecEnvWrapper):
-    def __init__(self, venv: VecEnv) -> None:
-        super().__init__(venv, observation_space=spaces.Dict(leaves(venv.observation_space)))
+    def __init__(self, venv: VecEnv, space: spaces.Space, flattening: Flattening) -> None:
+        super().__init__(venv, observation_space=space)
+        self.ignored_paths = list(filter(flattening.ignores, leaves(venv.observation_space)))
+
+    def _flat(self, obs: Any) -> dict[str, Any]:
+        kept: Any = self.observation_space
+        return {key: part for key, part in flatten(self.venv.observation_space, obs).items() if key in kept.spaces}
 
     def reset(self) -> Any:
-        return flatten(self.venv.observation_space, self.venv.reset())
+        return self._flat(self.venv.reset())
 
     def step_wait(self) -> Any:
         obs, rewards, dones, infos = self.venv.step_wait()
         for info in infos:
             if "terminal_observation" in info:
-                info["terminal_observation"] = flatten(self.venv.observation_space, info["terminal_observation"])
-        return flatten(self.venv.observation_space, obs), rewards, dones, infos
+                info["terminal_observation"] = self._flat(info["terminal_observation"])
+        return self._flat(obs), rewards, dones, infos
 
 
 def drain_replies(env: VecEnv) -> None:

@@ -7,6 +7,7 @@ from sb3_recurrent import RecurrentPPO, probe_memory
 from sb3_recurrent.analysis import MemoryProbe
 from sb3_recurrent.envs import CueRecall, NBack
 from sb3_recurrent.memory import MEMORY_KINDS
+from sb3_recurrent.memory.rewinding import StepCounter
 from sb3_recurrent.vec_env.seeding import pending_seed, seed_for_evaluation
 from tests.deploy.helpers import MaskedNoise, Noise, lively_model, vec_env
 
@@ -38,15 +39,17 @@ class PaidByAction(Noise):
 
 def return_by_replaying(model, k, seed, n_in_a_row):
     """Before every action, start the memory afresh and feed it the last `k + 1` observations."""
-    env, seen, total = PaidByAction(), [], 0
+    env, seen, codes, total = PaidByAction(), [], {}, 0
     for episode in range(n_in_a_row):
         (obs, _), done = env.reset(seed=None if episode else seed), False
         seen = [] if model.policy.reset_memory else seen
         while not done:
             seen.append(obs)
             state = None
-            for earlier in seen[-k - 1 :]:
-                action, state = model.predict(earlier, state, state is None, deterministic=True)
+            for index in range(len(seen))[-k - 1 :]:
+                action, state = model.predict(seen[index], state, state is None, deterministic=True)
+                if model.policy.remembers_action:  # An earlier step's is the one that was taken then.
+                    state = (*state[:-1], codes.setdefault(index, state[-1]))
             obs, reward, done, _, _ = env.step(action)
             total += reward
     return total / n_in_a_row
@@ -107,3 +110,15 @@ def test_bad_arguments_are_named(arguments):
 def test_large_returns_are_written_out():
     probe = MemoryProbe({0: np.array([-150_000.0, -130_000.0])}, np.array([0.25, 0.75]))
     assert [line.split() for line in str(probe).splitlines()[1:3]] == [["0", "-140,000", "10,000"], ["all", "0.5", "0.25"]]
+
+
+@pytest.mark.parametrize("longest", [0, 2])
+def test_a_short_memory_has_autos_inputs_and_is_rewound_as_in_play(longest):
+    options = {"previous_action": True, "clock": True, "observation_change": True, "rewind_memory": True}
+    model = lively_model(PaidByAction(), ["gru", "sums"], options, head_gain=50)
+    model.policy.stage(StepCounter).longest.fill_(longest)
+    probe = probe_memory(model, vec_env(3, PaidByAction), horizons=[1, 3], n_episodes=6, seed=5)
+    seed_for_evaluation(twin := vec_env(), 5)
+    for k, returns in probe.returns.items():
+        expected = [return_by_replaying(model, k, pending_seed(twin) + index, 1) for index in range(6)]
+        np.testing.assert_allclose(returns, expected, atol=1e-3)

@@ -122,3 +122,13 @@ def test_mistakes_are_named():
         trace(lively_model(MaskedNoise()).learn(1), Noise())
     with pytest.raises(ValueError, match="Observation spaces do not match"):
         trace(lively_model(Noise()), "CartPole-v1")
+
+
+@pytest.mark.parametrize(
+    ("memory", "panels"),
+    [(["gru", "transformer", "sums"], ["gru", "transformer", "sums"]), ("lstm", ["lstm\noutput", "lstm\ncell"]), ("none", [])],
+)
+def test_panels_are_named_by_memory_and_counters_have_none(memory, panels):
+    model = RecurrentPPO.auto("CueRecall-v0", 1, policy_kwargs={"memory": memory})
+    labels = [axes.get_ylabel() for axes in trace(model, "CueRecall-v0").plot().axes]
+    assert labels[labels.index("reward") + 1 :] == panels

@@ -203,9 +203,9 @@ def test_plot_averages_seeds_but_never_different_settings(command):
     ):
         command(f"{TRAIN} --env CueRecall-v0 {flags}")
     assert command("plot").splitlines() == [
-        "ppo: CueRecall-v0_1",
+        "ppo/CueRecall-v0_1",
         "ppo_lstm n_steps=16: CueRecall-v0_1, CueRecall-v0_2",
-        "ppo_lstm n_steps=8: CueRecall-v0_3",
+        "ppo_lstm/CueRecall-v0_3 n_steps=8",
         "Wrote curves.png",
     ]
     assert "LSTM: CueRecall-v0_3" in command("plot logs/ppo_lstm/CueRecall-v0_3 logs/ppo --labels LSTM MLP -o two.svg")
@@ -254,6 +254,14 @@ def test_traceback_lets_the_error_through(tmp_path):
 def test_a_missing_extra_is_named(command, name, monkeypatch):
     monkeypatch.setitem(sys.modules, "rl_zoo3", None)
     assert 'pip install ".[zoo]"' in command(name, exit_code=1)
+
+
+def test_plot_labels_a_scripts_runs_by_their_own_names(command):
+    for name in "gru", "lstm_0", "lstm_1":
+        Path("runs", name).mkdir(parents=True)
+        Path("runs", name, "monitor.csv").write_text('#{"t_start": 0}\nr,l,t\n1,5,0.1\n2,5,0.2\n')
+    assert command("plot runs").splitlines()[:2] == ["gru", "lstm: lstm_0, lstm_1"]
+    assert command("plot runs/lstm_1").splitlines()[0] == "lstm_1"
 
 
 def test_plot_draws_plain_logs_without_the_zoos_extra(command, monkeypatch):

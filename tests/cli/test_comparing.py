@@ -50,8 +50,10 @@ def test_evaluate_plays_the_same_episodes_in_every_run_and_groups_the_seeds(comm
     means = np.mean(expected[:2], axis=1)
     luck = [stats.sem(sample) * stats.t.ppf(0.975, len(sample) - 1) for sample in (means, np.mean(expected[:2], axis=0))]
     interval = pytest.approx((means.mean() - np.hypot(*luck), means.mean() + np.hypot(*luck)))
-    assert found["over_seeds"] == [{"runs": RUNS[:2], "mean": pytest.approx(means.mean()), "interval": interval}]
-    last_line = command("evaluate --episodes 7 --seed 20", *RUNS[:2]).splitlines()[-1].split()
+    (over_seeds,) = found["over_seeds"]
+    assert over_seeds.pop("other_way")["actions"] == "sampled"
+    assert over_seeds == {"runs": RUNS[:2], "actions": "likeliest", "mean": pytest.approx(means.mean()), "interval": interval}
+    last_line = command("evaluate --deterministic --episodes 7 --seed 20", *RUNS[:2]).splitlines()[-1].split()
     assert last_line[:2] + last_line[-2:] == ["all", "runs", "2", "seeds"]
     assert float(last_line[2]) == pytest.approx(means.mean(), rel=1e-3)
 

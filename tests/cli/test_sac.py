@@ -164,7 +164,7 @@ def test_every_command_takes_a_masked_run_and_needs_no_buffer(command):
     assert json.loads(command(f"evaluate {run} --episodes 2 --json"))["runs"][0]["steps"] == 32
     assert "action_masks" in command(f"export {run}")
     command(f"probe {run} -k 1 --episodes 2 --trace episode.png")
-    assert "sac_lstm: MaskedNoise-v0_1" in command("plot") and Path("episode.png").is_file()
+    assert command("plot").startswith("MaskedNoise-v0_1\n") and Path("episode.png").is_file()
 
 
 def test_the_baselines_of_compare_are_sac_with_the_same_small_memories(command):

@@ -11,7 +11,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_recurrent import Memory, RecurrentPPO, export_onnx
 from sb3_recurrent.deploy.export import cpu_copy
-from sb3_recurrent.envs.nested import flatten
+from sb3_recurrent.envs.paths import flatten
 from sb3_recurrent.memory import MEMORY_KINDS
 from tests.deploy.helpers import IMAGE, VECTOR, MaskedNoise, Noise, lively_model, vec_env
 from tests.scripted import RAW, scripted_envs, small_auto

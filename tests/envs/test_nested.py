@@ -3,7 +3,7 @@ import pytest
 from gymnasium import spaces
 
 from sb3_recurrent.envs import FlattenNestedObservation
-from sb3_recurrent.envs.nested import flatten, is_nested, leaves, unflatten, unknown_paths
+from sb3_recurrent.envs.paths import flatten, is_nested, leaves, unflatten, unknown_paths
 
 PART = spaces.Discrete(9)
 SPACE = spaces.Dict(a=spaces.Tuple([PART, spaces.Dict(b=PART)]), c=PART)
