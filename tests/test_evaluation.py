@@ -21,7 +21,7 @@ from tests.toy_tasks import Everything, MaskedRecall, Recall, many, sharpen, tin
 
 def test_the_arguments_are_sb3s():
     ours, theirs = (inspect.signature(function).parameters for function in (evaluate_policy, evaluation.evaluate_policy))
-    assert [(name, ours[name].default) for name in ours] == [(name, theirs[name].default) for name in theirs]
+    assert [(name, ours[name].default) for name in ours] == [*((it, theirs[it].default) for it in theirs), ("max_steps", None)]
 
 
 @pytest.mark.parametrize("make_env", [Recall, MaskedRecall, Everything])

@@ -9,6 +9,7 @@ from typing import Any
 from stable_baselines3.common.utils import LinearSchedule
 
 from sb3_recurrent.checks import choice, count, flag, fraction, number, positive
+from sb3_recurrent.envs.nested import checked_keys
 from sb3_recurrent.rollouts.buffer import RecurrentRolloutBuffer
 
 Check = Callable[[str, Any], Any]
@@ -111,6 +112,8 @@ CHECKS: dict[str, Check] = {
     "refresh_states": flag,
     "bootstrap_time_limits": _or_word("auto", flag),
     "lasting_noise": fraction,
+    "ignore_keys": checked_keys,
+    "max_entities": count,
     "use_sde": flag,
     "sde_sample_freq": partial(count, low=-1),
     "_stats_window_size": _optional(_up_to(10**18)),

@@ -94,19 +94,19 @@ class RecurrentModel(Savable):
         max_entities: int = MAX_ENTITIES,
         use_sde: bool = False,
         verbose: int = 0,
-        monitor_wrapper: bool = True,
         **kwargs: Any,
     ) -> None:
         # SB3 gets no environment, since it would refuse unbounded actions.
         super().__init__(policy, None, use_sde=False, verbose=verbosity(verbose), **kwargs)
         self.use_sde = use_sde  # The policy checks it, with a message of its own.
         self.device = connection.own_device(self.device)
-        self.ignore_keys, self.max_entities = Flattening.of({"ignore_keys": ignore_keys, "max_entities": max_entities})
+        self.ignore_keys, self.max_entities = ignore_keys, max_entities
         if env is not None:
-            self._take_first_env(make_env(env, self.verbose), monitor_wrapper)
+            self._take_first_env(make_env(env, self.verbose), kwargs.get("monitor_wrapper", True))
 
     def _take_first_env(self, given: Any, monitor_wrapper: bool) -> None:
-        flat = flat_env(given, Flattening.of(vars(self)))
+        self.ignore_keys, self.max_entities = flattening = Flattening.of(vars(self))
+        flat = flat_env(given, flattening)
         ObservationAdapter(flat.observation_space)  # The adapters explain the spaces that SB3 would only trip over.
         ActionAdapter(flat.action_space)
         env = self.env = self._wrap_env(flat, self.verbose, monitor_wrapper)

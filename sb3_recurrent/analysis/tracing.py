@@ -143,7 +143,7 @@ def _state_names(memory: Memory) -> list[str | None]:
     """Return the name of each part of a memory's state, or `None` for a part that is not worth a picture."""
     initial = memory.initial_state(1)
     if isinstance(memory, CompositeMemory):
-        names = [name for member in (*memory.memories, *memory.tails) for name in _state_names(member)]  # type: ignore[arg-type]
+        names = [name for member in (*memory.memories, *memory.tails) for name in _state_names(member)]
         return names + [None] * (len(initial) - len(names))
     kind = _MEMORY_NAMES.get(type(memory), type(memory).__name__)
     if kind in ("lstm", "ln_lstm"):

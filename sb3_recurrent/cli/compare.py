@@ -87,32 +87,40 @@ def main(argv: Sequence[str]) -> None:
     jobs = _jobs(_agents(entry, small_memories, n_frames), [*flags, f"--n-timesteps={budget}"], args.seed, root)
     # Seed by seed, so that an agent that cannot be trained fails early.
     train_all(itertools.chain(*zip(*jobs.values(), strict=True)), args.n_jobs, train.train)
-    # Without a memory, the likeliest actions can get stuck in a loop. A lead over that would not be the memory's.
-    returns, sampling, differences = {}, [], []
-    for agent, own in jobs.items():
-        results = [_evaluated(job, args) for job in own]
-        by_way = {shown[0].way: np.stack([result.returns for result in shown]) for shown in evaluate.both_ways(results)}
-        means = {way: by_way[way].mean() for way in sorted(by_way)}
-        better = max(means, key=means.__getitem__)
-        returns[agent] = by_way[better]
-        if better != min(means):
-            sampling.append(agent)
-        if evaluate.ways_differ(results):
-            differences.append((agent, by_way))
-    print(f"\n{report(returns, budget)}")
-    if sampling:
-        print(f"Shown with sampled actions, which earn more than the likeliest: {', '.join(sampling)}.")
-    if differences:
-        print(f"\n{_table_of_ways(dict(differences))}\n")
+    _print_results({agent: [_evaluated(job, args) for job in own] for agent, own in jobs.items()}, budget)
     if small_memories:
         shared = " and ".join(_SMALL_MEMORIES[setting] for setting in small_memories.items())
         print(f"All three agents see {shared}. The lead is what the memory adds to that.")
     runs = {agent: [job.folder for job in own] for agent, own in jobs.items()}
+    _draw_curves(runs, args.env, args.output or root / "curves.png", args.window)
+
+
+def _print_results(results: dict[str, list[evaluate.Result]], budget: int) -> None:
+    """Compare the agents, each as it plays best.
+
+    Without a memory, the likeliest actions can get stuck in a loop. A lead over that would not be the memory's.
+    """
+    returns, sampling, differing = {}, [], {}
+    for agent, own in results.items():
+        by_way = {way[0].way: np.stack([result.returns for result in way]) for way in evaluate.both_ways(own)}
+        likeliest, sampled = by_way.get(evaluate.LIKELIEST), by_way[evaluate.SAMPLED]
+        returns[agent] = sampled if likeliest is None or sampled.mean() > likeliest.mean() else likeliest
+        if likeliest is not None and returns[agent] is sampled:
+            sampling.append(agent)
+        if evaluate.ways_differ(own):
+            differing[agent] = by_way
+    print(f"\n{report(returns, budget)}")
+    if sampling:
+        print(f"Shown with sampled actions, which earn more than the likeliest: {', '.join(sampling)}.")
+    if differing:
+        print(f"\n{_table_of_ways(differing)}\n")
+
+
+def _draw_curves(runs: dict[str, list[Path]], title: str, path: Path, window: int) -> None:
     if not all(len(read_episodes(folder).values) for folders in runs.values() for folder in folders):
         print("\nThere are no learning curves, since in some runs no episode has ended.")
         return
-    path = args.output or root / "curves.png"
-    plot_learning_curves({args.env: runs}, path, window=args.window)
+    plot_learning_curves({title: runs}, path, window=window)
     print(f"\nWrote {path}")
 
 

@@ -33,7 +33,7 @@ _SCHEDULES = (LinearSchedule, ConstantSchedule, SimpleLinearSchedule, StepSchedu
 # A run may have these imported. Whole packages would not do: they also hold scripts, which start when they are imported.
 _KNOWN_MODULES = {"sb3_contrib.common.wrappers", "stable_baselines3.common.atari_wrappers"}
 _KNOWN_MODULES |= {"popgym", "popgym.wrappers", "minigrid", "minigrid.wrappers", "memory_gym", "gymnasium_robotics"}
-_KNOWN_MODULES |= {"ale_py", "highway_env", "panda_gym", "pybullet_envs_gymnasium"}
+_KNOWN_MODULES |= {"ale_py", "highway_env", "neurogym", "panda_gym", "pybullet_envs_gymnasium"}
 _IMPORTING_ENVS = ("GymV21Environment-v0", "GymV26Environment-v0")
 """Their argument `env_id` names a module to import."""
 _WHERE_TO_RUN = "Run the command in the folder that holds the module's file, or add that folder to PYTHONPATH."

@@ -1,16 +1,15 @@
 """Gymnasium's `Sequence` space, a list of things, as an array of one size."""
 
-from collections.abc import Mapping, Sized
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
-import torch
 from gymnasium import spaces
 
-from sb3_recurrent.capacity import require_capacity
 from sb3_recurrent.envs.paths import flatten, leaves
 
 ARRAY_SPACES = spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
+_MOST_NUMBERS = 2**22
 
 
 class PaddedList(spaces.Box):
@@ -31,8 +30,11 @@ class PaddedList(spaces.Box):
                 "MultiBinary, or a Dict or Tuple of those."
             )
         self.item_space, self.is_stacked = item_space, is_stacked
-        n_bytes = 40 * max_entities * (1 + spaces.flatdim(item_space))  # The bounds, and what Gymnasium derives from them.
-        require_capacity(n_bytes, torch.device("cpu"), f"A list of {max_entities:,} things", "Lower `max_entities`.")
+        n_numbers = max_entities * (1 + spaces.flatdim(item_space))
+        if n_numbers > _MOST_NUMBERS:
+            raise ValueError(
+                f"{max_entities:,} things of {item_space} are {n_numbers:,} numbers a step. Lower `max_entities`."
+            )
         fits_float32 = all(np.can_cast(part.dtype, np.float32) for part in parts if isinstance(part, spaces.Box))
         dtype = np.float32 if fits_float32 else np.float64
         rows: list[Any] = [spaces.Box(0, 1, (1,)), *map(spaces.flatten_space, parts)]
@@ -86,13 +88,13 @@ class PaddedList(spaces.Box):
     def _by_part(self, things: Any, name: str) -> list[tuple[Any, Any]]:
         """Return each simple part of a thing's space, with its values for all the things."""
         parts, space = leaves(self.item_space), self.item_space
-        if not isinstance(things, Sized) or getattr(things, "ndim", 1) == 0:
+        if not isinstance(things, Collection) or getattr(things, "ndim", 1) == 0:
             raise _Misshapen(f"{name} must be a list of things, each a value of {space}; got {things!r}.")
         if isinstance(space, ARRAY_SPACES):
             return [(space, things)]
         if not len(things):
             return [(part, []) for part in parts.values()]
-        items = [flatten(space, item) for item in ([things] if self.is_stacked else things)]  # type: ignore[union-attr]
+        items = [flatten(space, item) for item in ([things] if self.is_stacked else things)]
         if (isinstance(things, Mapping) and not self.is_stacked) or any(item.keys() != parts.keys() for item in items):
             form = "an array for each of the parts" if self.is_stacked else "a list of things, each with the parts"
             raise _Misshapen(f"{name} must be {form} {list(parts)}.")

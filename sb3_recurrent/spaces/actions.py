@@ -22,7 +22,7 @@ from sb3_recurrent.spaces.distributions import ActionDistribution, Bernoulli, Ca
 # Squashed actions stay inside the bounds, which are infinitely far away before the tanh.
 _LARGEST_SQUASHED = 0.999
 _WIDE, _MEANINGLESS, _MEANINGLESS_ON_ONE_SIDE = 10, 1e5, 1e8
-_LARGEST = np.finfo(np.float32).max
+_LARGEST = float(np.finfo(np.float32).max)
 _LARGEST_EXPONENT = 80  # float32 ends near 88.
 
 Array = TypeVar("Array", Tensor, np.ndarray)
@@ -219,7 +219,7 @@ def _beside(values: Array, *constants: np.ndarray) -> tuple[Any, ...]:
 
 def _is_open(space: spaces.Box) -> np.ndarray:
     """Return which entries lack a bound."""
-    return np.isinf([space.low.ravel(), space.high.ravel()]).any(0)
+    return (np.isinf(space.low) | np.isinf(space.high)).ravel()
 
 
 def _is_wide(space: spaces.Box) -> np.ndarray:

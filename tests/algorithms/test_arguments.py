@@ -102,7 +102,6 @@ def test_bad_policy_kwargs_are_explained(policy_kwargs, message):
         ("CnnLstmPolicy", Scripted(observation_space=spaces.Box(0, 255, (7, 7, 3), np.uint8)), "at least 36 pixels"),
         ("MlpLSTMPolicy", Scripted(), "'CnnLstmPolicy'.*Did you mean `MlpLstmPolicy`"),
         (ActorCriticPolicy, Scripted(), "subclass of `sb3_recurrent.RecurrentActorCriticPolicy`"),
-        ("MlpLstmPolicy", Scripted(action_space=spaces.Box(-np.inf, np.inf, (1,))), "finite bounds"),
         ("MlpLstmPolicy", Scripted(action_space=spaces.Text(5)), "not supported"),
         ("MlpLstmPolicy", Scripted(observation_space=spaces.Text(5)), "not supported"),
         ("MlpLstmPolicy", Scripted, "must be a Gymnasium environment.*make_vec_env"),

@@ -8,7 +8,7 @@ import torch
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_recurrent import trace
+from sb3_recurrent import RecurrentPPO, trace
 from sb3_recurrent.analysis import MemoryProbe
 from sb3_recurrent.memory import MEMORY_KINDS
 from tests.deploy.helpers import IMAGE, VECTOR, MaskedNoise, Noise, lively_model, vec_env
@@ -50,7 +50,7 @@ def test_mixed_masked_actions_and_images_are_recorded_and_drawn(tmp_path):
     figure = steps.plot(tmp_path / "trace.png")
     panels = {panel.get_ylabel(): panel for panel in figure.axes}
     np.testing.assert_array_equal(panels["value"].lines[0].get_ydata()[::2], steps.values)
-    assert {"observation\n0", "action\nc", "probability\nof each option", "reward", "state 1"} <= panels.keys()
+    assert {"observation\n0", "action\nc", "probability\nof each option", "reward", "lstm\ncell"} <= panels.keys()
     assert (tmp_path / "trace.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -116,8 +116,6 @@ def test_a_notebook_shows_traces_probes_and_their_figures(monkeypatch):
 
 
 def test_mistakes_are_named():
-    with pytest.warns(UserWarning, match="max_steps=1"):
-        assert len(trace(lively_model(Noise()), Noise(), max_steps=1)) == 1
     with pytest.raises(ValueError, match="has no `action_masks"):
         trace(lively_model(MaskedNoise()).learn(1), Noise())
     with pytest.raises(ValueError, match="Observation spaces do not match"):

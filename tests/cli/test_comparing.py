@@ -16,6 +16,7 @@ from sb3_recurrent.analysis.logs import read_episodes
 from sb3_recurrent.cli import main
 from sb3_recurrent.cli.compare import report
 from sb3_recurrent.cli.environments import OneHotParts
+from sb3_recurrent.cli.evaluate import LIKELIEST, SAMPLED, Result
 from sb3_recurrent.cli.intervals import difference, mean_of_runs
 from tests.deploy.helpers import VECTOR, Noise
 
@@ -195,15 +196,16 @@ def test_the_baselines_keep_autos_clock_and_last_action(command, env, seen):
 
 
 def test_no_lead_comes_from_a_baseline_whose_likeliest_actions_get_stuck(command, monkeypatch):
-    def returns(job, way, _):
-        is_stuck = way == "--deterministic" and job.folder.parent.name == "no_memory"
-        return np.full(4, 0.0 if is_stuck else 7.0)
+    def evaluated(job, _):
+        sampled = Result("", None, 0, np.full(4, 7.0), SAMPLED)
+        return Result("", None, 0, np.full(4, 0.0 if job.folder.parent.name == "no_memory" else 7.0), LIKELIEST, sampled)
 
     monkeypatch.setattr("sb3_recurrent.cli.compare.train_all", lambda *_: None)
-    monkeypatch.setattr("sb3_recurrent.cli.compare.plot_learning_curves", lambda *_, **__: None)
-    monkeypatch.setattr("sb3_recurrent.cli.compare._returns", returns)
+    monkeypatch.setattr("sb3_recurrent.cli.compare._draw_curves", lambda *_: None)
+    monkeypatch.setattr("sb3_recurrent.cli.compare._evaluated", evaluated)
     printed = command(f"{COMPARE} --env CueRecall-v0")
     assert "is not clearly different from no memory or 4 frames" in printed and "the likeliest: no memory." in printed
+    assert printed.split("sampled actions  ")[1].split()[2:9] == ["no", "memory", "0.000", "0.000", "to", "0.000", "7.000"]
 
 
 def test_the_baselines_do_not_get_back_the_options_that_a_flag_has_emptied(command):

@@ -146,6 +146,7 @@ def test_a_part_that_cannot_be_read_is_named_with_the_way_out():
         ({"ignore_keys": ["mee"]}, "Did you mean `me`"),
         ({"ignore_keys": ["me", "cars"]}, "Leave at least one"),
         ({"max_entities": 0}, "max_entities"),
+        ({"max_entities": 10**6}, "Lower `max_entities`"),
         ({"policy_kwargs": {"ignore_keys": ["me"]}}, "Move it out of `policy_kwargs`"),
     ],
 )

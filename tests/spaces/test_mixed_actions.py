@@ -61,7 +61,6 @@ def test_every_part_is_learnt(name):
     [
         (spaces.Dict(word=spaces.Text(4)), {}, TypeError, "Actions of Text.* are not supported"),
         (spaces.Dict(), {}, ValueError, "is empty"),
-        (spaces.Tuple([spaces.Box(-np.inf, np.inf, (1,))]), {}, ValueError, "finite bounds"),
         (SPACES["dict"], {"use_sde": True}, ValueError, "needs a Box action space"),
     ],
 )

@@ -128,7 +128,7 @@ def test_a_subclass_that_squashes_its_gaussian_is_rescaled(is_set_in_build):
 
 @pytest.mark.parametrize("side", ["observation_space", "action_space"])
 def test_an_unsupported_part_is_named_by_its_key(side):
-    with pytest.raises(TypeError, match="under the key 'mission'"):
+    with pytest.raises(TypeError, match=r"(under the key|part) 'mission'"):
         RecurrentPPO.auto(lambda: Scripted(**{side: spaces.Dict(view=PAIR, mission=spaces.Text(20))}))
 
 

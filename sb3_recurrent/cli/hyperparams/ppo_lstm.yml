@@ -92,14 +92,11 @@ popgym-CountRecallEasy-v0: *popgym
 popgym-PositionOnlyCartPoleEasy-v0: *popgym
 popgym-AutoencodeEasy-v0: *popgym
 
-# With `--gym-packages minigrid`. The agent reads the symbols of a 3x3 view, one-hot.
+# With `--gym-packages minigrid`. The agent reads the symbols of a 3x3 view.
 MiniGrid-MemoryS9-v0:
   auto: true
   n_envs: 16
   n_timesteps: !!float 1e6
   env_kwargs:
     agent_view_size: 3
-  env_wrapper:
-    - minigrid.wrappers.OneHotPartialObsWrapper
-    - minigrid.wrappers.ImgObsWrapper
-    - gymnasium.wrappers.FlattenObservation
+  ignore_keys: [mission]
