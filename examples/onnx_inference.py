@@ -20,12 +20,12 @@ def numpy_type(port: onnxruntime.NodeArg) -> np.dtype:
 
 def find(value: Any, path: str) -> Any:
     """Return the part of an observation under a path such as `arm/0`. The empty path is the whole."""
-    if not path:
+    if not path or value is None:
         return value
     for key, part in value.items() if isinstance(value, dict) else enumerate(value):
         if f"{path}/".startswith(f"{key}/"):
             return find(part, path[len(f"{key}/") :])
-    raise KeyError(f"The observation lacks {path!r}.")
+    raise KeyError(f"The part {path!r} is missing.")
 
 
 def assemble(form: Any, outputs: dict[str, np.ndarray], env: int) -> Any:
@@ -49,6 +49,7 @@ class OnnxAgent:
         metadata = self.session.get_modelmeta().custom_metadata_map
         self.sources = json.loads(metadata.get("observation", '{"obs": {"path": ""}}'))
         self.action_form = json.loads(metadata.get("action", '"action"'))
+        self.n_options = json.loads(metadata.get("action_masks", "{}"))
         self.state = {}
         for index, values in enumerate(json.loads(metadata["initial_state"])):
             port = self.ports[f"state_{index}"]
@@ -58,15 +59,15 @@ class OnnxAgent:
         """Return an action for each of the `n_envs` environments.
 
         Args:
-            obs: A list or an array with each environment's observation; or a dict of such, by key, as a `VecEnv` gives it.
-            action_masks: `[n_envs, options]`, if the agent was trained with masks.
+            obs: A list or an array with each environment's observation; or a dict with one of those for each key.
+            action_masks: Each environment's mask, if the agent was trained with masks.
         """
         inputs = {name: self.read(name, obs) for name in self.sources}
         inputs |= self.state | {"episode_start": np.full(self.n_envs, episode_start, bool)}
         if "action_masks" in self.ports.keys() - inputs.keys():
             if action_masks is None:
                 raise ValueError("This agent was trained with action masks. Pass them as `action_masks`.")
-            inputs["action_masks"] = np.asarray(action_masks, bool).reshape(self.shape("action_masks"))
+            inputs["action_masks"] = np.array([self.joined(mask) for mask in action_masks], bool)
         if "noise" in self.ports.keys() - inputs.keys():
             inputs["noise"] = self.rng.standard_normal(self.shape("noise"), np.float32)
         outputs = dict(zip([port.name for port in self.session.get_outputs()], self.session.run(None, inputs), strict=True))
@@ -78,12 +79,28 @@ class OnnxAgent:
     def shape(self, name: str) -> list[int]:
         return [self.n_envs if size == "n_envs" else size for size in self.ports[name].shape]
 
+    def joined(self, mask: Any) -> np.ndarray:
+        """Return a mask as one row. That of a mixed action may come by part, and a part without one has no illegal option."""
+        if self.action_form == "action" or isinstance(mask, np.ndarray):
+            return np.concatenate([np.ravel(column) for column in mask])
+        rows = []
+        for path, n_options in self.n_options.items():
+            try:
+                part = find(mask, path)
+            except KeyError:
+                part = None
+            rows += [np.ones(n_options)] if part is None else [np.ravel(column) for column in part]
+        return np.concatenate(rows)
+
     def read(self, name: str, obs: Any) -> np.ndarray:
         """Return one input, from the observations."""
         source, dtype = self.sources[name], numpy_type(self.ports[name])
         values = find(obs, source["path"]) if isinstance(obs, dict) else [find(one, source["path"]) for one in obs]
         if "part" not in source:
-            return np.asarray(values, dtype).reshape(self.shape(name))
+            array, shape = np.asarray(values, dtype), self.shape(name)
+            if array.squeeze().shape != tuple(size for size in shape if size != 1):
+                raise ValueError(f"`{name}` has the shape {array.shape}, but the file takes {tuple(shape)}.")
+            return array.reshape(shape)
         part = source["part"]
         lists = [find(things, part) if source["stacked"] else [find(thing, part) for thing in things] for things in values]
         if source.get("length"):

@@ -32,7 +32,7 @@ from sb3_recurrent.vec_env.seeding import pending_seed, seed_for_evaluation
 from sb3_recurrent.vec_env.sharing import share_simulators
 from sb3_recurrent.vec_env.slips import slips_named
 from sb3_recurrent.vec_env.step_limit import StepLimit, is_monitored, warn_if_endless
-from sb3_recurrent.vec_env.wrapping import drain_replies, flat_env, make_env, wrap_env
+from sb3_recurrent.vec_env.wrapping import drain_replies, flat_env, flattening_for, make_env, wrap_env
 
 
 def evaluate_policy(
@@ -56,7 +56,8 @@ def evaluate_policy(
         max_steps: Where an episode is cut off. It counts with its return so far. A task that never ends needs this.
     """
     max_steps = None if max_steps is None else count("max_steps", max_steps)
-    env = _vectorized(env, Flattening.of(getattr(model, "__dict__", {})))
+    env = make_env(env)
+    env = _vectorized(env, flattening_for(model, env.observation_space))
     drain_replies(env)
     env = normalized_as_in_training(model, env)
     _check_env(model, env)

@@ -28,7 +28,7 @@ from sb3_recurrent.policies.sac_policy import RecurrentSACCnnPolicy, RecurrentSA
 from sb3_recurrent.policies.set_extractor import SetExtractor
 from sb3_recurrent.schedules import DecaySchedule
 from sb3_recurrent.spaces.actions import ActionAdapter
-from sb3_recurrent.spaces.grids import Grid
+from sb3_recurrent.spaces.grids import is_surely_grid
 from sb3_recurrent.spaces.observations import ObservationAdapter, flat_space, holds_floats, is_large_image
 from sb3_recurrent.vec_env.wrapping import copies_of, flat_env, is_maker, make_env, one_of
 
@@ -193,16 +193,15 @@ def _n_inputs(env: gym.Env | VecEnv) -> int:
 
 def _is_wide(env: gym.Env | VecEnv) -> bool:
     """Return whether the memory's input would be wider than the memory. The features of a grid or a list are."""
-    return _n_inputs(env) > _WIDTH or bool(_extractor_options(env.observation_space))
+    return _n_inputs(env) > _WIDTH or bool(extractor_options(env.observation_space))
 
 
-def _extractor_options(space: spaces.Space) -> dict[str, Any]:
+def extractor_options(space: spaces.Space) -> dict[str, Any]:
     """Return the extractor for lists, or else for the grids that gain from it; and nothing for other observations."""
     space = flat_space(space)
     if lists_in(space):
         return {"features_extractor_class": SetExtractor}
-    grids = {key: Grid.of(part) for key, part in leaves(space).items() if not is_large_image(part)}
-    keys = [key for key, grid in grids.items() if grid and grid.gains_from_extractor()]
+    keys = [key for key, part in leaves(space).items() if is_surely_grid(part) and not is_large_image(part)]
     if not keys:
         return {}
     only_some = {"features_extractor_kwargs": {"keys": keys}} if keys != list(grids_in(space)) else {}
@@ -220,11 +219,13 @@ def _input_options(env: gym.Env | VecEnv, policy: Any, given: dict[str, Any]) ->
     """Return what the memory reads. These inputs are small memories too, so an agent without a memory gets none."""
     remembers, is_stock_policy = not is_memoryless(given.get("memory")), policy in _STOCK_POLICIES
     leaves_extractor_to_us = is_stock_policy and not given.keys() & {"features_extractor_class", "features_extractor_kwargs"}
-    extractor = _extractor_options(env.observation_space) if leaves_extractor_to_us else {}
+    extractor = extractor_options(env.observation_space) if leaves_extractor_to_us else {}
     # A policy class of the user's may bring an extractor of its own.
     has_stock_extractor = is_stock_policy and given.get("features_extractor_class", FlattenExtractor) in _STOCK_EXTRACTORS
-    actions = ActionAdapter(env.action_space)
-    is_narrow = "features_extractor_class" not in given | extractor and _n_inputs(env) <= _MOST_INPUTS_WITH_CHANGE
+    actions, has_lists = ActionAdapter(env.action_space), bool(lists_in(env.observation_space))
+    is_narrow = (
+        "features_extractor_class" not in given | extractor and not has_lists and _n_inputs(env) <= _MOST_INPUTS_WITH_CHANGE
+    )
     has_many_actions = (
         isinstance(actions.space, spaces.Discrete | spaces.MultiDiscrete) and math.prod(actions.choices) in _MANY
     )

@@ -45,15 +45,16 @@ from sb3_recurrent.vec_env.normalization import (
 )
 from sb3_recurrent.vec_env.seeding import seed_for_training, spread_pending_seed
 from sb3_recurrent.vec_env.sharing import ResetWatch
-from sb3_recurrent.vec_env.slips import StepReader, check_lists, check_reset, check_stacking, slips_named
+from sb3_recurrent.vec_env.slips import StepReader, check_reset, check_scaled_parts, check_stacking, slips_named
 from sb3_recurrent.vec_env.wrapping import (
+    all_ignored_keys,
     copies_of,
     drain_replies,
     flat_env,
+    ignored_paths,
     is_maker,
     make_env,
     refuse_other_count,
-    require_ignored_keys,
     transposed_keys,
     wrap_env,
 )
@@ -110,7 +111,7 @@ class RecurrentModel(Savable):
         ObservationAdapter(flat.observation_space)  # The adapters explain the spaces that SB3 would only trip over.
         ActionAdapter(flat.action_space)
         env = self.env = self._wrap_env(flat, self.verbose, monitor_wrapper)
-        require_ignored_keys(env, self.ignore_keys)
+        self.ignore_keys = all_ignored_keys(env, self.ignore_keys)
         spread_pending_seed(env)
         lists = lists_in(env.observation_space).values()
         self.max_entities = max((part.max_entities for part in lists), default=self.max_entities)  # They may come padded.
@@ -309,7 +310,7 @@ class RecurrentModel(Savable):
         self.env = normalized_as_in_training(self, self.env, training=True)
         self._vec_normalize_env, self._normalization = unwrap_vec_normalize(self.env), statistics_to_keep(self.env)
         check_stacking(self.env)
-        check_lists(self.env)
+        check_scaled_parts(self.env, ignored_paths(self.env))
         has_masks = self._env_has_masks()
         if has_masks:
             self.policy.require_mask_arguments()

@@ -20,7 +20,7 @@ from sb3_recurrent.vec_env.episodes import Outcome, play
 from sb3_recurrent.vec_env.gymnasium_vector import check_autoreset
 from sb3_recurrent.vec_env.masks import offers_masks, read_masks
 from sb3_recurrent.vec_env.normalization import normalized_as_in_training
-from sb3_recurrent.vec_env.wrapping import wrap_env
+from sb3_recurrent.vec_env.wrapping import flat_env, flattening_for, make_env, wrap_env
 
 MAX_STEPS = 10_000
 
@@ -69,12 +69,16 @@ def playing(model: Any, env: Any, deterministic: bool, n_copies: int = 1) -> Ite
 
     An environment without `VecNormalize` gets the model's statistics. They are frozen, and leave rewards alone.
     """
-    policy, flattening = policy_of(model), Flattening.of(vars(model))
+    policy = policy_of(model)
+
+    def flat(given: Any) -> Any:
+        return flat_env(given, flattening_for(model, given.observation_space))
+
     with ExitStack() as stack:
         if isinstance(env_id := env, str):
-            env = DummyVecEnv([lambda: flattening.wrap(gym.make(env_id))] * n_copies)
+            env = DummyVecEnv([lambda: flat(gym.make(env_id))] * n_copies)
             stack.callback(env.close)
-        env = normalized_as_in_training(model, wrap_env(env, flattening, monitor_wrapper=False))
+        env = normalized_as_in_training(model, wrap_env(flat(make_env(env)), Flattening(), monitor_wrapper=False))
         check_for_correct_spaces(env, policy.observation_adapter.space, policy.action_space)
         if normalizer := unwrap_vec_normalize(env):
             stack.callback(vars(normalizer).update, training=normalizer.training, norm_reward=normalizer.norm_reward)

@@ -19,12 +19,13 @@ from sb3_recurrent.analysis.playing import MAX_STEPS, Player, playing, warn_of_c
 from sb3_recurrent.batches import RNNStates
 from sb3_recurrent.checks import count, known_names
 from sb3_recurrent.envs.nested import lists_in
+from sb3_recurrent.envs.paths import leaves
 from sb3_recurrent.memory import MEMORY_KINDS, Memory
 from sb3_recurrent.memory.action_history import ActionHistory
 from sb3_recurrent.memory.composite import CompositeMemory
 from sb3_recurrent.policies import RecurrentActorCriticPolicy
 from sb3_recurrent.spaces.distributions import ActionDistribution, Bernoulli, Categorical, Combinations, Joint
-from sb3_recurrent.spaces.grids import Grid
+from sb3_recurrent.spaces.grids import Grid, is_surely_grid
 from sb3_recurrent.spaces.observations import SMALLEST_CNN_IMAGE
 from sb3_recurrent.vec_env.normalization import observation_statistics
 
@@ -32,7 +33,7 @@ Names = Iterable[str | None] | Mapping[str, Iterable[str | None]]
 _MEMORY_NAMES = {kind: name for name, kind in MEMORY_KINDS.items()} | {ActionHistory: "action history"}
 _MOST_LINES = 6
 _MOST_ROWS = 64
-_MOST_FRAMES, _SMALLEST_PICTURE = 10, 7
+_MOST_FRAMES = 10
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,8 @@ class Trace(Shown):
     state_names: tuple[str | None, ...] | None = None
     """The memory that each part of `states` belongs to. `None` for what only counts steps or repeats an input."""
     list_keys: tuple[str, ...] = ()
-    """The parts of the observation that are padded lists."""
+    grid_keys: tuple[str, ...] = ()
+    """The parts of the observation that are padded lists, and those that are grids."""
 
     def __len__(self) -> int:
         return len(self.rewards)
@@ -76,7 +78,7 @@ class Trace(Shown):
     def plot(self, path: str | os.PathLike | None = None) -> Any:
         """Draw everything against time. Returns the matplotlib figure, and saves it if `path` is given."""
         observations = self.observations if self.raw_observations is None else self.raw_observations
-        drawings = list(_drawings("observation", observations, self.names or {}, self.list_keys))
+        drawings = list(_drawings("observation", observations, self.names or {}, self.list_keys, self.grid_keys))
         drawings += _drawings("action", self.actions, {})
         if self.probabilities is not None:
             draw_options = partial(_heat_map, rows=self.probabilities.T, cmap="Blues", vmin=0, vmax=1)
@@ -85,8 +87,9 @@ class Trace(Shown):
         if values is not None:
             drawings += [(label, partial(_series, values=values))]
         drawings += [("reward", partial(_series, values=self.rewards))]
-        states = zip(self.state_names or ["state"] * len(self.states), self.states, strict=True)
-        drawings += [(name, partial(_units, values=part)) for name, part in states if name is not None]
+        for name, part in zip(self.state_names or ["state"] * len(self.states), self.states, strict=True):
+            if name is not None:  # All but the newest entry of a transformer's window repeat earlier steps.
+                drawings += [(name, partial(_units, values=part[:, :, -1] if name == "transformer" else part))]
 
         figure, panels = new_panels(len(drawings), 1, (10, 0.4 + 1.15 * len(drawings)), sharex=True)
         for panel, (label, draw) in zip(panels, drawings, strict=True):
@@ -135,7 +138,9 @@ def trace(
     fields = _stacked(steps)
     fields["raw_values"] = _raw_values(fields["values"], model, player.env)
     fields["state_names"] = tuple(_state_names(player.policy.actor_memory))
-    fields["list_keys"] = tuple(lists_in(player.policy.observation_adapter.space))
+    space = player.policy.observation_adapter.space
+    fields["list_keys"] = tuple(lists_in(space))
+    fields["grid_keys"] = tuple(key for key, part in leaves(space).items() if is_surely_grid(part))
     return Trace(**fields, names=None if names is None else _checked_names(names, fields["raw_observations"]))
 
 
@@ -250,7 +255,11 @@ def _stacked(rows: Any) -> Any:
 
 
 def _drawings(
-    title: str, field: Any, names: dict[str, list[str | None]], list_keys: Collection[str] = ()
+    title: str,
+    field: Any,
+    names: dict[str, list[str | None]],
+    list_keys: Collection[str] = (),
+    grid_keys: Collection[str] = (),
 ) -> Iterator[tuple[str, Callable[[Any], None]]]:
     """Yield a label and a drawing for each part of a field; or for each named column, since their units may differ."""
     for key, values in field.items() if isinstance(field, dict) else [("", field)]:
@@ -260,7 +269,7 @@ def _drawings(
         elif key in list_keys:
             yield f"things listed\n{key}".strip(), partial(_series, values=np.count_nonzero(values[:, :, 0], axis=1))
         else:
-            is_image = values.ndim == 4 or (values.ndim == 3 and min(values.shape[1:]) >= _SMALLEST_PICTURE)
+            is_image = values.ndim == 4 or key in grid_keys
             yield f"{title}\n{key}".strip(), partial(_frames if is_image else _series, values=values)
 
 

@@ -29,9 +29,12 @@ from sb3_recurrent.cli.plan import Plan
 from sb3_recurrent.cli.registration import ALGORITHMS, DEFAULT_ALGORITHM, is_our_off_policy
 from sb3_recurrent.cli.side_by_side import Job, train_all
 from sb3_recurrent.cli.values import evaluated, with_memory
-from sb3_recurrent.envs.nested import Flattening
+from sb3_recurrent.envs.lists import PaddedList
+from sb3_recurrent.envs.nested import Flattening, FlattenNestedObservation
+from sb3_recurrent.envs.paths import leaves
 from sb3_recurrent.extras import require
 from sb3_recurrent.policies.options import checked_clock, is_memoryless
+from sb3_recurrent.spaces.grids import is_surely_grid
 from sb3_recurrent.vec_env.step_limit import COMMANDS_MAX_STEPS
 
 _MEMORY = "memory"
@@ -91,6 +94,10 @@ def main(argv: Sequence[str]) -> None:
     if small_memories:
         shared = " and ".join(_SMALL_MEMORIES[setting] for setting in small_memories.items())
         print(f"All three agents see {shared}. The lead is what the memory adds to that.")
+    if _loses_extractor(plan):
+        print(
+            f"Stacked, a list or a grid without channels is a plain array. So `{n_frames} frames` has another extractor too."
+        )
     runs = {agent: [job.folder for job in own] for agent, own in jobs.items()}
     _draw_curves(runs, args.env, args.output or root / "curves.png", args.window)
 
@@ -161,13 +168,22 @@ def _small_memories(plan: Plan) -> dict[str, Any]:
     options = _policy_kwargs(plan.entry)
     if plan.entry.is_auto or is_our_off_policy(plan.args.algo):
         with gym.make(plan.args.env, **plan.entry.values.get("env_kwargs") or {}) as env:
-            clock = clock_for(Flattening.of(plan.entry.values).wrap(env))
+            clock = clock_for(FlattenNestedObservation(env, *Flattening.of(plan.entry.values)))
             options = {"previous_action": True, "clock": clock} | options
     settings = {
         "previous_action": flag("previous_action", options.get("previous_action", False)),
         "clock": checked_clock(options.get("clock", False)),
     }
     return {name: value for name, value in settings.items() if value}
+
+
+def _loses_extractor(plan: Plan) -> bool:
+    """Return whether the observation has a list, or a grid whose frames would be stacked side by side."""
+    with gym.make(plan.args.env, **plan.entry.values.get("env_kwargs") or {}) as env:
+        parts = leaves(Flattening.of(plan.entry.values).space(env.observation_space)).values()
+    chooses_grids = plan.entry.is_auto or is_our_off_policy(plan.args.algo)
+    flat_grids = [part for part in parts if chooses_grids and is_surely_grid(part) and len(part.shape or ()) == 2]
+    return bool(flat_grids) or any(isinstance(part, PaddedList) for part in parts)
 
 
 def _jobs(agents: dict[str, list[str]], flags: list[str], seeds: list[int], root: Path) -> dict[str, list[Job]]:

@@ -35,7 +35,7 @@ from sb3_recurrent.envs import FlattenNestedObservation
 from sb3_recurrent.vec_env.episodes import play
 from sb3_recurrent.vec_env.masks import read_masks
 from sb3_recurrent.vec_env.seeding import seed_for_evaluation
-from sb3_recurrent.vec_env.step_limit import COMMANDS_MAX_STEPS, return_so_far, warn_if_endless
+from sb3_recurrent.vec_env.step_limit import COMMANDS_MAX_STEPS, give_up_games, return_so_far, warn_if_endless
 
 _DEFAULT_ENV = "CartPole-v1"
 
@@ -280,6 +280,7 @@ class Player:
 
     def returns(self, seed: int, first: int, n_in_a_row: int, max_steps: int | None, progress: Progress) -> np.ndarray:
         """Return each environment's mean return over `n_in_a_row` episodes. Environment `e` begins with number `first + e`."""
+        give_up_games(self.env)
         seed_for_evaluation(self.env, seed, first)
         scores: list[list[float]] = [[] for _ in range(self.env.num_envs)]
         limit = max_steps or COMMANDS_MAX_STEPS

@@ -58,7 +58,7 @@ def export_onnx(
         channels_last: Take images as `[E, height, width, channels]`, as most environments give them, or with channels first.
     """
     policy_of(model).refuse_bypass("Exporting")
-    require("onnx", "onnx")
+    onnx = require("onnx", "onnx")
     require("onnxscript", "onnx")
     if Path(path).is_dir():
         raise IsADirectoryError(f"{path} is a folder. Give the path of the file to write, such as {Path(path, 'agent.onnx')}.")
@@ -76,7 +76,9 @@ def export_onnx(
         )
     _name_values(program.model.graph, *step.ports())
     program.model.metadata_props.update({name: json.dumps(value) for name, value in step.metadata().items()})
-    write_file(path, program.model_proto.SerializeToString())
+    content = program.model_proto.SerializeToString()
+    onnx.checker.check_model(content)
+    write_file(path, content)
 
 
 class _ActorStep(nn.Module):
@@ -137,6 +139,7 @@ class _ActorStep(nn.Module):
             "initial_state": [_compact(part) for part in self.initial],
             "observation": {name: port.source for name, port in zip(self.ports()[0], self.obs_ports, strict=False)},
             "action": action_form(self.policy.action_space),
+            "action_masks": {key: sum(part.choices) for key, part in self.policy.action_adapter.parts.items() if part.choices},
         }
 
 
@@ -163,6 +166,7 @@ def _reset(starts: Tensor, initial: State, state: State) -> State:
 def _name_values(graph: Any, inputs: dict[str, int], outputs: dict[str, int]) -> None:
     """Name the ports and their batch axis, and move every other name out of the way of an observation's keys."""
     graph.metadata_props.clear()
+    _register_constants(graph)
     for node in graph.all_nodes():
         node.metadata_props.clear()  # It holds stack traces, with the paths of the machine that exported.
         for value in node.outputs:
@@ -172,6 +176,16 @@ def _name_values(graph: Any, inputs: dict[str, int], outputs: dict[str, int]) ->
     for value, (name, batch_axis) in zip([*graph.inputs, *graph.outputs], (inputs | outputs).items(), strict=True):
         value.name, value.shape = name, value.shape.copy()
         value.shape[batch_axis] = "n_envs"
+
+
+def _register_constants(graph: Any) -> None:
+    """Put back the constants that onnxscript's optimizer loses when it gives two of them one name, as for equal clips."""
+    for index, node in enumerate(graph.all_nodes()):
+        for place, value in enumerate(node.inputs):
+            is_constant = value is not None and value.const_value is not None and value.producer() is None
+            if is_constant and graph.initializers.get(value.name) is not value:
+                value.name = f"constant.{index}.{place}"
+                graph.register_initializer(value)
 
 
 def _compact(part: Tensor) -> Any:

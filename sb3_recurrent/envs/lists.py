@@ -94,7 +94,10 @@ class PaddedList(spaces.Box):
             return [(space, things)]
         if not len(things):
             return [(part, []) for part in parts.values()]
-        items = [flatten(space, item) for item in ([things] if self.is_stacked else things)]
+        try:
+            items = [flatten(space, item) for item in ([things] if self.is_stacked else things)]
+        except ValueError as error:
+            raise _Misshapen(f"{name} does not list values of its space. {error}") from None
         if (isinstance(things, Mapping) and not self.is_stacked) or any(item.keys() != parts.keys() for item in items):
             form = "an array for each of the parts" if self.is_stacked else "a list of things, each with the parts"
             raise _Misshapen(f"{name} must be {form} {list(parts)}.")

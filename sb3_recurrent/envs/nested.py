@@ -69,7 +69,7 @@ def unreadable(key: str, space: spaces.Space) -> TypeError:
         return TypeError(f"Observations of {space} are not supported. Use {supported}.")
     return TypeError(
         f"The observation's part {key!r} is a {type(space).__name__}, which is not supported. Leave it out with the model's "
-        f"argument `ignore_keys=[{key!r}]`, or give it as {supported}."
+        f"argument `ignore_keys=[{key!r}]` (in the command, `--hyperparams ignore_keys:{key}`), or give it as {supported}."
     )
 
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from sb3_recurrent.capacity import require_capacity
 from sb3_recurrent.checks import choice, count, warn_user
 from sb3_recurrent.envs.paths import leaves
+from sb3_recurrent.spaces.observations import SMALLEST_CNN_IMAGE
 
 _N_HEADS = 4
 
@@ -140,8 +141,13 @@ class _NumberedExtractor(CombinedExtractor):
 
 
 def extractor_of_others(space: spaces.Space, taken: Collection[str], normalized_image: bool) -> CombinedExtractor | None:
-    """Return SB3's extractor for the parts that are not `taken`, if there are any."""
-    others = spaces.Dict([(key, part) for key, part in leaves(space).items() if key not in taken])
+    """Return SB3's extractor for the parts that are not `taken`, if there are any. It flattens small images."""
+
+    def shown(part: spaces.Space) -> spaces.Space:
+        is_small = len(part.shape or ()) == 3 and sorted(part.shape or ())[1] < SMALLEST_CNN_IMAGE
+        return spaces.flatten_space(part) if is_small else part
+
+    others = spaces.Dict([(key, shown(part)) for key, part in leaves(space).items() if key not in taken])
     return extractor_for(CombinedExtractor, others)(others, normalized_image=normalized_image) if others.spaces else None
 
 

@@ -79,7 +79,10 @@ def grids_in(space: spaces.Space, channels_last: bool | None = None, keys: Itera
             raise ValueError(f"`GridExtractor` reads arrays with two or three axes, but got {parts[key]}.")
     if keys is None and is_dict:
         chosen = [key for key, part in parts.items() if not is_large_image(part)]
-    return {key: grid for key, grid in layouts.items() if grid and key in chosen}
+    grids = {key: grid for key, grid in layouts.items() if grid and key in chosen}
+    if channels_last and any(is_image_space(parts[key]) for key in grids):
+        raise ValueError("SB3 moves the channels of uint8 images to the front by itself. Leave out `channels_last`.")
+    return grids
 
 
 class _GridEncoder(nn.Module):

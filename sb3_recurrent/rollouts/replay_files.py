@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from sb3_recurrent.capacity import require_capacity
+from sb3_recurrent.envs.nested import lists_in
 from sb3_recurrent.files import File, name_of, open_file, write_file
 from sb3_recurrent.pickles.limits import damage_reported
 from sb3_recurrent.rollouts.experience import Experience
@@ -45,6 +46,10 @@ def read_experience_file(file: File, experience: Experience, observations: Obser
     if n_rows > experience.capacity:
         raise ValueError(f"{name} holds {n_rows:,} steps, but `buffer_size` is {experience.capacity:,}. Raise it.")
     fields = {key: array for key, array in arrays.items() if key not in ("format", "oldest", "reset_memory")}
+    for key, space in lists_in(observations.space).items():  # `max_entities` may have been raised since.
+        saved = fields.get(f"observations/{key}", np.empty(0))
+        if saved.ndim == 3 and saved.shape[1] < space.max_entities:
+            fields[f"observations/{key}"] = np.pad(saved, [(0, 0), (0, space.max_entities - saved.shape[1]), (0, 0)])
     expected = {key: (field.shape[1:], field.dtype) for key, field in experience.fields().items()}
     expected |= {"masks": ((sum(actions.choices),), np.dtype(bool))} if "masks" in fields else {}
     for key in sorted(fields.keys() | expected.keys()):

@@ -230,7 +230,7 @@ def _is_wide(space: spaces.Box) -> np.ndarray:
 
 
 def _in_unit_range(values: Array, low: Array, high: Array) -> Array:
-    return 2 * (values - low) / (high - low + (high == low)) - 1
+    return (values - low) / (high / 2 - low / 2 + (high == low)) - 1  # In halves, since the range may overflow.
 
 
 def _part_for(key: str, space: spaces.Space, is_squashed: bool, is_logarithmic: bool, is_joint: bool) -> _Part:

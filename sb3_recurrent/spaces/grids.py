@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import spaces
 
-_MOST_KINDS = 256
+_MOST_KINDS, _PLACEHOLDER = 256, 1e5
 _SMALLEST_SIDE, _SMALLEST_BOARD = 3, 7
 
 
@@ -46,16 +46,28 @@ class Grid(NamedTuple):
         """Whether its values say more than yes and no."""
         return len(self.kinds or ()) > 2
 
-    def gains_from_extractor(self) -> bool:
-        """Return whether it has kinds, or is a board large enough for a convolution. Anything else may well be a table."""
-        short, long = sorted((self.height, self.width))
-        return (short >= _SMALLEST_SIDE and self.has_kinds) or (short >= _SMALLEST_BOARD and long <= 2 * short)
-
     def with_channels_last(self, batch: Any) -> Any:
         """Return a batch of arrays or tensors as `[N, height, width, channels]`."""
         if self.channel_axis is None:
             return batch[:, :, :, None]
         return batch.swapaxes(1, 2).swapaxes(2, 3) if self.channel_axis == 0 else batch
+
+
+def is_surely_grid(space: spaces.Space) -> bool:
+    """Return whether a space has kinds, or is a board large enough for a convolution.
+
+    Anything else may be a table with a unit for each column, which statistics that all cells share would erase.
+    """
+    grid = Grid.of(space)
+    if grid is None:
+        return False
+    short, long = sorted((grid.height, grid.width))
+    if grid.has_kinds:
+        return short >= _SMALLEST_SIDE
+    low, high = (np.unique(bound).astype(float) for bound in bounds_of(space))
+    reach = np.abs([*low, *high]).max()
+    has_one_unit = len(low) == len(high) == 1 and (reach <= 1 or (short == long and reach < _PLACEHOLDER))
+    return short >= _SMALLEST_BOARD and long <= 2 * short and (has_one_unit or grid.channel_axis is not None)
 
 
 def bounds_of(space: Any) -> tuple[Any, Any]:

@@ -272,7 +272,7 @@ class ObservationAdapter(nn.Module):
         if isinstance(self.space, PaddedList):  # A list of two dicts is no `(obs, info)` pair.
             return {"": obs}
         is_pair = isinstance(obs, tuple) and len(obs) == 2 and isinstance(obs[1], dict)
-        if is_pair and not (isinstance(space, spaces.Tuple) and len(space) == 2 and isinstance(space[1], spaces.Dict)):
+        if is_pair and not any(key.startswith("1/") for key in self.parts):
             raise ValueError(
                 "Got the `(obs, info)` pair that Gymnasium's `reset()` returns. Unpack it: `obs, info = env.reset()`."
             )
@@ -280,7 +280,7 @@ class ObservationAdapter(nn.Module):
             return {"": obs}
         if not isinstance(obs, dict | tuple | list):
             raise TypeError(f"Got an observation of type {type(obs).__name__}, but the model's observation space is {space}.")
-        return flatten(space, obs) | (obs if isinstance(obs, dict) else {})
+        return flatten(space, obs) | obs if isinstance(obs, dict) else flatten(space, tuple(obs))
 
     def _as_array(self, key: str, value: Any) -> np.ndarray:
         part = self.parts[key]

@@ -176,11 +176,15 @@ def check_stacking(env: VecEnv) -> None:
             )
 
 
-def check_lists(env: VecEnv) -> None:
-    """Raise an error if `VecNormalize` would scale a list. It would give each place its own statistics, empty ones too."""
+def check_scaled_parts(env: VecEnv, ignored_paths: list[str]) -> None:
+    """Raise an error if `VecNormalize` scales a part that is then left out, or a list, whose empty places it would fill."""
     normalizer = unwrap_vec_normalize(env)
     if normalizer is None or not normalizer.norm_obs:
         return
+    for key in set(normalizer.norm_obs_keys or ()) & set(ignored_paths):
+        raise ValueError(
+            f"`ignore_keys` leaves {key!r} out, but `VecNormalize` scales it. Name the others in `norm_obs_keys`."
+        )
     for key in lists_in(normalizer.observation_space).keys() & (normalizer.norm_obs_keys or [""]):
         raise ValueError(
             f"{_name(key)} is a list, which `VecNormalize` cannot scale. Leave it out, with `norm_obs_keys` or "

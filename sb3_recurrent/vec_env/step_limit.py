@@ -5,7 +5,15 @@ from typing import Any
 
 import numpy as np
 from stable_baselines3.common.monitor import Monitor
-from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecMonitor, is_vecenv_wrapped, unwrap_vec_normalize
+from stable_baselines3.common.vec_env import (
+    DummyVecEnv,
+    SubprocVecEnv,
+    VecEnv,
+    VecEnvWrapper,
+    VecMonitor,
+    is_vecenv_wrapped,
+    unwrap_vec_normalize,
+)
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices
 
 from sb3_recurrent.checks import warn_user
@@ -27,6 +35,12 @@ def warn_if_endless(n_steps: int, max_steps: float | None) -> None:
 
 def is_monitored(env: VecEnv) -> bool:
     return is_vecenv_wrapped(env, VecMonitor) or env.env_is_wrapped(Monitor)[0]
+
+
+def give_up_games(env: VecEnv) -> None:
+    """Make the next `reset` start new games. Under SB3's `EpisodicLifeEnv` it would go on with those in progress."""
+    if isinstance(env.unwrapped, DummyVecEnv | SubprocVecEnv) and env.has_attr("was_real_done"):
+        env.env_method("set_wrapper_attr", "was_real_done", True)
 
 
 def return_so_far(env: VecEnv, index: int, total: float) -> float:
@@ -56,6 +70,7 @@ class StepLimit(VecEnvWrapper):
     def reset(self) -> Any:
         self._totals, self._lengths = np.zeros(self.num_envs), np.zeros(self.num_envs, int)
         self._is_waiting = np.zeros(self.num_envs, bool)
+        give_up_games(self.venv)
         return self.venv.reset()
 
     def step_wait(self) -> Any:

@@ -12,11 +12,18 @@ from gymnasium import spaces
 from gymnasium.vector.async_vector_env import AsyncState, AsyncVectorEnv
 from stable_baselines3.common.base_class import BaseAlgorithm, maybe_make_env
 from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv, VecEnvWrapper, VecTransposeImage, unwrap_vec_wrapper
+from stable_baselines3.common.vec_env import (
+    DummyVecEnv,
+    SubprocVecEnv,
+    VecEnv,
+    VecEnvWrapper,
+    VecTransposeImage,
+    unwrap_vec_wrapper,
+)
 from stable_baselines3.common.vec_env.patch_gym import _patch_env
 
 from sb3_recurrent.checks import suggestion
-from sb3_recurrent.envs.nested import Flattening
+from sb3_recurrent.envs.nested import MAX_ENTITIES, Flattening, lists_in
 from sb3_recurrent.envs.paths import flatten, leaves
 from sb3_recurrent.vec_env.gymnasium_vector import GymnasiumVecEnv
 from sb3_recurrent.vec_env.supersuit import complete_supersuit
@@ -93,16 +100,32 @@ def wrap_env(env: Any, flattening: Flattening, verbose: int = 0, monitor_wrapper
     return BaseAlgorithm._wrap_env(flat_env(make_env(env, verbose), flattening), verbose, monitor_wrapper)
 
 
-def require_ignored_keys(env: VecEnv, ignore_keys: list[str]) -> None:
-    """Raise an error for a key that names no part of the observation, which has been made flat."""
-    if not ignore_keys:
-        return
-    ignored = list(getattr(unwrap_vec_wrapper(env, _VecFlattenNested), "ignored_paths", []))
-    ignored += env.get_attr("ignored_paths")[0] if env.has_attr("ignored_paths") else []
-    for key in ignore_keys:
+def ignored_paths(env: VecEnv) -> list[str]:
+    """Return the parts of the observation that our wrappers leave out, around the `VecEnv` or inside it."""
+    paths = list(getattr(unwrap_vec_wrapper(env, _VecFlattenNested), "ignored_paths", []))
+    is_known = isinstance(env.unwrapped, DummyVecEnv | SubprocVecEnv | GymnasiumVecEnv)  # Another's `get_attr` may be a stub.
+    if is_known and isinstance(env.observation_space, spaces.Dict) and env.has_attr("ignored_paths"):
+        paths += env.get_attr("ignored_paths")[0]
+    return paths
+
+
+def all_ignored_keys(env: VecEnv, given: list[str]) -> list[str]:
+    """Return the `given` keys, each of which must name a part, and any others that the user's own wrapper leaves out."""
+    ignored = ignored_paths(env)
+    for key in given:
         if not any(map(Flattening([key]).ignores, ignored)):
             paths = [path for path in (*leaves(env.observation_space), *ignored) if path]
             raise ValueError(f"`ignore_keys` names {key!r}, but the observation's keys are {paths}.{suggestion(key, paths)}")
+    return given + list(itertools.filterfalse(Flattening(given).ignores, ignored))
+
+
+def flattening_for(player: Any, space: spaces.Space) -> Flattening:
+    """Return how observations of `space` are made flat for a model, or for a policy alone, which knows only its own space."""
+    own_space = getattr(player, "observation_space", None)
+    if hasattr(player, "max_entities") or own_space is None:
+        return Flattening.of(getattr(player, "__dict__", {}))
+    unused = [path for path, part in leaves(space).items() if part.shape is None and path not in leaves(own_space)]
+    return Flattening(unused, max((part.max_entities for part in lists_in(own_space).values()), default=MAX_ENTITIES))
 
 
 def transposed_keys(env: VecEnv) -> list[str]:

@@ -77,6 +77,11 @@ def test_compare_shows_both_ways_where_they_differ(command):
     assert "likeliest actions" in printed and "no episode has ended" in printed
 
 
+def test_compare_says_when_stacking_changes_the_extractor(command):
+    flags = "-conf tiny.yml -n 32 --seed 0 --n-jobs 1 --episodes 2 -params ignore_keys:note policy:MultiInputLstmPolicy"
+    assert "`4 frames` has another extractor" in command(f"compare --env Things-v0 {flags}")
+
+
 def test_the_progress_bar_counts_episodes_over_rounds(capsys):
     progress = Progress("playing", n_episodes=5)
     progress.step(n_finished=3)

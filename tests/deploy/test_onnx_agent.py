@@ -9,7 +9,7 @@ from scipy.stats import norm
 from stable_baselines3.common.distributions import TanhBijector
 
 from examples.onnx_inference import OnnxAgent
-from sb3_recurrent import Agent, GridExtractor, export_onnx
+from sb3_recurrent import Agent, GridExtractor, RecurrentPPO, export_onnx
 from sb3_recurrent.envs.paths import flatten
 from sb3_recurrent.policies import Bernoulli, Categorical, Gaussian, Joint
 from sb3_recurrent.spaces.distributions import Combinations, Squashed
@@ -26,13 +26,13 @@ LISTS = spaces.Dict(
 GRIDS = spaces.Dict(
     view=spaces.Box(0, 255, (7, 7, 3), np.uint8), heights=spaces.Box(0, 50, (20, 18)), walls=spaces.Box(0, 1, (4, 5, 2), bool)
 )
-MIXED = spaces.Dict(order=spaces.Discrete(3, start=-1), rest=spaces.Tuple([spaces.Box(-np.inf, np.inf, (2,))]))
+MIXED = spaces.Dict(order=spaces.Discrete(3, start=-1), rest=spaces.Tuple([spaces.Box(-np.inf, np.inf, (1,))]))
 
 
 @pytest.mark.parametrize(
     ("observation_space", "options", "arguments"),
     [
-        (LISTS, {"scale_actions": True}, {"ignore_keys": ["note"], "max_entities": 40}),
+        (LISTS, {"scale_actions": "log", "previous_action": True}, {"ignore_keys": ["note"], "max_entities": 40}),
         (GRIDS, {"features_extractor_class": GridExtractor, "previous_action": True}, {}),
     ],
 )
@@ -54,8 +54,16 @@ def test_it_plays_as_the_model_does(observation_space, options, arguments, tmp_p
         with pytest.raises(ValueError, match="max_entities=40"):
             exported.act([observations[0] | {"points": np.zeros((41, 3))}] * 2, False)
     else:
+        with pytest.raises(ValueError, match=r"`view` has the shape \(2, 3, 7, 7\)"):
+            exported.act([obs | {"view": obs["view"].T} for obs in observations], True)
         by_key = {key: np.stack([obs[key] for obs in observations]) for key in GRIDS}
         assert data_equivalence(exported.act(by_key, True), exported.act(observations, True))
+
+
+def test_autos_wide_action_is_decoded_twice_and_the_file_still_opens(tmp_path):
+    model = RecurrentPPO.auto(Noise(action_space=spaces.Box(-100, 100, (1,))), policy_kwargs={"memory": "gru"})
+    export_onnx(model, path := tmp_path / "agent.onnx")
+    np.testing.assert_allclose(OnnxAgent(path).act([[1, 2, 3]], True)[0], Agent(model).act([1, 2, 3]), atol=1e-4)
 
 
 def test_a_file_that_samples_draws_legal_actions_as_often_as_the_model(tmp_path):
@@ -64,7 +72,7 @@ def test_a_file_that_samples_draws_legal_actions_as_often_as_the_model(tmp_path)
     env.action_masks = lambda: {"order": [True, False, True, True]}
     model, n = lively_model(env, "gru", head_gain=50).learn(8), 4000
     export_onnx(model, path := tmp_path / "agent.onnx", deterministic=False)
-    obs, masks = np.tile(np.float32([1, 2, 3]), (n, 1)), np.tile([True, False, True, True], (n, 1))
+    obs, masks = np.tile(np.float32([1, 2, 3]), (n, 1)), [env.action_masks()] * n
     torch.manual_seed(0)
     ours = OnnxAgent(path, n, seed=0).act(obs, True, masks)
     theirs = model.predict(obs, episode_start=True, action_masks=masks)[0]

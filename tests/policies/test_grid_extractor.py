@@ -77,10 +77,14 @@ def test_a_large_grid_is_halved_before_the_dense_layer():
         (box((15, 15)), True),
         (box((3, 3, 3), np.uint8, 255), True),
         (box((7, 9, 3), np.uint8, 255), True),
-        (box((8, 8), np.int64, 10**6), True),
+        (box((8, 8), np.int64, 1000), True),
         (spaces.MultiBinary((8, 8)), True),
         (spaces.MultiDiscrete(np.full((3, 3), 3), start=np.full((3, 3), -1)), True),
+        (box((4, 11, 11), high=np.inf), True),
         (box((5, 5)), False),
+        (box((10, 8), high=500), False),
+        (box((8, 8), high=np.inf), False),
+        (box((8, 8), high=np.tile(np.arange(1, 9, dtype=np.float32), (8, 1))), False),
         (box((30, 8)), False),
         (box((1, 3), np.int64, 9), False),
         (box((36, 36, 3), np.uint8, 255), False),
@@ -108,6 +112,7 @@ def test_cells_share_their_statistics_and_a_table_beside_them_keeps_its_own(tmp_
     [
         (box((9,)), {}, "two or three axes"),
         (spaces.Dict(map=box((8, 8))), {"keys": ["mapp"]}, "Did you mean `map`"),
+        (box((7, 7, 3), np.uint8, 255), {"channels_last": True}, "Leave out `channels_last`"),
         (box((8, 8)), {"n_filters": 0}, "n_filters"),
     ],
 )

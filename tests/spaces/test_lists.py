@@ -1,5 +1,7 @@
 """Observations that list things, and parts that are left out."""
 
+from functools import partial
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -102,6 +104,25 @@ def test_a_list_of_two_dicts_is_no_pair_of_observation_and_info():
     assert action_for(model, cars) == action_for(model, list(cars))
 
 
+def test_tuples_hold_lists_and_lists_hold_tuples():
+    pair = spaces.Tuple([POINT, spaces.Discrete(3)])
+    space = spaces.Tuple([spaces.Sequence(pair), spaces.Dict(view=spaces.Box(0, 255, (3, 7, 7), np.uint8))], seed=0)
+    model, (things, rest) = lively_model(Noise(space, FORCE), policy="MultiInputLstmPolicy"), space.sample()
+    three = [things[0]] * 3
+    alone = action_for(model, (three, rest))
+    assert action_for(model, [three, rest]) == alone
+    assert action_for(model, ([three, []], {"view": [rest["view"]] * 2}))[0] == pytest.approx(alone, abs=1e-4)
+
+
+def test_a_replay_buffer_goes_on_with_more_places(tmp_path):
+    model = RecurrentSAC.auto(traffic, buffer_size=500).learn(16)
+    model.save(tmp_path / "model"), model.save_replay_buffer(tmp_path / "buffer")
+    roomier = RecurrentSAC.load(tmp_path / "model", max_entities=40)
+    roomier.load_replay_buffer(tmp_path / "buffer")
+    before, after = (it.replay_buffer.experience.observations["cars"][:16] for it in (model, roomier))
+    assert np.array_equal(after[:, :32], before) and before.any() and not after[:, 32:].any()
+
+
 def test_too_long_a_list_in_training_names_the_argument():
     with pytest.raises(ValueError, match="`max_entities` is 1"):
         RecurrentPPO.auto(traffic, max_entities=1, **QUICK).learn(64)
@@ -122,7 +143,8 @@ def test_a_model_with_a_list_and_an_ignored_key_is_whole(algorithm, tmp_path):
     expected = action_for(model, obs)
     assert action_for(loaded, obs) == Agent(loaded).act(obs) == expected
     assert action_for(type(model.policy).load(tmp_path / "policy"), obs) == pytest.approx(expected, abs=1e-4)
-    assert np.isfinite(evaluate_policy(loaded, make(), 2, warn=False)).all()
+    for player in loaded, loaded.policy:
+        assert np.isfinite(evaluate_policy(player, make(), 2, warn=False)).all()
     assert trace(loaded, make()).observations["cars"].shape[1:] == (40, 6)
     assert len(probe_memory(loaded, make(), [1], n_episodes=2).returns) == 2
 
@@ -156,16 +178,20 @@ def test_bad_arguments_are_named(arguments, message):
 
 
 def test_a_vec_env_is_padded_by_the_user_and_may_lose_keys_later():
-    env = make_vec_env(traffic, 2, wrapper_class=FlattenNestedObservation, wrapper_kwargs={"max_entities": 48})
+    noted, options = partial(traffic, note=spaces.Text(3)), {"max_entities": 48, "ignore_keys": ["note"]}
+    env = make_vec_env(noted, 2, wrapper_class=FlattenNestedObservation, wrapper_kwargs=options)
     model = RecurrentPPO.auto(env, ignore_keys="me", **QUICK).learn(16)
     assert (model.max_entities, list(model.observation_space)) == (48, ["cars"])
-    assert np.isfinite(evaluate_policy(model, traffic(), 1, warn=False)).all()
+    assert model.ignore_keys == ["me", "note"]
+    assert np.isfinite(evaluate_policy(model, noted(), 1, warn=False)).all()
 
 
 def test_what_would_spoil_a_list_is_refused():
     with pytest.raises(ValueError, match="`VecNormalize` cannot scale"):
         RecurrentPPO.auto(VecNormalize(vec_env(1, traffic)), **QUICK).learn(8)
     RecurrentPPO.auto(VecNormalize(vec_env(1, traffic), norm_obs_keys=["me"]), **QUICK).learn(8)
+    with pytest.raises(ValueError, match="leaves 'me' out, but `VecNormalize` scales it"):
+        RecurrentPPO.auto(VecNormalize(vec_env(1, traffic), norm_obs_keys=["me"]), ignore_keys=["me"], **QUICK).learn(8)
     with pytest.raises(TypeError, match="FlattenNestedObservation"):
         RecurrentPPO.auto(gym.vector.SyncVectorEnv([traffic] * 2))
     with pytest.raises(TypeError, match="A Sequence of Text"):

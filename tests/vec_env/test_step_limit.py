@@ -1,10 +1,13 @@
 """Tasks whose episodes may never end."""
 
+from types import SimpleNamespace
+
 import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
 from gymnasium.wrappers import TransformReward
+from stable_baselines3.common.atari_wrappers import EpisodicLifeEnv
 from stable_baselines3.common.logger import KVWriter, Logger
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
@@ -57,6 +60,16 @@ def test_episodes_are_cut_off_and_those_that_end_in_time_count_in_full(wrap):
 def test_a_return_so_far_is_in_the_monitors_units():
     env = VecNormalize(DummyVecEnv([lambda: TransformReward(Monitor(Counting()), np.sign)]), norm_obs=False)
     assert played(env, 2, 5) == [(10, 5)] * 2
+
+
+def test_a_game_with_lives_starts_anew_after_a_cut():
+    def game():
+        env = Counting()
+        env.ale = SimpleNamespace(lives=lambda: 3 - env.time // 4)
+        return EpisodicLifeEnv(Monitor(env))
+
+    model = SimpleNamespace(predict=lambda obs, **_: ([0], None))
+    assert [score for score, _ in played([game()], 3, 6, model)] == [2 * 7] * 3  # Going on after a lost life takes a step.
 
 
 def test_a_step_that_only_resets_does_not_count():
