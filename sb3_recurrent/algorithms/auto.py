@@ -9,7 +9,7 @@ import torch
 from gymnasium import spaces
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor, NatureCNN
-from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 from torch import nn
 
 from sb3_recurrent.algorithms.arguments import auto_n_steps, checked
@@ -30,7 +30,8 @@ from sb3_recurrent.schedules import DecaySchedule
 from sb3_recurrent.spaces.actions import ActionAdapter
 from sb3_recurrent.spaces.grids import is_surely_grid
 from sb3_recurrent.spaces.observations import ObservationAdapter, flat_space, holds_floats, is_large_image
-from sb3_recurrent.vec_env.wrapping import copies_of, flat_env, is_maker, make_env, one_of
+from sb3_recurrent.vec_env.copies import Copies
+from sb3_recurrent.vec_env.wrapping import copies_in_workers, copies_of, flat_env, is_maker, make_env, one_of
 
 N_ENVS = 16
 _BATCH_SIZE, _EARLY_STEPS = 512, 16_384
@@ -50,9 +51,11 @@ _STOCK_EXTRACTORS = (
 _STOCK_POLICIES = (*POLICY_NAMES.values(), RecurrentSACPolicy, RecurrentSACCnnPolicy, RecurrentSACMultiInputPolicy)
 
 
-def auto_setup(env: Any, n_envs: int | None, env_kwargs: dict[str, Any] | None, given: dict[str, Any]) -> dict[str, Any]:
+def auto_setup(
+    env: Any, n_envs: int | None, env_kwargs: dict[str, Any] | None, n_workers: int | None, given: dict[str, Any]
+) -> dict[str, Any]:
     """Return all of the constructor's arguments: the settings, the environments, and unless it is `given` the device."""
-    env = auto_env(env, n_envs, env_kwargs, given)
+    env = auto_env(env, n_envs, env_kwargs, given, n_workers=n_workers)
     arguments = auto_arguments(flat_env(env, Flattening.of(given)), given)
     if arguments.get("device", "auto") == "auto":
         arguments["device"] = faster_device(env.observation_space, arguments["policy_kwargs"], arguments["policy"])
@@ -67,12 +70,14 @@ def auto_env(
     env_kwargs: dict[str, Any] | None = None,
     given: dict[str, Any] | None = None,
     default_n_envs: int = N_ENVS,
+    n_workers: int | None = None,
 ) -> gym.Env | VecEnv:
     """Return `n_envs` copies of an environment that is given by its id or by a function. Any other is taken as it is.
 
     `given` holds the user's other arguments, which decide how observations are made flat and how many copies fit in memory.
     """
     env_kwargs = dictionary("env_kwargs", env_kwargs)
+    n_workers = None if n_workers is None else count("n_workers", n_workers, low=0)
     if (isinstance(env, str) and env in POLICY_NAMES) or (isinstance(env, type) and issubclass(env, BasePolicy)):
         raise TypeError("`auto` chooses the policy itself. Give the environment first: `RecurrentPPO.auto(env)`.")
     if isinstance(env, list | tuple):
@@ -82,10 +87,14 @@ def auto_env(
         flattening = Flattening.of(given or {})
         first = one_of(env, env_kwargs, flattening)
         _require_room(first, n_envs, given or {})
-        return copies_of(env, n_envs, flattening, env_kwargs, first)
+        if not n_workers:
+            return copies_of(env, n_envs, flattening, env_kwargs, first, Copies if n_workers is None else DummyVecEnv)
+        first.close()
+        return copies_in_workers(env, n_envs, flattening, env_kwargs, n_workers)
     env = make_env(env)
-    if env_kwargs:
-        raise ValueError("`env_kwargs` needs an id or a function as `env`. This environment has been made already.")
+    for name, value in ("env_kwargs", env_kwargs), ("n_workers", n_workers):
+        if value:
+            raise ValueError(f"`{name}` needs an id or a function as `env`. This environment has been made already.")
     if n_envs is not None and count("n_envs", n_envs) != getattr(env, "num_envs", 1):
         raise ValueError(f"`n_envs={n_envs}` needs an id or a function as `env`, since an environment cannot be copied.")
     return env

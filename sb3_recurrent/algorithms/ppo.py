@@ -110,6 +110,7 @@ class RecurrentPPO(RecurrentOnPolicyAlgorithm):
         n_envs: int | None = None,
         *,
         env_kwargs: dict[str, Any] | None = None,
+        n_workers: int | None = None,
         **kwargs: Any,
     ) -> SelfPPO:
         """Build a model with settings that are meant to learn a new task without tuning, from its raw observations.
@@ -118,11 +119,13 @@ class RecurrentPPO(RecurrentOnPolicyAlgorithm):
             env: An id or a function that makes an environment; or one environment or a `VecEnv`, which is taken as it is.
             n_envs: How many copies to make of an id or a function. The default is 16.
             env_kwargs: Arguments for `gym.make`, or for the function.
+            n_workers: Spread the copies over this many processes. The script then needs `if __name__ == "__main__":`.
+                By default they stay in this process, and `learn` says if workers would help; with 0 it does not.
             kwargs: Constructor arguments, which override the settings. `policy_kwargs` is merged with them.
                 Without a `device`, a small network trains on the CPU even if there is a GPU.
         """
         refuse_policy_options(kwargs, {*signature(cls).parameters, *signature(RecurrentPPO).parameters})
-        return cls(**auto_setup(env, n_envs, env_kwargs, kwargs))
+        return cls(**auto_setup(env, n_envs, env_kwargs, n_workers, kwargs))
 
     def update(self) -> None:
         """Take a gradient step on each minibatch, for `n_epochs` epochs or until the policy has moved by `target_kl`."""

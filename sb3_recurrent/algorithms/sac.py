@@ -125,6 +125,7 @@ class RecurrentSAC(RecurrentOffPolicyAlgorithm):
         n_envs: int | None = None,
         *,
         env_kwargs: dict[str, Any] | None = None,
+        n_workers: int | None = None,
         **kwargs: Any,
     ) -> SelfSAC:
         """Build a model with the policy that suits the observations. The arguments are `RecurrentPPO.auto`'s.
@@ -134,7 +135,7 @@ class RecurrentSAC(RecurrentOffPolicyAlgorithm):
         building.refuse_policy_options(
             kwargs, {*signature(cls).parameters, *signature(RecurrentSAC).parameters}, SAC_POLICY_OPTIONS
         )
-        env = auto_env(env, n_envs, env_kwargs, Flattening.of(kwargs)._asdict(), default_n_envs=1)
+        env = auto_env(env, n_envs, env_kwargs, Flattening.of(kwargs)._asdict(), default_n_envs=1, n_workers=n_workers)
         return cls(kwargs.pop("policy", policy_name_for(env.observation_space)), env, **kwargs)
 
     def update(self, batch: ReplayBatch) -> None:

@@ -46,7 +46,18 @@ _SMALL_MEMORIES = {
     ("clock", True): "the time",
     ("clock", "start"): "when an episode starts",
 }
-_PASSED_ON = ("env", "algo", "conf_file", "hyperparams", "env_kwargs", "gym_packages", "device", "vec_env", "num_threads")
+_PASSED_ON = (
+    "env",
+    "algo",
+    "conf_file",
+    "hyperparams",
+    "env_kwargs",
+    "gym_packages",
+    "device",
+    "vec_env",
+    "workers",
+    "num_threads",
+)
 
 
 def _parser() -> Parser:
@@ -72,6 +83,7 @@ def _parser() -> Parser:
     add("--gym-packages", nargs="+", metavar="MODULE")
     add("--device")
     add("--vec-env", choices=["dummy", "subproc"])
+    add("--workers", metavar="N")
     add("--num-threads", metavar="N")
     add_allow_code(parser)
     return parser

@@ -6,6 +6,7 @@ import pickle
 import shutil
 import uuid
 from collections import OrderedDict
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
@@ -23,7 +24,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback, CheckpointCallback, ProgressBarCallback
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
-from stable_baselines3.common.vec_env import VecEnv, VecNormalize
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecNormalize
 
 from sb3_recurrent.algorithms.auto import auto_arguments, policy_name_for
 from sb3_recurrent.algorithms.off_policy import RecurrentOffPolicyAlgorithm
@@ -54,6 +55,7 @@ from sb3_recurrent.envs.nested import Flattening
 from sb3_recurrent.evaluation import EvalCallback
 from sb3_recurrent.files import write_file
 from sb3_recurrent.vec_env.seeding import seed_for_evaluation, seed_for_training
+from sb3_recurrent.vec_env.workers import WorkerVecEnv
 
 _FIRST_EPISODE_FOR_CHOOSING = 2**27
 """The best model is chosen on episodes far beyond those that `evaluate` then measures it on."""
@@ -69,6 +71,8 @@ class Experiment(ExperimentManager):
         self._open_envs: list[VecEnv] = []
         self._steps_before = plan.start.steps if plan.start else 0
         self._run_seed = self.seed
+        if plan.args.workers:
+            self.vec_env_class: Any = partial(_spread, n_workers=plan.args.workers)
         if plan.start:  # The run's seed would replay its first episodes, and a neighbouring number another run's.
             self.seed = int(np.random.default_rng([self.seed, plan.start.steps]).integers(2**30, 2**31))
 
@@ -350,6 +354,11 @@ class FollowingExperiment(Experiment):
         pass
 
     create_log_folder = create_callbacks = _save = _save_config = _leave_to_main_rank
+
+
+def _spread(env_fns: list[Callable[[], gym.Env]], n_workers: int) -> VecEnv:
+    """Return the environments in workers, unless there is only one, as for evaluation."""
+    return WorkerVecEnv(env_fns, n_workers) if len(env_fns) > 1 else DummyVecEnv(env_fns)
 
 
 def _apply_options(normalizer: VecNormalize, options: dict[str, Any]) -> None:

@@ -25,7 +25,7 @@ _ENTRY_FLAGS = {"conf_file", "hyperparams", "env_kwargs", "memory", "trial_id"}
 # What a resumed run takes from its saved flags. The others name files, modules or servers.
 _HARMLESS_FLAGS = {"env", "algo", "seed", "n_timesteps", "memory", "env_kwargs", "eval_env_kwargs", "vec_env", "device"}
 _HARMLESS_FLAGS |= {"eval_freq", "eval_episodes", "n_eval_envs", "save_freq", "save_replay_buffer", "truncate_last_trajectory"}
-_HARMLESS_FLAGS |= {"num_threads", "log_interval", "verbose", "progress", "eval_max_steps"}
+_HARMLESS_FLAGS |= {"num_threads", "log_interval", "verbose", "progress", "eval_max_steps", "workers"}
 
 
 @dataclass(frozen=True)

@@ -153,6 +153,8 @@ def _parse(argv: Sequence[str]) -> tuple[argparse.Namespace, set[str]]:
     args.optimize_hyperparameters |= args.optimize_memory is not None
     if args.eval_freq is None:
         args.eval_freq = _OFF_POLICY_EVAL_FREQ if is_our_off_policy(args.algo) else _EVAL_FREQ
+    if args.workers and args.vec_env == "subproc":
+        parser.error("--workers takes the place of --vec-env subproc, so give only one of them")
     n_seeds, folders = len(args.seed), args.resume or []
     if args.optimize_hyperparameters and (args.trained_agent or folders or n_seeds > 1):
         other = "--trained-agent" if args.trained_agent else "--resume" if folders else "several seeds"
@@ -181,6 +183,7 @@ def _parser() -> Parser:
     add("--resume", nargs="+", metavar="RUN", help="go on in a run's folder; with --env, a new run starts there if need be")
     add("--memory", type=memory_name, metavar="KIND", help="replace the entry's memory: gru, gru+sums, none, ...")
     add("--optimize-memory", nargs="*", type=memory_name, metavar="KIND", help="also search the memory's size and kind")
+    add("--workers", type=whole_number, default=0, metavar="N", help="processes to spread the environments over (default: 0)")
     cut = f"where an evaluation's episode is cut off (default: {COMMANDS_MAX_STEPS})"
     add("--eval-max-steps", type=whole_above_0, default=COMMANDS_MAX_STEPS, metavar="N", help=cut)
     add_allow_code(parser)

@@ -7,6 +7,7 @@ from sb3_contrib.common.maskable.utils import EXPECTED_METHOD_NAME
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecEnvWrapper
 
 from sb3_recurrent.vec_env.gymnasium_vector import GymnasiumVecEnv
+from sb3_recurrent.vec_env.workers import WorkerVecEnv
 
 
 def offers_masks(env: VecEnv) -> bool:
@@ -60,6 +61,8 @@ def _which_have_masks(env: VecEnv) -> list[bool]:
         return env.which_have(EXPECTED_METHOD_NAME)
     if isinstance(env, SubprocVecEnv):
         return [_worker_has_masks(remote) for remote in env.remotes]
+    if isinstance(env, WorkerVecEnv):
+        return env.env_method("has_wrapper_attr", EXPECTED_METHOD_NAME)
     singles = env.envs if isinstance(env, DummyVecEnv) else []
     has_masks = [single.has_wrapper_attr(EXPECTED_METHOD_NAME) for single in singles]
     if any(has_masks) and not callable(env.get_attr(EXPECTED_METHOD_NAME, has_masks.index(True))[0]):

@@ -31,6 +31,7 @@ from stable_baselines3.common.vec_env import (
 from sb3_recurrent.checks import warn_user
 from sb3_recurrent.envs.nested import FlattenNestedObservation
 from sb3_recurrent.vec_env.gymnasium_vector import GymnasiumVecEnv
+from sb3_recurrent.vec_env.workers import WorkerVecEnv
 from sb3_recurrent.vec_env.wrapping import _VecFlattenNested
 
 Kept = dict[str, Any] | str | None
@@ -330,4 +331,4 @@ def _wrappers(env: Any) -> Iterator[Any]:
 def _normalizes_in_workers(env: VecEnv) -> bool:
     inner = env.unwrapped
     runner = inner.env.unwrapped if isinstance(inner, GymnasiumVecEnv) else inner
-    return isinstance(runner, SubprocVecEnv | AsyncVectorEnv) and inner.has_attr("obs_rms")
+    return isinstance(runner, SubprocVecEnv | WorkerVecEnv | AsyncVectorEnv) and inner.has_attr("obs_rms")

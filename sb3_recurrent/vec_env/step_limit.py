@@ -18,6 +18,7 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices
 
 from sb3_recurrent.checks import warn_user
 from sb3_recurrent.vec_env.gymnasium_vector import was_resetting
+from sb3_recurrent.vec_env.workers import WorkerVecEnv
 
 COMMANDS_MAX_STEPS = 100_000
 _PATIENCE = 10_000
@@ -39,7 +40,7 @@ def is_monitored(env: VecEnv) -> bool:
 
 def give_up_games(env: VecEnv) -> None:
     """Make the next `reset` start new games. Under SB3's `EpisodicLifeEnv` it would go on with those in progress."""
-    if isinstance(env.unwrapped, DummyVecEnv | SubprocVecEnv) and env.has_attr("was_real_done"):
+    if isinstance(env.unwrapped, DummyVecEnv | SubprocVecEnv | WorkerVecEnv) and env.has_attr("was_real_done"):
         env.env_method("set_wrapper_attr", "was_real_done", True)
 
 

@@ -1,8 +1,6 @@
 """Turning what a user passes as `env` into a `VecEnv` that is ready to be reset."""
 
 import itertools
-import os
-import pickle
 import warnings
 from functools import partial
 from typing import Any
@@ -27,6 +25,7 @@ from sb3_recurrent.envs.nested import MAX_ENTITIES, Flattening, lists_in
 from sb3_recurrent.envs.paths import flatten, leaves
 from sb3_recurrent.vec_env.gymnasium_vector import GymnasiumVecEnv
 from sb3_recurrent.vec_env.supersuit import complete_supersuit
+from sb3_recurrent.vec_env.workers import WorkerVecEnv, skip_to_answer
 
 
 def make_env(env: Any, verbose: int = 0) -> Any:
@@ -73,12 +72,29 @@ def one_of(maker: Any, env_kwargs: dict[str, Any], flattening: Flattening) -> gy
 
 
 def copies_of(
-    maker: Any, n_envs: int, flattening: Flattening, env_kwargs: dict[str, Any] | None = None, first: gym.Env | None = None
+    maker: Any,
+    n_envs: int,
+    flattening: Flattening,
+    env_kwargs: dict[str, Any] | None = None,
+    first: gym.Env | None = None,
+    vec_env_class: type[DummyVecEnv] = DummyVecEnv,
 ) -> VecEnv:
     """Return `n_envs` environments from an id or a function. The `first` may have been made already."""
     new = (one_of(maker, env_kwargs or {}, flattening) for _ in itertools.count())
     copies = itertools.chain([] if first is None else [first], new)
-    return make_vec_env(lambda: next(copies), n_envs)
+    return make_vec_env(lambda: next(copies), n_envs, vec_env_cls=vec_env_class)
+
+
+def copies_in_workers(maker: Any, n_envs: int, flattening: Flattening, env_kwargs: dict[str, Any], n_workers: int) -> VecEnv:
+    """Return what `copies_of` does, spread over worker processes."""
+    spec = gym.registry.get(maker) if isinstance(maker, str) else None
+
+    def make() -> gym.Env:
+        if spec is not None:  # A worker lacks what a notebook or a function has registered.
+            gym.registry.setdefault(spec.id, spec)
+        return one_of(maker, env_kwargs, flattening)
+
+    return make_vec_env(make, n_envs, vec_env_cls=WorkerVecEnv, vec_env_kwargs={"n_workers": n_workers})  # type: ignore[arg-type]
 
 
 def flat_env(env: Any, flattening: Flattening) -> Any:
@@ -103,7 +119,8 @@ def wrap_env(env: Any, flattening: Flattening, verbose: int = 0, monitor_wrapper
 def ignored_paths(env: VecEnv) -> list[str]:
     """Return the parts of the observation that our wrappers leave out, around the `VecEnv` or inside it."""
     paths = list(getattr(unwrap_vec_wrapper(env, _VecFlattenNested), "ignored_paths", []))
-    is_known = isinstance(env.unwrapped, DummyVecEnv | SubprocVecEnv | GymnasiumVecEnv)  # Another's `get_attr` may be a stub.
+    # Any other's `get_attr` may be a stub.
+    is_known = isinstance(env.unwrapped, DummyVecEnv | SubprocVecEnv | WorkerVecEnv | GymnasiumVecEnv)
     if is_known and isinstance(env.observation_space, spaces.Dict) and env.has_attr("ignored_paths"):
         paths += env.get_attr("ignored_paths")[0]
     return paths
@@ -168,25 +185,12 @@ def drain_replies(env: VecEnv) -> None:
     question: Any = "__lt__", (None,), {}
     if isinstance(inner, AsyncVectorEnv) and not inner.closed:
         for pipe in inner.parent_pipes:
-            _skip_to_answer(pipe, ("_call", question), answer=(NotImplemented, True))
+            skip_to_answer(pipe, ("_call", question), answer=(NotImplemented, True))
         inner._state = AsyncState.DEFAULT
     elif isinstance(inner, SubprocVecEnv) and not inner.closed:
         for pipe in inner.remotes:
-            _skip_to_answer(pipe, ("env_method", question), answer=NotImplemented)
+            skip_to_answer(pipe, ("env_method", question), answer=NotImplemented)
         inner.waiting = False
-
-
-def _skip_to_answer(pipe: Any, question: Any, answer: Any) -> None:
-    if pipe is None:  # Gymnasium has closed it, after its worker's error.
-        raise EOFError("A worker process has ended.")
-    pipe.send(question)
-    ending, received = pickle.dumps(answer), b""
-    while not received.endswith(ending):
-        # An interrupt may have come between a message's length and its content. Windows's pipes keep messages whole.
-        chunk = pipe.recv_bytes() if os.name == "nt" else os.read(pipe.fileno(), 2**16)
-        if not chunk:
-            raise EOFError("A worker process has ended.")
-        received = received[-len(ending) :] + chunk
 
 
 def refuse_other_count(n_envs: int, n_envs_before: int) -> None:

@@ -198,3 +198,13 @@ def test_what_cannot_be_shared_between_ranks_is_refused(command, flags, monkeypa
     for name, value in {"TORCHELASTIC_RUN_ID": "test", "WORLD_SIZE": "2", "RANK": "0"}.items():
         monkeypatch.setenv(name, value)
     assert "under torchrun" in command(f"train {flags}", exit_code=2)
+
+
+def test_workers_change_nothing_in_a_run(command):
+    for flags in "", "--workers 1":
+        command(f"train --env CueRecall-v0 -conf tiny.yml --seed 0 {flags}")
+    runs = [Path(f"logs/ppo_lstm/CueRecall-v0_{number}") for number in (1, 2)]
+    alone, spread = (RecurrentPPO.load(run / "CueRecall-v0.zip").policy.state_dict() for run in runs)
+    assert all(alone[name].equal(spread[name]) for name in alone)
+    assert len((runs[1] / "1.monitor.csv").read_text().splitlines()) > 2
+    assert "only one of them" in command("train --env CueRecall-v0 --workers 2 --vec-env subproc", exit_code=2)

@@ -1,0 +1,236 @@
+"""Copies of an environment in a few worker processes, several in each."""
+
+import itertools
+import multiprocessing
+import os
+import pickle
+import signal
+import time
+import traceback
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import cloudpickle
+import gymnasium as gym
+import numpy as np
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvStepReturn
+
+from sb3_recurrent.vec_env.episodes import restore_small_return
+from sb3_recurrent.vec_env.slips import check_reset, slips_named
+
+_SECONDS_TO_CLOSE = 10
+_IN_STEP = "Every earlier reply has been sent."
+
+
+class WorkerVecEnv(VecEnv):
+    """Does what a `DummyVecEnv` of these environments would, with neighbouring ones sharing one of `n_workers` processes.
+
+    An environment's error is raised here, and Ctrl-C leaves the workers running. They end with `close`, or when this object or
+    its process does.
+    """
+
+    def __init__(self, env_fns: Sequence[Callable[[], gym.Env]], n_workers: int) -> None:
+        borders = np.linspace(0, len(env_fns), min(n_workers, len(env_fns)) + 1).round().astype(int).tolist()
+        self._shares = list(itertools.starmap(range, itertools.pairwise(borders)))
+        self._pipes: list[Any] = []
+        self._processes: list[Any] = []
+        self._end_workers = weakref.finalize(self, _end, self._pipes, self._processes)
+        self._owes_replies = self._has_started = False
+        # As in SB3. A plain fork would copy the locks of torch's threads.
+        context: Any = multiprocessing.get_context("spawn" if os.name == "nt" else "forkserver")
+        try:
+            for _ in self._shares:
+                ours, theirs = context.Pipe()
+                process = context.Process(target=_serve, args=(theirs,), daemon=True)
+                process.start()
+                theirs.close()
+                self._pipes.append(ours)
+                self._processes.append(process)
+            makers = [(cloudpickle.dumps([env_fns[index] for index in share]),) for share in self._shares]
+            observation_space, action_space, metadata = self._ask_each("make", makers)[0]
+            self._has_started = True
+            super().__init__(len(env_fns), observation_space, action_space)
+        except BaseException:
+            self.close()
+            raise
+        self.metadata = metadata
+
+    def reset(self) -> Any:
+        given = [
+            ([self._seeds[index] for index in share], [self._options[index] for index in share]) for share in self._shares
+        ]
+        obs, infos = zip(*self._ask_each("reset", given), strict=True)
+        self.reset_infos = list(itertools.chain(*infos))
+        self._reset_seeds()
+        self._reset_options()
+        return _joined(obs)
+
+    def step_async(self, actions: np.ndarray) -> None:
+        self._send("step", [(actions[share.start : share.stop],) for share in self._shares])
+
+    def step_wait(self) -> VecEnvStepReturn:
+        obs, rewards, dones, infos, reset_infos = zip(*self._receive(), strict=True)
+        self.reset_infos = list(itertools.chain(*reset_infos))
+        return _joined(obs), np.concatenate(rewards), np.concatenate(dones), list(itertools.chain(*infos))
+
+    def close(self) -> None:
+        self._end_workers()
+
+    def get_images(self) -> Sequence[np.ndarray | None]:
+        return list(itertools.chain(*self._ask_each("call", [("get_images", (), {})] * len(self._shares))))
+
+    def has_attr(self, attr_name: str) -> bool:
+        return all(self.env_method("has_wrapper_attr", attr_name))
+
+    def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
+        return self._ask_environments("get_attr", indices, attr_name)
+
+    def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
+        self._ask_environments("set_attr", indices, attr_name, value)
+
+    def env_method(self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any) -> list[Any]:
+        return self._ask_environments("env_method", indices, method_name, *args, **kwargs)
+
+    def env_is_wrapped(self, wrapper_class: type[gym.Wrapper], indices: VecEnvIndices = None) -> list[bool]:
+        return self._ask_environments("env_is_wrapped", indices, wrapper_class)
+
+    def _ask_environments(self, method: str, indices: VecEnvIndices, /, *args: Any, **kwargs: Any) -> list[Any]:
+        """Call a method of `VecEnv` that takes `indices`, and return its results in their order."""
+        everyone = range(self._shares[-1].stop)
+        wanted = list(everyone) if indices is None else [everyone[index] for index in self._get_indices(indices)]
+        asked = [[index - share.start for index in wanted if index in share] for share in self._shares]
+        replies = self._ask_each("call", [(method, args, kwargs | {"indices": own}) for own in asked])
+        remaining = {share: iter(reply or itertools.repeat(None)) for share, reply in zip(self._shares, replies, strict=True)}
+        return [next(results) for index in wanted for share, results in remaining.items() if index in share]
+
+    def _ask_each(self, command: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
+        self._send(command, arguments)
+        return self._receive()
+
+    def _send(self, command: str, arguments: Sequence[tuple[Any, ...]]) -> None:
+        if not self._end_workers.alive:
+            raise ValueError("These environments have been closed. Give the model new ones, with `set_env`.")
+        was_interrupted, self._owes_replies = self._owes_replies, True
+        for worker, (pipe, own) in enumerate(zip(self._pipes, arguments, strict=True)):
+            try:
+                if was_interrupted:
+                    skip_to_answer(pipe, ("echo", (_IN_STEP,)), answer=(None, _IN_STEP))
+                pipe.send((command, own))
+            except (EOFError, ConnectionError):
+                raise self._death_of(worker) from None
+
+    def _receive(self) -> list[Any]:
+        replies = []
+        for worker, pipe in enumerate(self._pipes):
+            try:
+                replies.append(pipe.recv())
+            except (EOFError, ConnectionError):
+                raise self._death_of(worker) from None
+        self._owes_replies = False
+        for trace, result in replies:
+            if trace is not None:
+                raise result from _InWorker(f"\n{trace}")
+        return [result for _, result in replies]
+
+    def _death_of(self, worker: int) -> EOFError:
+        process, share = self._processes[worker], self._shares[worker]
+        process.join(1)
+        advice = "The weights are intact: `save` them, or go on after `set_env` with new environments."
+        if not self._has_started:
+            advice = 'Each worker imports your script, so it must build the model under `if __name__ == "__main__":`.'
+        return EOFError(
+            f"The worker process of environments {share[0]} to {share[-1]} has ended, with the exit code {process.exitcode}. "
+            f"Look for its error above; a negative code is a signal, and -9 often means that RAM ran out. {advice}"
+        )
+
+
+class _InWorker(Exception):
+    """Shows where an error arose in a worker."""
+
+
+class _Worker:
+    """What a worker process does for each command."""
+
+    env: DummyVecEnv
+
+    def make(self, makers: bytes) -> tuple[Any, ...]:
+        self.env = DummyVecEnv(pickle.loads(makers))
+        return self.env.observation_space, self.env.action_space, self.env.metadata
+
+    def reset(self, seeds: list[int | None], options: list[dict[str, Any]]) -> tuple[Any, ...]:
+        self.env._seeds, self.env._options = seeds, options
+        with slips_named(self.env):
+            obs = self.env.reset()
+        check_reset(self.env)
+        return obs, self.env.reset_infos
+
+    def step(self, actions: np.ndarray) -> tuple[Any, ...]:
+        with slips_named(self.env):
+            obs, rewards, dones, infos = self.env.step(actions)
+        for index in dones.nonzero()[0].tolist():
+            restore_small_return(self.env, index, infos[index])
+        return obs, rewards, dones, infos, self.env.reset_infos
+
+    def call(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return getattr(self.env, method)(*args, **kwargs)
+
+    def echo(self, text: str) -> str:
+        return text
+
+
+def _serve(pipe: Any) -> None:
+    """Answer each command with `(None, result)` or `(traceback, error)`, until the other end is closed."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # A terminal sends Ctrl-C to the workers too.
+    worker = _Worker()
+    with suppress(EOFError, ConnectionError):
+        while True:
+            message = pipe.recv_bytes()
+            try:
+                command, arguments = pickle.loads(message)
+                reply = pickle.dumps((None, getattr(worker, command)(*arguments)))
+            except Exception as error:
+                reply = pickle.dumps((traceback.format_exc(), _portable(error)))
+            pipe.send_bytes(reply)
+    if hasattr(worker, "env"):
+        worker.env.close()
+
+
+def _portable(error: Exception) -> Exception:
+    """Return the error, or one with its text if it cannot pass between processes."""
+    try:
+        return pickle.loads(pickle.dumps(error))
+    except Exception:
+        return RuntimeError(f"{type(error).__name__}: {error}")
+
+
+def _end(pipes: list[Any], processes: list[Any]) -> None:
+    """Let the workers close their environments, and kill those that do not in time."""
+    for pipe in pipes:
+        pipe.close()
+    deadline = time.monotonic() + _SECONDS_TO_CLOSE
+    for process in processes:
+        process.join(max(deadline - time.monotonic(), 0))
+        process.kill()
+
+
+def _joined(batches: Sequence[Any]) -> Any:
+    if isinstance(batches[0], dict):
+        return {key: np.concatenate([batch[key] for batch in batches]) for key in batches[0]}
+    return np.concatenate(batches)
+
+
+def skip_to_answer(pipe: Any, question: Any, answer: Any) -> None:
+    """Ask a worker a question, and throw away whatever it has sent before the answer."""
+    if pipe is None:  # Gymnasium has closed it, after its worker's error.
+        raise EOFError("A worker process has ended.")
+    pipe.send(question)
+    ending, received = pickle.dumps(answer), b""
+    while not received.endswith(ending):
+        # An interrupt may have come between a message's length and its content. Windows's pipes keep messages whole.
+        chunk = pipe.recv_bytes() if os.name == "nt" else os.read(pipe.fileno(), 2**16)
+        if not chunk:
+            raise EOFError("A worker process has ended.")
+        received = received[-len(ending) :] + chunk

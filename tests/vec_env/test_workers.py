@@ -1,0 +1,103 @@
+"""Copies in worker processes. Starting one takes seconds, so each test does much with the same ones."""
+
+import gc
+import os
+import signal
+import time
+from functools import partial
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+
+from sb3_recurrent import RecurrentPPO
+from sb3_recurrent.vec_env.copies import best_workers
+from tests.deploy.helpers import VECTOR, MaskedNoise, Noise
+
+QUICK = {"n_steps": 8, "early_steps": 0, "n_epochs": 1, "seed": 0}
+SPACE = spaces.Dict(things=spaces.Sequence(VECTOR), nested=spaces.Tuple([spaces.Discrete(3)]))
+
+
+class Faulty(MaskedNoise):
+    fault = learner = None
+
+    def step(self, action):
+        if self.fault == "interrupt":
+            self.fault = None
+            os.kill(os.getpid(), signal.SIGINT)
+            os.kill(self.learner, signal.SIGINT)
+        elif self.fault:
+            raise KeyError(self.fault)
+        obs, reward, *rest = super().step(action)
+        return obs, 1e-9 * reward, *rest
+
+
+def weights(model):
+    return torch.cat([weight.flatten() for weight in model.policy.parameters()])
+
+
+@pytest.mark.skipif(os.name == "nt", reason="It sends signals.")
+def test_workers_give_the_same_run_and_outlast_errors_and_interrupts():
+    make = partial(Faulty, observation_space=SPACE)
+    alone, spread = (RecurrentPPO.auto(make, 5, n_workers=n, **QUICK).learn(80) for n in (0, 2))
+    assert torch.equal(weights(alone), weights(spread)) and spread.policy.requires_masks
+    assert [it["r"] for it in spread.ep_info_buffer] == [it["r"] for it in alone.ep_info_buffer]
+
+    env = spread.get_env()
+    env.env_method("set_wrapper_attr", "fault", "broken", indices=[3])
+    assert env.get_attr("fault", [3, 0, -2, 4]) == ["broken", None, "broken", None]
+    with pytest.raises(AttributeError):
+        env.get_attr("missing")
+    with pytest.raises(KeyError, match="broken"):
+        spread.learn(40)
+    env.env_method("set_wrapper_attr", "fault", "interrupt", indices=3)
+    env.env_method("set_wrapper_attr", "learner", os.getpid())
+    with pytest.raises(KeyboardInterrupt):
+        spread.learn(40)
+    assert env.get_attr("fault") == [None] * 5
+    spread.learn(40)
+
+    first, second = env.unwrapped._processes
+    second.kill()
+    with pytest.raises(EOFError, match=r"environments 2 to 4 has ended, with the exit code -9.*weights are intact"):
+        spread.learn(40)
+    del env, spread
+    gc.collect()
+    assert first.exitcode == 0
+
+
+def test_a_worker_knows_an_id_that_was_registered_late(monkeypatch):
+    monkeypatch.setitem(gym.registry, "Late-v0", gym.envs.registration.EnvSpec("Late-v0", Noise, disable_env_checker=True))
+    env = RecurrentPPO.auto("Late-v0", 1, n_workers=4, env_kwargs={"action_space": spaces.Discrete(7)}).get_env()
+    assert env.action_space == spaces.Discrete(7)
+    env.close()
+    with pytest.raises(ValueError, match="have been closed"):
+        env.reset()
+
+
+def test_an_environment_that_was_made_cannot_be_spread():
+    with pytest.raises(ValueError, match="`n_workers` needs an id or a function"):
+        RecurrentPPO.auto(Noise(), n_workers=2)
+
+
+def test_the_estimate_follows_the_cores_unless_the_simulator_waits():
+    # Of 100 seconds, 80 are the simulators'. Four cores leave 20 + 20, and the messages of 100 steps add 0.04.
+    assert best_workers(16, 4, 100, 100, 80, 80) == (4, pytest.approx(100 / 40.04))
+    assert best_workers(16, 4, 100, 100, 80, 1) == (16, pytest.approx(100 / 25.1))
+    assert best_workers(16, 4, 200_000, 100, 20, 20)[1] < 1  # The messages cost more than they save.
+
+
+class Waiting(Noise):
+    def step(self, action):
+        time.sleep(0.005)
+        return super().step(action)
+
+
+@pytest.mark.parametrize(("n_workers", "n_warnings"), [(None, 1), (0, 0)])
+def test_learn_advises_workers_once(n_workers, n_warnings, monkeypatch, recwarn):
+    monkeypatch.setattr("sb3_recurrent.vec_env.copies._SECONDS_TO_JUDGE", 0.01)
+    monkeypatch.setattr("sb3_recurrent.vec_env.copies.best_workers", lambda *_: (4, 2.5))
+    RecurrentPPO.auto(Waiting, 2, n_workers=n_workers, **QUICK).learn(48).learn(32)
+    assert np.sum(["n_workers=4)` training would be about 2.5" in str(it.message) for it in recwarn]) == n_warnings
