@@ -202,10 +202,10 @@ def _n_inputs(env: gym.Env | VecEnv) -> int:
 
 def _is_wide(env: gym.Env | VecEnv) -> bool:
     """Return whether the memory's input would be wider than the memory. The features of a grid or a list are."""
-    return _n_inputs(env) > _WIDTH or bool(extractor_options(env.observation_space))
+    return _n_inputs(env) > _WIDTH or bool(_extractor_options(env.observation_space))
 
 
-def extractor_options(space: spaces.Space) -> dict[str, Any]:
+def _extractor_options(space: spaces.Space) -> dict[str, Any]:
     """Return the extractor for lists, or else for the grids that gain from it; and nothing for other observations."""
     space = flat_space(space)
     if lists_in(space):
@@ -228,7 +228,7 @@ def _input_options(env: gym.Env | VecEnv, policy: Any, given: dict[str, Any]) ->
     """Return what the memory reads. These inputs are small memories too, so an agent without a memory gets none."""
     remembers, is_stock_policy = not is_memoryless(given.get("memory")), policy in _STOCK_POLICIES
     leaves_extractor_to_us = is_stock_policy and not given.keys() & {"features_extractor_class", "features_extractor_kwargs"}
-    extractor = extractor_options(env.observation_space) if leaves_extractor_to_us else {}
+    extractor = _extractor_options(env.observation_space) if leaves_extractor_to_us else {}
     # A policy class of the user's may bring an extractor of its own.
     has_stock_extractor = is_stock_policy and given.get("features_extractor_class", FlattenExtractor) in _STOCK_EXTRACTORS
     actions, has_lists = ActionAdapter(env.action_space), bool(lists_in(env.observation_space))
