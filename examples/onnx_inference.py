@@ -7,6 +7,7 @@ python examples/onnx_inference.py agent.onnx
 
 import argparse
 import json
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -20,12 +21,25 @@ def numpy_type(port: onnxruntime.NodeArg) -> np.dtype:
 
 def find(value: Any, path: str) -> Any:
     """Return the part of an observation under a path such as `arm/0`. The empty path is the whole."""
-    if not path or value is None:
+    if not path:
         return value
     for key, part in value.items() if isinstance(value, dict) else enumerate(value):
         if f"{path}/".startswith(f"{key}/"):
             return find(part, path[len(f"{key}/") :])
-    raise KeyError(f"The part {path!r} is missing.")
+    raise KeyError(f"The observation lacks {path!r}.")
+
+
+def masks_by_path(mask: Any, paths: Collection[str], path: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield the parts of a mixed action's mask, each of which must lie under one of `paths`."""
+    if mask is None:
+        return
+    if path in paths:
+        yield path, mask
+    elif isinstance(mask, dict | tuple | list):
+        for key, part in mask.items() if isinstance(mask, dict) else enumerate(mask):
+            yield from masks_by_path(part, paths, f"{path}/{key}" if path else str(key))
+    else:
+        raise ValueError(f"The mask has a part {path!r}, but the action's discrete parts are {list(paths)}.")
 
 
 def assemble(form: Any, outputs: dict[str, np.ndarray], env: int) -> Any:
@@ -60,7 +74,7 @@ class OnnxAgent:
 
         Args:
             obs: A list or an array with each environment's observation; or a dict with one of those for each key.
-            action_masks: Each environment's mask, if the agent was trained with masks.
+            action_masks: A list with each environment's mask, if the agent was trained with masks.
         """
         inputs = {name: self.read(name, obs) for name in self.sources}
         inputs |= self.state | {"episode_start": np.full(self.n_envs, episode_start, bool)}
@@ -81,16 +95,11 @@ class OnnxAgent:
 
     def joined(self, mask: Any) -> np.ndarray:
         """Return a mask as one row. That of a mixed action may come by part, and a part without one has no illegal option."""
-        if self.action_form == "action" or isinstance(mask, np.ndarray):
+        if not isinstance(mask, dict) and (self.action_form == "action" or all(map(np.isscalar, mask))):
             return np.concatenate([np.ravel(column) for column in mask])
-        rows = []
-        for path, n_options in self.n_options.items():
-            try:
-                part = find(mask, path)
-            except KeyError:
-                part = None
-            rows += [np.ones(n_options)] if part is None else [np.ravel(column) for column in part]
-        return np.concatenate(rows)
+        parts = dict(masks_by_path(mask, self.n_options))
+        rows = [parts.get(path, np.ones(n_options)) for path, n_options in self.n_options.items()]
+        return np.concatenate([np.ravel(column) for row in rows for column in row])
 
     def read(self, name: str, obs: Any) -> np.ndarray:
         """Return one input, from the observations."""

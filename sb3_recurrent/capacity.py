@@ -1,5 +1,6 @@
-"""Refusing settings that cannot fit in memory, before anything is allocated for them."""
+"""What the machine offers, and refusing settings that cannot fit in its memory before anything is allocated for them."""
 
+import os
 from contextlib import suppress
 from pathlib import Path
 
@@ -29,3 +30,8 @@ def host_capacity() -> int:
         if address_space != psutil.RLIM_INFINITY:
             limits.append(address_space - process.memory_info().vms)
     return min(limits)
+
+
+def count_cores() -> int:
+    """Return how many cores this process may use, which on a cluster is fewer than the machine has."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

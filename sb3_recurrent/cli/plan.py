@@ -89,6 +89,7 @@ def _resumed(folder: Path, settings: Settings, typed: argparse.Namespace, given:
     trust.import_packages(flags.get("gym_packages") or ())
     args = copy.copy(typed)
     taken = flags.keys() & (vars(args).keys() if trust.allow_code else _HARMLESS_FLAGS) - given - {"allow_code"}
+    taken -= {"workers"} if "vec_env" in given else set()  # It would override the flag that was typed.
     vars(args).update({name: trust.built(name, flags[name]) for name in taken})
     args.algo = choice("algo", args.algo, rl_zoo3.ALGOS)
     trust.require_env(args.env)

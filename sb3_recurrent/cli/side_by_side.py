@@ -12,6 +12,7 @@ from typing import IO, NamedTuple
 
 import torch
 
+from sb3_recurrent.capacity import count_cores
 from sb3_recurrent.cli.plan import OUTPUT_FILE, Plan
 from sb3_recurrent.cli.saves import LOCK_FILE
 from sb3_recurrent.cli.signals import StopSignals
@@ -39,7 +40,7 @@ def train_all(jobs: Iterable[Job], n_jobs: int | None, train_here: Callable[[lis
             print(f"Already trained: {job.folder}")
         else:
             waiting.append(job)
-    if (n_jobs := min(n_jobs if n_jobs and n_jobs > 0 else _count_cores(), len(waiting))) > 1:
+    if (n_jobs := min(n_jobs if n_jobs and n_jobs > 0 else count_cores(), len(waiting))) > 1:
         return _train_in_processes(waiting, n_jobs)
     for job in waiting:
         with _started(job) as output, redirect_stdout(output):
@@ -103,8 +104,3 @@ def _started(job: Job) -> IO[str]:
     job.folder.mkdir(parents=True, exist_ok=True)
     (job.folder / LOCK_FILE).touch()  # It marks the folder as a run's.
     return (job.folder / OUTPUT_FILE).open("a", encoding="utf-8", buffering=1)
-
-
-def _count_cores() -> int:
-    """Return how many cores this process may use, which on a cluster is fewer than the machine has."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -3,9 +3,9 @@
 import time
 from typing import Any
 
-import psutil
 from stable_baselines3.common.vec_env import DummyVecEnv
 
+from sb3_recurrent.capacity import count_cores
 from sb3_recurrent.checks import warn_user
 
 _SECONDS_TO_JUDGE = 20
@@ -17,33 +17,35 @@ _MOSTLY_WAITING = 0.25  # As a share of the time in which the simulators use the
 class Copies(DummyVecEnv):
     """A `DummyVecEnv` that measures what share of a run its steps take."""
 
-    _started: float | None = None
     _has_judged = False
+    _last_time: float | None = None
+    _n_steps, _total, _stepping, _computing = 0, 0.0, 0.0, 0.0
 
     def start_timing(self) -> None:
-        self._started, self._n_steps, self._stepping, self._computing = time.perf_counter(), 0, 0.0, 0.0
+        """Count the time from now on, in addition to that of earlier calls of `learn`."""
+        self._last_time = time.perf_counter()
 
     def step_wait(self) -> Any:
-        if self._started is None or self._has_judged:
+        if self._last_time is None or self._has_judged:
             return super().step_wait()
-        wall, processor = time.perf_counter(), time.thread_time()
+        wall, processor = time.perf_counter(), time.process_time()
         result = super().step_wait()
         self._n_steps += 1
-        self._stepping += time.perf_counter() - wall
-        self._computing += time.thread_time() - processor
+        now = time.perf_counter()
+        self._total, self._stepping, self._last_time = self._total + now - self._last_time, self._stepping + now - wall, now
+        self._computing += time.process_time() - processor
         return result
 
     def advise_workers(self) -> None:
         """Once the run has lasted long enough to tell, say if workers would help."""
-        if self._started is None or self._has_judged or time.perf_counter() - self._started < _SECONDS_TO_JUDGE:
+        if self._has_judged or self._total < _SECONDS_TO_JUDGE:
             return
-        self._has_judged, total = True, time.perf_counter() - self._started
-        n_cores = psutil.cpu_count() or 1
-        n_workers, gain = best_workers(self.num_envs, n_cores, self._n_steps, total, self._stepping, self._computing)
+        self._has_judged, total = True, self._total
+        n_workers, gain = best_workers(self.num_envs, count_cores(), self._n_steps, total, self._stepping, self._computing)
         if gain >= _LEAST_GAIN:
             warn_user(
                 f"The environments take {self._stepping / total:.0%} of the time. With `auto(..., n_workers={n_workers})` "
-                f"training would be about {gain:.1f} times as fast, with the same results. The script must then build the "
+                f"training would be about {gain:.1f} times as fast. The script must then build the "
                 'model under `if __name__ == "__main__":`. `n_workers=0` keeps one process, without this advice.'
             )
 

@@ -1,16 +1,20 @@
 """Copies of an environment in a few worker processes, several in each."""
 
+import io
 import itertools
 import multiprocessing
 import os
 import pickle
+import pkgutil
 import signal
+import sys
+import threading
 import time
 import traceback
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NoReturn
 
 import cloudpickle
 import gymnasium as gym
@@ -22,7 +26,6 @@ from sb3_recurrent.vec_env.episodes import restore_small_return
 from sb3_recurrent.vec_env.slips import check_reset, slips_named
 
 _SECONDS_TO_CLOSE = 10
-_IN_STEP = "Every earlier reply has been sent."
 
 
 class WorkerVecEnv(VecEnv):
@@ -39,6 +42,7 @@ class WorkerVecEnv(VecEnv):
         self._processes: list[Any] = []
         self._end_workers = weakref.finalize(self, _end, self._pipes, self._processes)
         self._owes_replies = self._has_started = False
+        self._n_interrupts = 0
         # As in SB3. A plain fork would copy the locks of torch's threads.
         context: Any = multiprocessing.get_context("spawn" if os.name == "nt" else "forkserver")
         try:
@@ -49,7 +53,7 @@ class WorkerVecEnv(VecEnv):
                 theirs.close()
                 self._pipes.append(ours)
                 self._processes.append(process)
-            makers = [(cloudpickle.dumps([env_fns[index] for index in share]),) for share in self._shares]
+            makers = [(dict(os.environ), cloudpickle.dumps([env_fns[index] for index in share])) for share in self._shares]
             observation_space, action_space, metadata = self._ask_each("make", makers)[0]
             self._has_started = True
             super().__init__(len(env_fns), observation_space, action_space)
@@ -57,6 +61,9 @@ class WorkerVecEnv(VecEnv):
             self.close()
             raise
         self.metadata = metadata
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("Environments in worker processes cannot be copied or pickled. To copy a model, `save` and `load` it.")
 
     def reset(self) -> Any:
         given = [
@@ -114,11 +121,13 @@ class WorkerVecEnv(VecEnv):
         if not self._end_workers.alive:
             raise ValueError("These environments have been closed. Give the model new ones, with `set_env`.")
         was_interrupted, self._owes_replies = self._owes_replies, True
+        self._n_interrupts += was_interrupted
         for worker, (pipe, own) in enumerate(zip(self._pipes, arguments, strict=True)):
             try:
                 if was_interrupted:
-                    skip_to_answer(pipe, ("echo", (_IN_STEP,)), answer=(None, _IN_STEP))
-                pipe.send((command, own))
+                    mark = f"The end of interrupt {self._n_interrupts}."
+                    skip_to_answer(pipe, ("echo", (mark,)), answer=(None, mark))
+                pipe.send_bytes(cloudpickle.dumps((command, own)))
             except (EOFError, ConnectionError):
                 raise self._death_of(worker) from None
 
@@ -132,7 +141,7 @@ class WorkerVecEnv(VecEnv):
         self._owes_replies = False
         for trace, result in replies:
             if trace is not None:
-                raise result from _InWorker(f"\n{trace}")
+                raise _error_from(*result) from _InWorker(f"\n{trace}")
         return [result for _, result in replies]
 
     def _death_of(self, worker: int) -> EOFError:
@@ -156,7 +165,9 @@ class _Worker:
 
     env: DummyVecEnv
 
-    def make(self, makers: bytes) -> tuple[Any, ...]:
+    def make(self, variables: dict[str, str], makers: bytes) -> tuple[Any, ...]:
+        os.environ.clear()  # Python's server for new processes keeps those that it began with.
+        os.environ.update(variables)
         self.env = DummyVecEnv(pickle.loads(makers))
         return self.env.observation_space, self.env.action_space, self.env.metadata
 
@@ -182,28 +193,60 @@ class _Worker:
 
 
 def _serve(pipe: Any) -> None:
-    """Answer each command with `(None, result)` or `(traceback, error)`, until the other end is closed."""
+    """Answer each command with `(None, result)` or `(traceback, what describes the error)`, until the other end is closed."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # A terminal sends Ctrl-C to the workers too.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    threading.Thread(target=_end_after_parent, daemon=True).start()
     worker = _Worker()
-    with suppress(EOFError, ConnectionError):
-        while True:
-            message = pipe.recv_bytes()
-            try:
-                command, arguments = pickle.loads(message)
-                reply = pickle.dumps((None, getattr(worker, command)(*arguments)))
-            except Exception as error:
-                reply = pickle.dumps((traceback.format_exc(), _portable(error)))
-            pipe.send_bytes(reply)
-    if hasattr(worker, "env"):
-        worker.env.close()
-
-
-def _portable(error: Exception) -> Exception:
-    """Return the error, or one with its text if it cannot pass between processes."""
     try:
-        return pickle.loads(pickle.dumps(error))
+        with suppress(EOFError, ConnectionError):
+            while True:
+                pipe.send_bytes(_reply(worker, pipe.recv_bytes()))
+    finally:
+        if hasattr(worker, "env"):
+            worker.env.close()
+
+
+def _reply(worker: _Worker, message: bytes) -> bytes:
+    try:
+        command, arguments = pickle.loads(message)
+        return _pickled((None, getattr(worker, command)(*arguments)))
+    except Exception as error:
+        pickled = b""
+        with suppress(Exception):
+            pickled = _pickled(error)
+        return _pickled((traceback.format_exc(), (pickled, f"{type(error).__name__}: {error}")))
+
+
+def _error_from(pickled: bytes, text: str) -> Exception:
+    """Return a worker's error, or one with its text if it cannot pass between processes."""
+    try:
+        return pickle.loads(pickled)
     except Exception:
-        return RuntimeError(f"{type(error).__name__}: {error}")
+        return RuntimeError(text)
+
+
+class _ReplyPickler(pickle.Pickler):
+    """Names a class of the user's script, so that it arrives as the script's own. The worker has only a copy of it."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, type) and value.__module__ in ("__main__", "__mp_main__"):
+            return pkgutil.resolve_name, (f"__main__:{value.__qualname__}",)
+        return NotImplemented
+
+
+def _pickled(value: Any) -> bytes:
+    stream = io.BytesIO()
+    _ReplyPickler(stream).dump(value)
+    return stream.getvalue()
+
+
+def _end_after_parent() -> None:
+    """End a worker whose simulator hangs, once the learner's process has been killed."""
+    parent: Any = multiprocessing.parent_process()
+    parent.join()
+    time.sleep(_SECONDS_TO_CLOSE)
+    os._exit(1)
 
 
 def _end(pipes: list[Any], processes: list[Any]) -> None:

@@ -322,7 +322,7 @@ def test_runs_side_by_side_write_utf_8_whatever_the_default(command, monkeypatch
 @posix_only
 def test_a_process_that_fails_is_reported_and_no_more_are_started(command, monkeypatch):
     monkeypatch.setattr(sys, "executable", shutil.which("false"))
-    monkeypatch.setattr("sb3_recurrent.cli.side_by_side._count_cores", lambda: 2)
+    monkeypatch.setattr("sb3_recurrent.cli.side_by_side.count_cores", lambda: 2)
     assert f"failed in {RUN} (exit code 1)" in command(f"{START} --seed 0 1 2 3 4 5 6 7 --n-jobs -1", exit_code=1)
     assert not RUN.with_name("CueRecall-v0_8").exists()
 

@@ -82,8 +82,11 @@ def test_a_file_that_samples_draws_legal_actions_as_often_as_the_model(tmp_path)
     assert set(orders) == {0, 2, 3}
     np.testing.assert_allclose(np.bincount(orders) / n, np.bincount(their_orders) / n, atol=0.05)
     np.testing.assert_allclose([np.mean(pushes), np.std(pushes)], [np.mean(their_pushes), np.std(their_pushes)], atol=0.1)
-    with pytest.raises(ValueError, match="trained with action masks"):
-        OnnxAgent(path, n).act(obs, True)
+    exported = OnnxAgent(path)
+    assert exported.act(obs[:1], True, [[False, True, False, False]])[0]["order"] == 1
+    for bad, message in (None, "trained with action masks"), ([{"ordr": [True] * 4}], "has a part 'ordr"):
+        with pytest.raises(ValueError, match=message):
+            exported.act(obs[:1], True, bad)
 
 
 def test_normal_numbers_at_even_quantiles_give_each_action_its_share():

@@ -1,12 +1,14 @@
 """Copies in worker processes. Starting one takes seconds, so each test does much with the same ones."""
 
+import copy
 import gc
 import os
 import signal
+import subprocess
+import sys
 import time
 from functools import partial
 
-import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -48,6 +50,8 @@ def test_workers_give_the_same_run_and_outlast_errors_and_interrupts():
     env = spread.get_env()
     env.env_method("set_wrapper_attr", "fault", "broken", indices=[3])
     assert env.get_attr("fault", [3, 0, -2, 4]) == ["broken", None, "broken", None]
+    with pytest.raises(TypeError, match="`save` and `load` it"):
+        copy.deepcopy(spread)
     with pytest.raises(AttributeError):
         env.get_attr("missing")
     with pytest.raises(KeyError, match="broken"):
@@ -68,13 +72,45 @@ def test_workers_give_the_same_run_and_outlast_errors_and_interrupts():
     assert first.exitcode == 0
 
 
-def test_a_worker_knows_an_id_that_was_registered_late(monkeypatch):
-    monkeypatch.setitem(gym.registry, "Late-v0", gym.envs.registration.EnvSpec("Late-v0", Noise, disable_env_checker=True))
-    env = RecurrentPPO.auto("Late-v0", 1, n_workers=4, env_kwargs={"action_space": spaces.Discrete(7)}).get_env()
-    assert env.action_space == spaces.Discrete(7)
-    env.close()
-    with pytest.raises(ValueError, match="have been closed"):
-        env.reset()
+SCRIPT = """
+import enum, os
+import gymnasium as gym
+from sb3_recurrent import RecurrentPPO
+
+class Phase(enum.Enum):
+    FIRST = 1
+
+class Broken(Exception):
+    pass
+
+class Own(gym.Env):
+    observation_space = action_space = gym.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        return 0, {"phase": Phase.FIRST, "level": os.environ["LEVEL"]}
+
+    def step(self, action):
+        raise Broken
+
+if __name__ == "__main__":
+    gym.register("Late-v0", Own)
+    os.environ["LEVEL"] = "7"
+    env = RecurrentPPO.auto("Late-v0", 1, n_workers=4).get_env()
+    env.reset()
+    print(env.reset_infos == [{"phase": Phase.FIRST, "level": "7"}])
+    for expected in Broken, ValueError:
+        try:
+            env.step([0])
+        except expected as error:
+            print(repr(error)[:44])
+        env.close()
+"""
+
+
+def test_a_scripts_own_id_classes_and_errors_pass_to_a_worker_and_back(tmp_path):
+    (script := tmp_path / "script.py").write_text(SCRIPT)
+    result = subprocess.run([sys.executable, script], capture_output=True, text=True)
+    assert result.stdout.splitlines() == ["True", "Broken()", "ValueError('These environments have been clo"], result.stderr
 
 
 def test_an_environment_that_was_made_cannot_be_spread():
