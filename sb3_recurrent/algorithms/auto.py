@@ -52,7 +52,7 @@ _STOCK_POLICIES = (*POLICY_NAMES.values(), RecurrentSACPolicy, RecurrentSACCnnPo
 
 
 def auto_setup(
-    env: Any, n_envs: int | None, env_kwargs: dict[str, Any] | None, n_workers: int | None, given: dict[str, Any]
+    env: Any, n_envs: int | None, env_kwargs: dict[str, Any] | None, given: dict[str, Any], n_workers: int | None = None
 ) -> dict[str, Any]:
     """Return all of the constructor's arguments: the settings, the environments, and unless it is `given` the device."""
     env = auto_env(env, n_envs, env_kwargs, given, n_workers=n_workers)

@@ -125,7 +125,7 @@ class RecurrentPPO(RecurrentOnPolicyAlgorithm):
                 Without a `device`, a small network trains on the CPU even if there is a GPU.
         """
         refuse_policy_options(kwargs, {*signature(cls).parameters, *signature(RecurrentPPO).parameters})
-        return cls(**auto_setup(env, n_envs, env_kwargs, n_workers, kwargs))
+        return cls(**auto_setup(env, n_envs, env_kwargs, kwargs, n_workers))
 
     def update(self) -> None:
         """Take a gradient step on each minibatch, for `n_epochs` epochs or until the policy has moved by `target_kl`."""
