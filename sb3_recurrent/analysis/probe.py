@@ -119,10 +119,8 @@ def probe_memory(
         max_steps: Where an episode or a trial is cut off. Without it, that is after 10,000 steps, with a warning.
         progress_bar: Show one while a measurement takes long.
     """
-    n_episodes, limit = (
-        count("n_episodes", n_episodes, low=2),
-        count("max_steps", MAX_STEPS if max_steps is None else max_steps),
-    )
+    n_episodes = count("n_episodes", n_episodes, low=2)
+    limit = count("max_steps", MAX_STEPS if max_steps is None else max_steps)
     seed = count("seed", seed, low=0)
     default_length = 1 if policy_of(model).reset_memory else _TRIAL_LENGTH
     n_in_a_row = count("trial_length", default_length if trial_length is None else trial_length)

@@ -1,6 +1,5 @@
 """What the command does to environments: exact reports of episodes, parts that can be stacked, and closing for certain."""
 
-import time
 from contextlib import suppress
 from typing import Any
 
@@ -10,8 +9,7 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv
 
 from sb3_recurrent.checks import warn_user
-
-_SECONDS_TO_CLOSE = 10
+from sb3_recurrent.vec_env.workers import await_or_kill
 
 
 class ExactMonitor(Monitor):
@@ -97,9 +95,7 @@ def _end_workers(workers: SubprocVecEnv) -> None:
     for remote in workers.remotes:
         with suppress(OSError):
             remote.send(("close", None))
-    deadline = time.monotonic() + _SECONDS_TO_CLOSE
-    for process, remote in zip(workers.processes, workers.remotes, strict=True):
-        process.join(max(deadline - time.monotonic(), 0))
-        process.kill()
+    await_or_kill(workers.processes)
+    for remote in workers.remotes:
         remote.close()
     workers.closed = True

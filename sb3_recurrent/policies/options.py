@@ -10,6 +10,7 @@ from torch import nn
 
 from sb3_recurrent.capacity import require_capacity
 from sb3_recurrent.checks import choice, count, dictionary, flag, fraction, known_names
+from sb3_recurrent.envs.nested import checked_keys
 from sb3_recurrent.memory import MEMORY_KINDS, Memory
 from sb3_recurrent.memory.action_history import ActionHistory
 from sb3_recurrent.memory.composite import CompositeMemory
@@ -75,7 +76,7 @@ class MemoryOptions:
             *memories[0],
             critic=critic,
             reset=flag("reset_memory", given.get("reset_memory", True)),
-            critic_only_keys=(keys,) if isinstance(keys, str) else tuple(map(str, keys)),
+            critic_only_keys=tuple(checked_keys("critic_only_keys", keys)),
             beside=tuple(memories[1:]),
             encoder_size=None if encoder_size is None else count("encoder_size", encoder_size, low=2),
             clock=checked_clock(given.get("clock", False)),

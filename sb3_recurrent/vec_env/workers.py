@@ -250,9 +250,13 @@ def _end_after_parent() -> None:
 
 
 def _end(pipes: list[Any], processes: list[Any]) -> None:
-    """Let the workers close their environments, and kill those that do not in time."""
     for pipe in pipes:
         pipe.close()
+    await_or_kill(processes)
+
+
+def await_or_kill(processes: Sequence[Any]) -> None:
+    """Let workers close their environments, and kill those that do not in time."""
     deadline = time.monotonic() + _SECONDS_TO_CLOSE
     for process in processes:
         process.join(max(deadline - time.monotonic(), 0))
