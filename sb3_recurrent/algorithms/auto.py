@@ -9,7 +9,7 @@ import torch
 from gymnasium import spaces
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor, NatureCNN
-from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
+from stable_baselines3.common.vec_env import VecEnv
 from torch import nn
 
 from sb3_recurrent.algorithms.arguments import auto_n_steps, checked
@@ -30,8 +30,7 @@ from sb3_recurrent.schedules import DecaySchedule
 from sb3_recurrent.spaces.actions import ActionAdapter
 from sb3_recurrent.spaces.grids import is_surely_grid
 from sb3_recurrent.spaces.observations import ObservationAdapter, flat_space, holds_floats, is_large_image
-from sb3_recurrent.vec_env.copies import Copies
-from sb3_recurrent.vec_env.wrapping import copies_in_workers, copies_of, flat_env, is_maker, make_env, one_of
+from sb3_recurrent.vec_env.wrapping import copies_of, flat_env, is_maker, make_env, one_of
 
 N_ENVS = 16
 _BATCH_SIZE, _EARLY_STEPS = 512, 16_384
@@ -87,10 +86,7 @@ def auto_env(
         flattening = Flattening.of(given or {})
         first = one_of(env, env_kwargs, flattening)
         _require_room(first, n_envs, given or {})
-        if not n_workers:
-            return copies_of(env, n_envs, flattening, env_kwargs, first, Copies if n_workers is None else DummyVecEnv)
-        first.close()
-        return copies_in_workers(env, n_envs, flattening, env_kwargs, n_workers)
+        return copies_of(env, n_envs, flattening, env_kwargs, first, n_workers)
     env = make_env(env)
     for name, value in ("env_kwargs", env_kwargs), ("n_workers", n_workers):
         if value:

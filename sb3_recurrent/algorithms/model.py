@@ -33,7 +33,6 @@ from sb3_recurrent.spaces.actions import ActionAdapter
 from sb3_recurrent.spaces.observations import ObservationAdapter, flat_space
 from sb3_recurrent.torch_modes import reseed, without_tf32
 from sb3_recurrent.training.collector import Acting, Collector, Endings, Position, Transition
-from sb3_recurrent.vec_env.copies import Copies
 from sb3_recurrent.vec_env.episodes import RewardMeter, SmallReturns, own_number, reported_episode
 from sb3_recurrent.vec_env.faults import check_step, dead_worker_named, statistics_protected
 from sb3_recurrent.vec_env.masks import offers_masks
@@ -47,6 +46,7 @@ from sb3_recurrent.vec_env.normalization import (
 from sb3_recurrent.vec_env.seeding import seed_for_training, spread_pending_seed
 from sb3_recurrent.vec_env.sharing import ResetWatch
 from sb3_recurrent.vec_env.slips import StepReader, check_reset, check_scaled_parts, check_stacking, slips_named
+from sb3_recurrent.vec_env.worker_choice import TimedCopies
 from sb3_recurrent.vec_env.wrapping import (
     all_ignored_keys,
     copies_of,
@@ -295,7 +295,7 @@ class RecurrentModel(Savable):
             )
             self._check_first_observation(self.env)
         self._reset_watch.start(self.env, [])
-        if isinstance(self.env.unwrapped, Copies):
+        if isinstance(self.env.unwrapped, TimedCopies):
             self.env.unwrapped.start_timing()
         self.policy.requires_statistics = scales_observations(kept_statistics(self))
         self._data_parallel.share_statistics()
@@ -339,7 +339,7 @@ class RecurrentModel(Savable):
         if self._last_obs is None:
             raise ValueError(_NO_RESET_WHILE_LEARNING)
         describe_schedules(self.logger)
-        if isinstance(env.unwrapped, Copies):
+        if isinstance(env.unwrapped, TimedCopies):
             env.unwrapped.advise_workers()
         if self._has_lost_episodes():
             self._move_to(Position(env.reset(), np.ones(env.num_envs, bool), self._last_lstm_states))

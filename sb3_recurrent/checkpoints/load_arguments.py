@@ -82,14 +82,17 @@ def merged_attributes(
     }
 
 
-def take_env(data: dict[str, Any], env: Any, force_reset: bool, has_given_count: bool) -> Any:
+def take_env(data: dict[str, Any], env: Any, force_reset: bool, has_given_count: bool, n_workers: int | None) -> Any:
     """Return the given environment, checked, and bring the attributes into line with it; or else return any saved one."""
     saved_env = data.pop("env", None)
+    is_copied = is_maker(env) or (isinstance(env, str) and (has_given_count or bool(n_workers)))
+    if n_workers and not is_copied:
+        raise ValueError("`n_workers` needs an id or a function as `env`.")
     if env is None:
         return saved_env
     flattening = Flattening.of(data)
-    if is_maker(env) or (isinstance(env, str) and has_given_count):
-        env = copies_of(env, data["n_envs"], flattening)
+    if is_copied:
+        env = copies_of(env, data["n_envs"], flattening, n_workers=n_workers)
     env = wrap_env(env, flattening, data["verbose"])
     refuse_other_start(env, data)
     check_for_correct_spaces(env, flat_space(data["observation_space"]), data["action_space"])

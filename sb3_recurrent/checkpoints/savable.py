@@ -136,18 +136,21 @@ class Savable(BaseAlgorithm):
         force_reset: bool = True,
         *,
         allow_code: bool = False,
+        n_workers: int | None = None,
         **kwargs: Any,
     ) -> SelfSavable:
         """Open a saved model, ours or sb3-contrib's. The arguments are SB3's, and:
 
         Args:
             env: It may be a function that makes one. As many are made as the model had, unless you give `n_envs`.
-                An id gives one, or `n_envs`.
+                An id gives one, unless you give `n_envs` or `n_workers`.
             force_reset: `False` goes on from the saved observations and memory, for an environment that is still there.
             allow_code: Let the file run code, as SB3's `load` does. For a file that you trust, and that is refused without it.
+            n_workers: Spread the copies of an id or a function over this many processes, as `auto` does.
             kwargs: Constructor arguments to change, such as `n_steps`.
         """
         force_reset, allow_code = flag("force_reset", force_reset), flag("allow_code", allow_code)
+        n_workers = None if n_workers is None else count("n_workers", n_workers, low=0)
         given = dictionary("custom_objects", custom_objects) | {
             name: kwargs[name] for name in kwargs.keys() - {"policy_kwargs"}
         }
@@ -160,7 +163,7 @@ class Savable(BaseAlgorithm):
         data = merged_attributes(cls, checkpoint.data, given, kwargs)
         if isinstance(data.get("env"), Withheld):
             aside["env"] = data.pop("env")
-        env = take_env(data, env, force_reset, has_given_count="n_envs" in given)
+        env = take_env(data, env, force_reset, "n_envs" in given, n_workers)
         if "n_steps" in given:
             data.pop("_auto_n_steps", None)
         run = RunState(*map(data.get, _RUN_ENTRIES))

@@ -7,7 +7,7 @@ import shutil
 import uuid
 from collections import OrderedDict
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from functools import partial
 from pathlib import Path
 from pprint import pprint
@@ -22,13 +22,15 @@ from rl_zoo3.exp_manager import ExperimentManager
 from sb3_contrib.common.vec_env import AsyncEval
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback, CheckpointCallback, ProgressBarCallback
+from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
-from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecNormalize
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from sb3_recurrent.algorithms.auto import auto_arguments, policy_name_for
 from sb3_recurrent.algorithms.off_policy import RecurrentOffPolicyAlgorithm
 from sb3_recurrent.analysis.logs import RANKS_FILE
+from sb3_recurrent.capacity import count_cores
 from sb3_recurrent.checkpoints.other_files import read_pickle_file
 from sb3_recurrent.checks import known_names, warn_user
 from sb3_recurrent.cli.buffers import BUFFER_FILE, inherit_buffer, resume_buffer
@@ -54,7 +56,9 @@ from sb3_recurrent.distributed import is_main, share, world_size
 from sb3_recurrent.envs.nested import Flattening
 from sb3_recurrent.evaluation import EvalCallback
 from sb3_recurrent.files import write_file
+from sb3_recurrent.vec_env.copies import Copies
 from sb3_recurrent.vec_env.seeding import seed_for_evaluation, seed_for_training
+from sb3_recurrent.vec_env.worker_choice import choose_workers
 from sb3_recurrent.vec_env.workers import WorkerVecEnv
 
 _FIRST_EPISODE_FOR_CHOOSING = 2**27
@@ -71,8 +75,9 @@ class Experiment(ExperimentManager):
         self._open_envs: list[VecEnv] = []
         self._steps_before = plan.start.steps if plan.start else 0
         self._run_seed = self.seed
-        if plan.args.workers:
-            self.vec_env_class: Any = partial(_spread, n_workers=plan.args.workers)
+        self._n_workers = plan.args.workers
+        if plan.args.vec_env == "dummy" or self._n_workers:
+            self.vec_env_class: Any = self._copies
         if plan.start:  # The run's seed would replay its first episodes, and a neighbouring number another run's.
             self.seed = int(np.random.default_rng([self.seed, plan.start.steps]).integers(2**30, 2**31))
 
@@ -202,6 +207,10 @@ class Experiment(ExperimentManager):
         return model
 
     def create_envs(self, n_envs: int, eval_env: bool = False, no_log: bool = False) -> VecEnv:
+        if self._n_workers is None and not eval_env:
+            self._n_workers = self._choose_workers()
+            if self._n_workers:
+                print(f"Workers: {self._n_workers}, since the environment is slow. --workers 0 keeps it in this process.")
         env = super().create_envs(n_envs, eval_env, no_log)
         if eval_env:
             seed_for_evaluation(env, self._run_seed, _FIRST_EPISODE_FOR_CHOOSING)
@@ -210,6 +219,23 @@ class Experiment(ExperimentManager):
         if not self.optimize_hyperparameters:  # A search closes its own environments.
             self._open_envs.append(env)
         return env
+
+    def _copies(self, env_fns: list[Callable[[], gym.Env]]) -> VecEnv:
+        """Return the environments in any workers, unless there is only one, as for evaluation."""
+        return WorkerVecEnv(env_fns, self._n_workers) if self._n_workers and len(env_fns) > 1 else Copies(env_fns)
+
+    def _choose_workers(self) -> int:
+        """Return how many workers would pay, by the cost of a step in an environment that is made only to be timed."""
+        may_reach_into_copies = self.specified_callbacks or self.vec_env_wrapper
+        has_cores_taken = self.args.vec_env == "subproc" or world_size() > 1 or self.optimize_hyperparameters
+        if self.n_envs == 1 or may_reach_into_copies or has_cores_taken:
+            return 0
+        make = partial(gym.spec(self.env_name.gym_id).make, **self.env_kwargs)
+        n_cores = self.args.num_threads if self.args.num_threads > 0 else count_cores()
+        # Training will meet any fault of the environment's too, and explain it.
+        with suppress(Exception), closing(make_vec_env(make, wrapper_class=self.env_wrapper, seed=self.seed)) as env:
+            return choose_workers(env, self.n_envs, self.n_timesteps - self._steps_before, n_cores)
+        return 0
 
     def _close_envs(self) -> None:
         while self._open_envs:
@@ -354,11 +380,6 @@ class FollowingExperiment(Experiment):
         pass
 
     create_log_folder = create_callbacks = _save = _save_config = _leave_to_main_rank
-
-
-def _spread(env_fns: list[Callable[[], gym.Env]], n_workers: int) -> VecEnv:
-    """Return the environments in workers, unless there is only one, as for evaluation."""
-    return WorkerVecEnv(env_fns, n_workers) if len(env_fns) > 1 else DummyVecEnv(env_fns)
 
 
 def _apply_options(normalizer: VecNormalize, options: dict[str, Any]) -> None:

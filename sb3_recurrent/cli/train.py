@@ -183,7 +183,7 @@ def _parser() -> Parser:
     add("--resume", nargs="+", metavar="RUN", help="go on in a run's folder; with --env, a new run starts there if need be")
     add("--memory", type=memory_name, metavar="KIND", help="replace the entry's memory: gru, gru+sums, none, ...")
     add("--optimize-memory", nargs="*", type=memory_name, metavar="KIND", help="also search the memory's size and kind")
-    add("--workers", type=whole_number, default=0, metavar="N", help="processes to spread the environments over (default: 0)")
+    add("--workers", type=whole_number, metavar="N", help="processes for the environments (default: as many as pay)")
     cut = f"where an evaluation's episode is cut off (default: {COMMANDS_MAX_STEPS})"
     add("--eval-max-steps", type=whole_above_0, default=COMMANDS_MAX_STEPS, metavar="N", help=cut)
     add_allow_code(parser)

@@ -39,6 +39,7 @@ _LIBRARIES = (
     "gymnasium.vector",
     "gymnasium.wrappers",
     "rl_zoo3",
+    "sb3_recurrent.vec_env.copies",
 )
 _UNPACKING = re.compile(r"step|step_wait|reset|_save_obs|_stack_obs|_add_info|_?concatenate\w*")
 

@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import pickle
 import pkgutil
+import random
 import signal
 import sys
 import threading
@@ -15,13 +16,16 @@ import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, NoReturn
+from unittest.mock import patch
 
 import cloudpickle
 import gymnasium as gym
 import numpy as np
-from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
+import torch
+from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvStepReturn
 
+from sb3_recurrent.vec_env.copies import Copies
 from sb3_recurrent.vec_env.episodes import restore_small_return
 from sb3_recurrent.vec_env.slips import check_reset, slips_named
 
@@ -43,15 +47,10 @@ class WorkerVecEnv(VecEnv):
         self._end_workers = weakref.finalize(self, _end, self._pipes, self._processes)
         self._owes_replies = self._has_started = False
         self._n_interrupts = 0
-        # As in SB3. A plain fork would copy the locks of torch's threads.
-        context: Any = multiprocessing.get_context("spawn" if os.name == "nt" else "forkserver")
         try:
             for _ in self._shares:
-                ours, theirs = context.Pipe()
-                process = context.Process(target=_serve, args=(theirs,), daemon=True)
-                process.start()
-                theirs.close()
-                self._pipes.append(ours)
+                pipe, process = _start_worker()
+                self._pipes.append(pipe)
                 self._processes.append(process)
             makers = [(dict(os.environ), cloudpickle.dumps([env_fns[index] for index in share])) for share in self._shares]
             observation_space, action_space, metadata = self._ask_each("make", makers)[0]
@@ -163,16 +162,20 @@ class _InWorker(Exception):
 class _Worker:
     """What a worker process does for each command."""
 
-    env: DummyVecEnv
+    env: Copies
 
     def make(self, variables: dict[str, str], makers: bytes) -> tuple[Any, ...]:
         os.environ.clear()  # Python's server for new processes keeps those that it began with.
         os.environ.update(variables)
-        self.env = DummyVecEnv(pickle.loads(makers))
+        self.env = Copies(pickle.loads(makers))
         return self.env.observation_space, self.env.action_space, self.env.metadata
 
     def reset(self, seeds: list[int | None], options: list[dict[str, Any]]) -> tuple[Any, ...]:
         self.env._seeds, self.env._options = seeds, options
+        if seeds[0] is not None:  # For environments that draw from the global generators, which the model has seeded at home.
+            random.seed(seeds[0])
+            np.random.seed(seeds[0] % 2**32)
+            torch.manual_seed(seeds[0])
         with slips_named(self.env):
             obs = self.env.reset()
         check_reset(self.env)
@@ -190,6 +193,21 @@ class _Worker:
 
     def echo(self, text: str) -> str:
         return text
+
+
+def _start_worker() -> tuple[Any, Any]:
+    """Return our end of a new worker's pipe, and its process."""
+    # As in SB3. A plain fork would copy the locks of torch's threads.
+    context: Any = multiprocessing.get_context("spawn" if os.name == "nt" else "forkserver")
+    if sys.platform == "linux":  # The workers then share one import of torch. Elsewhere it may not survive a fork.
+        context.set_forkserver_preload(["stable_baselines3"])
+    ours, theirs = context.Pipe()
+    process = context.Process(target=_serve, args=(theirs,), daemon=True)
+    # A new Python would import from the working folder first, which may be a stranger's run.
+    with patch.dict(os.environ, PYTHONSAFEPATH="1"):
+        process.start()
+    theirs.close()
+    return ours, process
 
 
 def _serve(pipe: Any) -> None:

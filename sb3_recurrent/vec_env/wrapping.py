@@ -23,8 +23,10 @@ from stable_baselines3.common.vec_env.patch_gym import _patch_env
 from sb3_recurrent.checks import suggestion
 from sb3_recurrent.envs.nested import MAX_ENTITIES, Flattening, lists_in
 from sb3_recurrent.envs.paths import flatten, leaves
+from sb3_recurrent.vec_env.copies import Copies
 from sb3_recurrent.vec_env.gymnasium_vector import GymnasiumVecEnv
 from sb3_recurrent.vec_env.supersuit import complete_supersuit
+from sb3_recurrent.vec_env.worker_choice import TimedCopies
 from sb3_recurrent.vec_env.workers import WorkerVecEnv, skip_to_answer
 
 
@@ -77,16 +79,22 @@ def copies_of(
     flattening: Flattening,
     env_kwargs: dict[str, Any] | None = None,
     first: gym.Env | None = None,
-    vec_env_class: type[DummyVecEnv] = DummyVecEnv,
+    n_workers: int | None = None,
 ) -> VecEnv:
-    """Return `n_envs` environments from an id or a function. The `first` may have been made already."""
+    """Return `n_envs` environments from an id or a function. The `first` may have been made already.
+
+    They are spread over `n_workers` processes. With `None` they stay in this one, and time their steps for `learn`'s advice.
+    """
+    if n_workers:
+        if first is not None:
+            first.close()
+        return _copies_in_workers(maker, n_envs, flattening, env_kwargs or {}, n_workers)
     new = (one_of(maker, env_kwargs or {}, flattening) for _ in itertools.count())
     copies = itertools.chain([] if first is None else [first], new)
-    return make_vec_env(lambda: next(copies), n_envs, vec_env_cls=vec_env_class)
+    return make_vec_env(lambda: next(copies), n_envs, vec_env_cls=TimedCopies if n_workers is None else Copies)
 
 
-def copies_in_workers(maker: Any, n_envs: int, flattening: Flattening, env_kwargs: dict[str, Any], n_workers: int) -> VecEnv:
-    """Return what `copies_of` does, spread over worker processes."""
+def _copies_in_workers(maker: Any, n_envs: int, flattening: Flattening, env_kwargs: dict[str, Any], n_workers: int) -> VecEnv:
     spec = gym.registry.get(maker) if isinstance(maker, str) else None
 
     def make() -> gym.Env:

@@ -3,6 +3,7 @@ import importlib
 import pickle
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import gymnasium as gym
 import numpy as np
@@ -15,6 +16,7 @@ import sb3_recurrent
 from sb3_recurrent import RecurrentPPO
 from sb3_recurrent.cli import main, registration
 from sb3_recurrent.cli.registration import ALGORITHMS, is_our_off_policy
+from sb3_recurrent.vec_env.workers import WorkerVecEnv
 
 TRAIN = "train --conf-file tiny.yml --seed 0"
 ON_POLICY = [algo for algo in ALGORITHMS if not is_our_off_policy(algo)]
@@ -200,9 +202,13 @@ def test_what_cannot_be_shared_between_ranks_is_refused(command, flags, monkeypa
     assert "under torchrun" in command(f"train {flags}", exit_code=2)
 
 
-def test_workers_change_nothing_in_a_run(command):
-    for flags in "", "--workers 1":
-        command(f"train --env CueRecall-v0 -conf tiny.yml --seed 0 {flags}")
+def test_the_command_chooses_workers_and_they_change_nothing_in_a_run(command, monkeypatch):
+    train = "train --env CueRecall-v0 -conf tiny.yml --seed 0"
+    assert "Workers" not in command(train)
+    monkeypatch.setattr("sb3_recurrent.cli.experiment.choose_workers", lambda *_: 2)
+    with patch("sb3_recurrent.cli.experiment.WorkerVecEnv", wraps=WorkerVecEnv) as made:
+        assert "Workers: 2" in command(train) and "Workers" not in command(f"{train} --workers 0")
+    assert made.call_count == 1
     runs = [Path(f"logs/ppo_lstm/CueRecall-v0_{number}") for number in (1, 2)]
     alone, spread = (RecurrentPPO.load(run / "CueRecall-v0.zip").policy.state_dict() for run in runs)
     assert all(alone[name].equal(spread[name]) for name in alone)

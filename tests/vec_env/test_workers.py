@@ -3,19 +3,22 @@
 import copy
 import gc
 import os
+import random
 import signal
 import subprocess
 import sys
 import time
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from stable_baselines3.common.env_util import make_vec_env
 
 from sb3_recurrent import RecurrentPPO
-from sb3_recurrent.vec_env.copies import best_workers
+from sb3_recurrent.vec_env.worker_choice import best_workers, choose_workers
 from tests.deploy.helpers import VECTOR, MaskedNoise, Noise
 
 QUICK = {"n_steps": 8, "early_steps": 0, "n_epochs": 1, "seed": 0}
@@ -109,7 +112,10 @@ if __name__ == "__main__":
 
 def test_a_scripts_own_id_classes_and_errors_pass_to_a_worker_and_back(tmp_path):
     (script := tmp_path / "script.py").write_text(SCRIPT)
-    result = subprocess.run([sys.executable, script], capture_output=True, text=True)
+    (elsewhere := tmp_path / "elsewhere").mkdir()
+    if sys.version_info >= (3, 11):  # Older ones always import from the working folder.
+        (elsewhere / "stable_baselines3.py").write_text("print('planted')")
+    result = subprocess.run([sys.executable, script], capture_output=True, text=True, cwd=elsewhere)
     assert result.stdout.splitlines() == ["True", "Broken()", "ValueError('These environments have been clo"], result.stderr
 
 
@@ -125,6 +131,38 @@ def test_the_estimate_follows_the_cores_unless_the_simulator_waits():
     assert best_workers(16, 4, 200_000, 100, 20, 20)[1] < 1  # The messages cost more than they save.
 
 
+@pytest.mark.parametrize(
+    ("wall", "processor", "n_timesteps", "expected"),
+    [(1e-5, 1e-5, 10**7, 0), (5e-3, 5e-3, 10**5, 4), (0.02, 0, 10**5, 16), (5e-3, 5e-3, 2000, 0)],
+    ids=["cheap", "computes", "waits", "ends before the workers have started"],
+)
+def test_workers_are_chosen_by_the_cost_of_legal_random_steps(wall, processor, n_timesteps, expected, monkeypatch):
+    n_steps = []
+
+    class Counting(MaskedNoise):
+        def step(self, action):
+            n_steps.append(1 if n_steps else 1000)  # The first step is much slower.
+            return super().step(action)
+
+    clocks = SimpleNamespace(perf_counter=lambda: wall * sum(n_steps), process_time=lambda: processor * sum(n_steps))
+    monkeypatch.setattr("sb3_recurrent.vec_env.worker_choice.time", clocks)
+    assert choose_workers(make_vec_env(Counting), 16, n_timesteps, n_cores=4) == expected
+
+
+class Global(Noise):
+    def step(self, action):
+        obs, _, *rest = super().step(action)
+        return obs, np.random.rand() + random.random(), *rest
+
+
+def test_load_spreads_its_copies_and_a_seed_repeats_their_global_draws(tmp_path):
+    RecurrentPPO.auto(Global, 3, **QUICK).save(tmp_path / "model")
+    first, second = (RecurrentPPO.load(tmp_path / "model", Global, n_workers=2, seed=1).learn(48) for _ in range(2))
+    assert (first.n_envs, len(first.env.unwrapped._processes)) == (3, 2) and torch.equal(weights(first), weights(second))
+    with pytest.raises(ValueError, match="`n_workers` needs an id or a function"):
+        RecurrentPPO.load(tmp_path / "model", Global(), n_workers=2)
+
+
 class Waiting(Noise):
     def step(self, action):
         time.sleep(0.005)
@@ -133,7 +171,7 @@ class Waiting(Noise):
 
 @pytest.mark.parametrize(("n_workers", "n_warnings"), [(None, 1), (0, 0)])
 def test_learn_advises_workers_once(n_workers, n_warnings, monkeypatch, recwarn):
-    monkeypatch.setattr("sb3_recurrent.vec_env.copies._SECONDS_TO_JUDGE", 0.01)
-    monkeypatch.setattr("sb3_recurrent.vec_env.copies.best_workers", lambda *_: (4, 2.5))
+    monkeypatch.setattr("sb3_recurrent.vec_env.worker_choice._SECONDS_TO_JUDGE", 0.01)
+    monkeypatch.setattr("sb3_recurrent.vec_env.worker_choice.best_workers", lambda *_: (4, 2.5))
     RecurrentPPO.auto(Waiting, 2, n_workers=n_workers, **QUICK).learn(48).learn(32)
     assert np.sum(["n_workers=4)` training would be about 2.5" in str(it.message) for it in recwarn]) == n_warnings
