@@ -25,6 +25,7 @@ def parser() -> argparse.ArgumentParser:
     add = parser.add_argument_group("timing; run nothing else meanwhile").add_argument
     add("--also", nargs="+", choices=["ppo", "skrl"], default=[], help="further peers; skrl must be installed")
     add("--checkout", type=Path, metavar="FOLDER", help="also time the version of this project in that folder")
+    add("--pufferlib", type=Path, metavar="PYTHON", help="the Python of an environment that has PufferLib")
     add("--repeats", type=int, default=3, metavar="N", help="rounds, in which the contestants take turns (default: 3)")
     add("--seconds", type=float, default=3, metavar="S", help="of each timed call, if a rollout is not longer (default: 3)")
     return parser
@@ -69,7 +70,9 @@ def main() -> None:
             learn(suite, records, args)
         else:
             made_by = origin()
-            for record in TIMINGS[suite](Options(args.repeats, args.seconds, args.tasks, args.also, args.checkout)):
+            for record in TIMINGS[suite](
+                Options(args.repeats, args.seconds, args.tasks, args.also, args.checkout, args.pufferlib)
+            ):
                 records.add(suite, record | made_by)
         print(f"{suite}\n\n{report.section(suite, records)}\n", flush=True)
 

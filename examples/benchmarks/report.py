@@ -151,6 +151,13 @@ def speed(cells: Cells, records: Records) -> str:
     return f"{rates(cells, records)}\n\n{' '.join(summaries)}".strip()
 
 
+def race(cells: Cells, _: Records) -> str:
+    def seconds(runs: list[Record]) -> str:
+        return ", ".join("not reached" if run["value"] is None else f"{run['value']:.0f}" for run in runs)
+
+    return table(["Task", "Contestant", "Seconds of each seed"], ([*key, seconds(runs)] for key, runs in cells.items()))
+
+
 def grid(cells: Cells, _: Records) -> str:
     """Return the medians, with a row for each task and a column for each contestant."""
     tasks, learners = (list(dict.fromkeys(names)) for names in zip(*cells, strict=True))
@@ -161,8 +168,8 @@ def grid(cells: Cells, _: Records) -> str:
 LAYOUTS = {
     **dict.fromkeys(SUITES, learning),
     **dict.fromkeys(TIMINGS, grid),
-    **{layout.__name__: layout for layout in (popgym, popgym_harder, bsuite, tuning, ablation, speed)},
-    **dict.fromkeys(["gpu", "growth", "scaling"], rates),
+    **{layout.__name__: layout for layout in (popgym, popgym_harder, bsuite, tuning, ablation, speed, race)},
+    **dict.fromkeys(["simulators", "pufferlib", "gpu", "growth", "scaling"], rates),
 }
 
 

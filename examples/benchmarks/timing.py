@@ -24,7 +24,17 @@ from stable_baselines3.common.env_util import make_vec_env
 from torch.utils.flop_counter import FlopCounterMode
 
 from examples.benchmarks.records import ROOT, Record
-from examples.benchmarks.workloads import AUTO, EPISODE_PATTERNS, RECIPE, WORKLOADS, Timer, Workload, build
+from examples.benchmarks.workloads import (
+    AUTO,
+    EPISODE_PATTERNS,
+    RECIPE,
+    SIMULATORS,
+    WORKLOADS,
+    Timer,
+    Workload,
+    build,
+    popgym_task,
+)
 from sb3_recurrent import Agent, RecurrentPPO, RNNStates, distributed, export_onnx
 from sb3_recurrent.fast.optimizers import CompiledStep
 from sb3_recurrent.memory import MEMORY_KINDS
@@ -33,6 +43,7 @@ from sb3_recurrent.training import learner
 
 OURS, CHECKOUT = "sb3_recurrent", "checkout"
 PEER_WORKLOADS = {"sb3-contrib": list(WORKLOADS), "ppo": ["cartpole", "pendulum"], "skrl": ["pendulum", "popgym"]}
+_RACE_SCORE, _RACE_SECONDS = 0.9, 120
 # The suite `inference`'s timing of `predict`, for another checkout to run in its own process.
 _TIME_PREDICT = """
 import sys, time, timeit, numpy as np, torch, sb3_recurrent
@@ -50,6 +61,7 @@ class Options(NamedTuple):
     workloads: Sequence[str] | None = None
     also: Sequence[str] = ()
     checkout: Path | None = None
+    pufferlib: Path | None = None
 
 
 def in_turn(task: str, contestants: dict[str, Callable[[], Record]], repeats: int) -> Iterator[Record]:
@@ -66,8 +78,7 @@ def training(task: str, contestants: dict[str, tuple[str, Workload]], options: O
         yield from in_turn(task, samplers, options.repeats)
 
 
-def chosen_workloads(options: Options) -> dict[str, Workload]:
-    known = WORKLOADS | {"auto": AUTO}
+def chosen_workloads(options: Options, known: dict[str, Workload] = WORKLOADS | {"auto": AUTO}) -> dict[str, Workload]:
     if unknown := set(options.workloads or ()) - known.keys():
         sys.exit(f"There is no workload {', '.join(sorted(unknown))}. Choose from {', '.join(known)}.")
     return {name: known[name] for name in options.workloads or known}
@@ -79,10 +90,65 @@ def speed(options: Options) -> Iterator[Record]:
         peers = [peer for peer in ["sb3-contrib", *options.also] if name in PEER_WORKLOADS[peer]]
         contestants = {library: (library, workload) for library in [OURS, *peers]}
         if options.checkout:
-            contestants[CHECKOUT] = (str(options.checkout), RECIPE if workload is AUTO else workload)
+            contestants[CHECKOUT] = (str(options.checkout), workload)
         if workload is AUTO:
             contestants["one LSTM"] = (OURS, RECIPE)
         yield from training(name, contestants, options)
+
+
+def simulators(options: Options) -> Iterator[Record]:
+    """Steps a second where the environment costs much: `auto` with workers and without, and SAC beside SB3's."""
+    for name, workload in chosen_workloads(options, SIMULATORS).items():
+        n_workers = workload.n_envs if name.startswith("waits") else 2
+        contestants = {f"{n_workers} workers": (OURS, replace(workload, n_workers=n_workers)), "one process": (OURS, workload)}
+        if workload.policy == "sac":
+            contestants = {"RecurrentSAC": (OURS, workload), "SB3's SAC": ("sac", workload)}
+        for record in training(name, contestants, options):
+            del record["peak_mib"], record["fixed_mib"]  # They leave out the workers.
+            yield record
+
+
+def pufferlib(options: Options) -> Iterator[Record]:
+    """Steps a second beside PufferLib, with its network and the same gradient steps."""
+    network = {"encoder_size": 128, "lstm_hidden_size": 128, "net_arch": [], "critic_memory": "shared"}
+    workload = replace(WORKLOADS["popgym"], policy_kwargs=network)
+    same = {"optimizer": "adam", "learning_rate": 3e-4, "bptt_horizon": 128, "minibatch_size": 2048, "update_epochs": 4}
+    flags = "--envs", workload.n_envs, "--settings", json.dumps(same), "--seconds", options.seconds
+    theirs = partial(_run_pufferlib, options, "RepeatPreviousEasy", *flags)
+    with closing(Timer(OURS, workload)) as timer:
+        contestants = {
+            OURS: lambda: {key: value for key, value in timer.sample(options.seconds).items() if "mib" not in key},
+            "PufferLib": theirs,
+            "PufferLib, 2 workers": partial(theirs, "--workers", 2),
+        }
+        yield from in_turn("popgym", contestants, options.repeats)
+
+
+def race(options: Options) -> Iterator[Record]:
+    """Seconds until the last 100 training episodes have a mean return of 0.9, with each library's own settings."""
+
+    def ours(task: str, seed: int) -> Record:
+        model = RecurrentPPO.auto(partial(popgym_task, task), seed=seed, device="cpu", n_workers=0)
+        start, returns = time.perf_counter(), [-np.inf]
+        while np.mean(returns) < _RACE_SCORE and time.perf_counter() < start + _RACE_SECONDS:
+            model.learn(1, reset_num_timesteps=False)
+            returns = [episode["r"] for episode in model.ep_info_buffer or ()] or returns
+        return {"value": time.perf_counter() - start if np.mean(returns) >= _RACE_SCORE else None, "settings": "auto"}
+
+    for task in "RepeatPreviousEasy", "PositionOnlyCartPoleEasy":
+        RecurrentPPO.auto(partial(popgym_task, task), device="cpu").learn(1)  # Start-up has a suite of its own.
+        for seed in range(options.repeats):
+            flags = "--score", _RACE_SCORE, "--seconds", _RACE_SECONDS
+            theirs = partial(_run_pufferlib, options, task, *flags, seed=seed)
+            yield from in_turn(task, {"auto": partial(ours, task, seed), "PufferLib": theirs}, 1)
+
+
+def _run_pufferlib(options: Options, task: str, *flags: Any, seed: int = 0) -> Record:
+    if options.pufferlib is None:
+        sys.exit("Give --pufferlib the Python of an environment that has pufferlib-core, popgym and heavyball<2.2.")
+    script, arguments = Path(__file__).with_name("puffer_peer.py"), [f"popgym:popgym-{task}-v0", *map(str, flags)]
+    output = subprocess.check_output([options.pufferlib, script, *arguments, "--seed", str(seed)], text=True)
+    return {"value": json.loads(output.splitlines()[-1]), "settings": " ".join(arguments)}
 
 
 def gpu(options: Options) -> Iterator[Record]:
@@ -283,7 +349,10 @@ def scaling_on_this_rank(repeats: int) -> None:
         print(json.dumps(records))
 
 
-TIMINGS = {suite.__name__: suite for suite in (speed, gpu, growth, breakdown, startup, inference, vector, scaling)}
+TIMINGS = {
+    suite.__name__: suite
+    for suite in (speed, simulators, pufferlib, race, gpu, growth, breakdown, startup, inference, vector, scaling)
+}
 
 if __name__ == "__main__":
     scaling_on_this_rank(int(sys.argv[1]))

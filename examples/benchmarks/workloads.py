@@ -55,6 +55,25 @@ def skewed(rng: np.random.Generator, steps_taken: int) -> int:
     return 128 if steps_taken % 256 == 0 else min(int(rng.integers(1, 3)), -steps_taken % 256)
 
 
+class Slow(gym.Wrapper):
+    """CartPole as a simulator that computes, or waits, for so long at each step."""
+
+    def __init__(self, computing: float = 0, waiting: float = 0) -> None:
+        super().__init__(gym.make("CartPole-v1"))
+        self.computing, self.waiting = computing, waiting
+
+    def step(self, action: int) -> Any:
+        end = time.thread_time() + self.computing
+        while time.thread_time() < end:
+            pass
+        time.sleep(self.waiting)
+        return super().step(action)
+
+
+def benchmark_task(name: str) -> gym.Env:
+    return import_module("examples.benchmarks.tasks").TASKS[name].make_env()
+
+
 def without_velocity(env_id: str) -> gym.Env:
     """rl-zoo's NoVel task."""
     from rl_zoo3.wrappers import MaskVelocityWrapper
@@ -77,15 +96,18 @@ class Workload:
     settings: dict[str, Any] = field(default_factory=dict)
     policy_kwargs: dict[str, Any] = field(default_factory=dict)
     policy: str = "MlpLstmPolicy"
-    """`"auto"` stands for `RecurrentPPO.auto`."""
+    """`"auto"` stands for `RecurrentPPO.auto`, and `"sac"` for each library's SAC with its defaults."""
     normalize: bool = False
+    n_workers: int = 0
 
     @property
     def rollout_size(self) -> int:
+        if self.policy == "sac":
+            return 512  # Enough for its updates to begin.
         return self.n_envs * self.settings.get("n_steps", 128)
 
     def describe(self) -> str:
-        scaling = ", VecNormalize" if self.normalize else ""
+        scaling = (", VecNormalize" if self.normalize else "") + (f", {self.n_workers} workers" if self.n_workers else "")
         return f"{self.policy}, {self.n_envs} environments{scaling}, {self.settings}, {self.policy_kwargs}"
 
     def vec_env(self) -> VecEnv:
@@ -129,6 +151,15 @@ RECIPE = Workload(
 )
 """The settings that release 0.1 advised for a new task, which `auto`'s cost is compared with."""
 
+SIMULATORS = {
+    "Hopper-V": Workload(partial(benchmark_task, "Hopper-V"), 16, policy="auto"),
+    "breakout": Workload(partial(benchmark_task, "breakout"), 16, policy="auto"),
+    # Shorter rollouts, which only make a sample quicker.
+    "computes for 5 ms": Workload(partial(Slow, computing=0.005), 16, {"n_steps": 32}, policy="auto"),
+    "waits for 20 ms": Workload(partial(Slow, waiting=0.02), 16, {"n_steps": 32}, policy="auto"),
+    "cheetah": Workload(partial(benchmark_task, "cheetah"), 1, policy="sac"),
+}
+
 EPISODE_PATTERNS = {
     "episodes of 16 steps": _pixels(even, n_envs=1, n_steps=256),
     "episodes of 1, 2 and 128": _pixels(skewed, n_envs=1, n_steps=256),
@@ -136,9 +167,11 @@ EPISODE_PATTERNS = {
 
 
 def build(algorithm: Any, workload: Workload) -> Any:
-    make = algorithm.auto if workload.policy == "auto" else partial(algorithm, workload.policy)
-    settings = {"seed": 0, "device": "cpu"} | workload.settings
-    model = make(workload.vec_env(), policy_kwargs=dict(workload.policy_kwargs), **settings)
+    settings = {"seed": 0, "device": "cpu", "policy_kwargs": dict(workload.policy_kwargs)} | workload.settings
+    if workload.policy != "auto":
+        return algorithm(workload.policy, workload.vec_env(), **settings)
+    workers = {"n_workers": workload.n_workers} if workload.n_workers else {}  # Older checkouts have none.
+    model = algorithm.auto(workload.make_env, workload.n_envs, **workers, **settings)
     model.age = getattr(model, "early_steps", 0)  # It is the usual updates that are timed.
     return model
 
@@ -147,6 +180,9 @@ def learner(library: str, workload: Workload) -> Callable[[int], Any]:
     """Return a function that trains `library`'s agent for so many more steps."""
     if library == "skrl":
         return import_module("examples.benchmarks.skrl_peer").learner(workload)
+    if workload.policy == "sac":
+        algorithm = import_module("stable_baselines3").SAC if library == "sac" else import_module(library).RecurrentSAC
+        return partial(build(algorithm, replace(workload, policy="MlpPolicy")).learn, reset_num_timesteps=False)
     if library == "ppo":  # SB3's, without memory, at RecurrentPPO's settings.
         policy_kwargs = {name: value for name, value in workload.policy_kwargs.items() if "lstm" not in name}
         settings = {"n_steps": 128, "batch_size": 128} | workload.settings
@@ -166,7 +202,7 @@ class Timer:
     def __init__(self, library: str, workload: Workload) -> None:
         context = multiprocessing.get_context("spawn")
         self._pipe, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(theirs, library, workload), daemon=True)
+        self._process = context.Process(target=_serve, args=(theirs, library, workload))  # A daemon could have no workers.
         self._process.start()
         theirs.close()
         self._pipe.recv()
@@ -182,11 +218,12 @@ class Timer:
 
 
 def _serve(pipe: Connection, library: str, workload: Workload) -> None:
-    if library not in ("sb3_recurrent", "sb3-contrib", "ppo", "skrl"):
+    if library not in ("sb3_recurrent", "sb3-contrib", "ppo", "sac", "skrl"):
         sys.path.insert(0, library)
         library = "sb3_recurrent"
     # A tiny run pays for everything that is imported or compiled on first use.
-    learner(library, replace(WORKLOADS["pendulum"], settings={"n_steps": 8, "batch_size": 32, "n_epochs": 1}))(1)
+    if library != "sac":
+        learner(library, replace(WORKLOADS["pendulum"], settings={"n_steps": 8, "batch_size": 32, "n_epochs": 1}))(1)
     workload.make_env()
     fixed = psutil.Process().memory_info().rss / 2**20
     with suppress(OSError):  # Linux can forget the peak so far.
