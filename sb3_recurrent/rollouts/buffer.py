@@ -20,7 +20,7 @@ from sb3_recurrent.running_moments import exact_type
 from sb3_recurrent.sequences import Sequences, cut, shuffle, to_device
 
 _SCALAR_FIELDS = ("rewards", "episode_starts", "values", "log_probs", "advantages", "returns")
-_LOWEST_LAMBDA, _HIGHEST_LAMBDA = 0.3, 0.95
+_LOWEST_LAMBDA, _STEERING_LAMBDA, _HIGHEST_LAMBDA = 0.3, 0.9, 0.95
 _BYTES_AHEAD = 2**20
 
 
@@ -116,9 +116,8 @@ class RecurrentRolloutBuffer(ContribBuffer, RolloutBuffer):  # type: ignore[misc
             if given == "auto":
                 self.gae_lambda = 0
                 super().compute_returns_and_advantage(last_values, dones)
-                self.gae_lambda = choose_gae_lambda(
-                    *map(self.real, (self.advantages, self.extras.get("rewards", self.rewards)))
-                )
+                errors, rewards = map(self.real, (self.advantages, self.extras.get("rewards", self.rewards)))
+                self.gae_lambda = choose_gae_lambda(errors, rewards, is_steering=self.actions.dtype.kind == "f")
             super().compute_returns_and_advantage(last_values, dones)
         finally:
             self.last_gae_lambda, self.gae_lambda = self.gae_lambda, given
@@ -246,7 +245,7 @@ def _require_room(
     require_capacity(n_bytes, device, what, "Lower `n_steps`, the number of environments or the memory's size.")
 
 
-def choose_gae_lambda(td_errors: np.ndarray, rewards: np.ndarray) -> float:
+def choose_gae_lambda(td_errors: np.ndarray, rewards: np.ndarray, is_steering: bool = False) -> float:
     """Return the usual 0.95, unless surprising rewards come at nearly every step.
 
     An advantage adds up about `1 / (1 - lambda)` TD errors. If each step has a surprising reward of its own, as in a quiz,
@@ -255,10 +254,14 @@ def choose_gae_lambda(td_errors: np.ndarray, rewards: np.ndarray) -> float:
 
     The errors' kurtosis is about the number of steps for each surprise. Their squared correlation with the rewards is the
     share of the surprise that the rewards explain. The sum's length is half of the first, divided by the second.
+
+    An agent that `is_steering`, with more than a choice among categories, surprises its critic with each action's noise. Its
+    sum is also no longer than the steps for each surprise, or 10.
     """
     errors, rewards = (values.astype(float) - values.mean(dtype=float) for values in (td_errors, rewards))
     if not (errors.any() and rewards.any() and np.isfinite(errors).all()):
         return _HIGHEST_LAMBDA
     kurtosis = np.mean(errors**4) / errors.var() ** 2
     reward_share = np.mean(errors * rewards) ** 2 / (errors.var() * rewards.var())
-    return float(np.clip(1 - 2 * reward_share / kurtosis, _LOWEST_LAMBDA, _HIGHEST_LAMBDA))
+    highest = np.clip(1 - 1 / kurtosis, _STEERING_LAMBDA, _HIGHEST_LAMBDA) if is_steering else _HIGHEST_LAMBDA
+    return float(np.clip(1 - 2 * reward_share / kurtosis, _LOWEST_LAMBDA, highest))

@@ -101,6 +101,12 @@ def test_lambda_is_low_only_where_surprising_rewards_are_dense(errors, rewards, 
     assert choose_gae_lambda(unit * errors, unit * rewards) == pytest.approx(expected)
 
 
+@pytest.mark.parametrize(("steps_per_surprise", "expected"), [(1, 0.9), (16, 1 - 1 / 16), (100, 0.95)])
+def test_in_steering_lambda_is_lower_where_any_surprises_are_dense(steps_per_surprise, expected):
+    errors, rewards = (np.r_[it, np.zeros(100 * steps_per_surprise - 100)] for it in (COINS, np.tile([1.0, 1, -1, -1], 25)))
+    assert choose_gae_lambda(errors, rewards, is_steering=True) == pytest.approx(expected)
+
+
 def test_the_advantages_are_those_of_the_lambda_that_was_chosen():
     chosen = collected(small_model(gae_lambda="auto"), 1).rollout_buffer
     fixed = collected(small_model(gae_lambda=chosen.last_gae_lambda), 1).rollout_buffer
