@@ -77,7 +77,15 @@ def _train_freq(name: str, value: Any) -> int | list[Any]:
     return [count(name, value[0]), choice(name, getattr(value[1], "value", value[1]), ("step", "episode"))]
 
 
-SCHEDULES = ("learning_rate", "critic_learning_rate", "clip_range", "clip_range_vf", "ent_coef", "action_std")
+SCHEDULES = (
+    "learning_rate",
+    "critic_learning_rate",
+    "clip_range",
+    "clip_range_vf",
+    "ent_coef",
+    "action_std",
+    "min_action_std",
+)
 CHECKS: dict[str, Check] = {
     "learning_rate": _schedule(_non_negative),
     "critic_learning_rate": _optional(_schedule(_non_negative)),
@@ -92,6 +100,7 @@ CHECKS: dict[str, Check] = {
     "clip_range_vf": _optional(_schedule(_limit(positive))),
     "ent_coef": _schedule(number),
     "action_std": _optional(_schedule(positive)),
+    "min_action_std": _optional(_schedule(_non_negative)),
     "vf_coef": _non_negative,
     "max_grad_norm": _limit(positive),
     "target_kl": _optional(_limit(_non_negative)),

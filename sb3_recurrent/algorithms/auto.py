@@ -27,7 +27,7 @@ from sb3_recurrent.policies.options import MemoryOptions, is_memoryless
 from sb3_recurrent.policies.sac_policy import RecurrentSACCnnPolicy, RecurrentSACMultiInputPolicy, RecurrentSACPolicy
 from sb3_recurrent.policies.set_extractor import SetExtractor
 from sb3_recurrent.schedules import DecaySchedule
-from sb3_recurrent.spaces.actions import ActionAdapter
+from sb3_recurrent.spaces.actions import ActionAdapter, has_wide_range
 from sb3_recurrent.spaces.grids import is_surely_grid
 from sb3_recurrent.spaces.observations import ObservationAdapter, flat_space, holds_floats, is_large_image
 from sb3_recurrent.vec_env.wrapping import copies_of, flat_env, is_maker, make_env, one_of
@@ -118,11 +118,12 @@ def auto_arguments(env: gym.Env | VecEnv, given: dict[str, Any]) -> dict[str, An
     policy_kwargs = dictionary("policy_kwargs", given.pop("policy_kwargs", None))
     is_continuous = [isinstance(part, spaces.Box) for part in leaves(env.action_space).values()]
     use_sde, n_steps = flag("use_sde", given.get("use_sde", False)), checked("n_steps", given.get("n_steps", "auto"))
+    has_plain_noise = any(is_continuous) and not use_sde
     ours = {
         "n_steps": "auto",
         # A gradient reaches no further back than a minibatch is long, so that must grow with a user's `n_steps`.
         "batch_size": max(_BATCH_SIZE, 1 if n_steps == "auto" else n_steps),
-        "n_epochs": 3,
+        "n_epochs": 4 if any(is_continuous) else 3,
         "early_steps": 0 if given.keys() & {"batch_size", "n_epochs", "learning_rate"} else _EARLY_STEPS,
         "learning_rate": DecaySchedule(_first_rate(env, any(is_continuous)), halved_at=150_000, floor=2e-4),
         "settle": True,
@@ -132,7 +133,9 @@ def auto_arguments(env: gym.Env | VecEnv, given: dict[str, Any]) -> dict[str, An
         "gae_lambda": "auto",
         "normalize_advantage": "rollout",
         "normalize_value": "balanced",
-        "lasting_noise": 1 / 16 if any(is_continuous) and not use_sde else 0.0,
+        "lasting_noise": 1 / 16 if has_plain_noise else 0.0,
+        # On a logarithmic scale, only a small deviation reaches small actions.
+        "min_action_std": DecaySchedule(0.55, 300_000) if has_plain_noise and not has_wide_range(env.action_space) else None,
     }
     policy = POLICY_NAMES.get(given["policy"]) if isinstance(given["policy"], str) else given["policy"]
     options = _head_options(any(is_continuous), use_sde) | _input_options(env, policy, policy_kwargs)

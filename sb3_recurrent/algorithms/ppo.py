@@ -47,8 +47,10 @@ class RecurrentPPO(RecurrentOnPolicyAlgorithm):
         early_steps: Up to this age the model gets more out of each rollout: three times the epochs, with minibatches of half
             the size. A learning rate that is a `DecaySchedule` is halved meanwhile.
         settle: Lower such a rate in proportion while the advantages are under half of their recent size.
+        min_action_std: A number or schedule below which no update lowers the deviation of continuous actions.
     """
 
+    min_action_std: float | Schedule | None = None
     early_steps = 0
     settle = False
 
@@ -90,6 +92,7 @@ class RecurrentPPO(RecurrentOnPolicyAlgorithm):
         max_entities: int = MAX_ENTITIES,
         early_steps: int = 0,
         settle: bool = False,
+        min_action_std: float | Schedule | None = None,
         rollout_buffer_class: type[RecurrentRolloutBuffer] | None = None,
         rollout_buffer_kwargs: dict[str, Any] | None = None,
     ) -> None:
@@ -97,6 +100,7 @@ class RecurrentPPO(RecurrentOnPolicyAlgorithm):
         self.n_epochs = n_epochs
         self.early_steps = early_steps
         self.settle = settle
+        self.min_action_std = min_action_std
         self.clip_range = clip_range
         self.clip_range_vf = clip_range_vf
         self.normalize_advantage = normalize_advantage
@@ -160,6 +164,15 @@ class RecurrentPPO(RecurrentOnPolicyAlgorithm):
                 break
         self._log(history, clip_range)
 
+    def _run_update(self) -> None:
+        """Run `update`, and undo what it takes off the deviation below `min_action_std`. A smaller one is never raised."""
+        if self.min_action_std is None:
+            return super()._run_update()
+        log_std = self.policy.log_std
+        lowest = log_std.detach().clamp(max=torch.tensor(self.learner.scheduled("min_action_std", low=0)).log().item())
+        super()._run_update()
+        log_std.detach().clamp_(min=lowest)
+
     def _rate_share(self) -> float:
         """Return what `settle` and `early_steps` leave of a `DecaySchedule`. Any other rate is used as it is, as in SB3."""
         if not isinstance(self.learning_rate, DecaySchedule):
@@ -197,6 +210,8 @@ class RecurrentPPO(RecurrentOnPolicyAlgorithm):
 
     def _setup_model(self) -> None:
         super()._setup_model()
+        if self.min_action_std is not None and (self.use_sde or not hasattr(self.policy, "log_std")):
+            raise ValueError("`min_action_std` is for continuous actions without gSDE. Set it to `None` for this model.")
         # As in SB3, where scripts call them.
         self.clip_range = FloatSchedule(self.clip_range)
         self.clip_range_vf = None if self.clip_range_vf is None else FloatSchedule(self.clip_range_vf)

@@ -12,6 +12,7 @@ import torch
 from gymnasium.envs.registration import load_env_creator
 from rl_zoo3 import exp_manager
 
+from sb3_recurrent.algorithms.arguments import SCHEDULES
 from sb3_recurrent.checks import NUMBER_TEXT, choice, count, flag, read_number
 from sb3_recurrent.cli.registration import ENTRY_NAMES
 from sb3_recurrent.cli.trust import COMPONENTS, OWN, Trust
@@ -20,7 +21,6 @@ from sb3_recurrent.memory import MEMORY_KINDS
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 _ZOO_COUNTS = ("n_timesteps", "n_envs", "frame_stack")
 _DICTS = ("policy_kwargs", "rollout_buffer_kwargs", "replay_buffer_kwargs", "monitor_kwargs", "normalize")
-_SCHEDULES = ("learning_rate", "critic_learning_rate", "clip_range", "clip_range_vf", "ent_coef", "action_std")
 _SYNONYMS = {"lstm_hidden_size": "hidden_size", "n_lstm_layers": "n_layers"}
 """sb3-contrib's names in `policy_kwargs`, and ours in its `memory_kwargs`."""
 _PYTHON_NAMES = vars(exp_manager) | ENTRY_NAMES | {"torch": torch}
@@ -60,7 +60,7 @@ def evaluated(key: str, value: Any, trust: Trust = OWN) -> Any:
     if isinstance(value, dict) and key != "env_kwargs":
         return _options(value, "", trust)
     is_sacs_own = key == "ent_coef" and str(value).startswith("auto")
-    if key in _SCHEDULES and isinstance(value, str) and not value.startswith("lin_") and not is_sacs_own:
+    if key in SCHEDULES and isinstance(value, str) and not value.startswith("lin_") and not is_sacs_own:
         if not re.match(r"\s*(lambda\b|[\w.]+\()", value):
             raise ValueError(f"`{key}` must be a number such as 0.001, `lin_0.001`, or a schedule in Python; got {value!r}.")
         return trust.evaluate(key, value, _PYTHON_NAMES)

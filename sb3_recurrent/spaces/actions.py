@@ -229,6 +229,11 @@ def _is_wide(space: spaces.Box) -> np.ndarray:
     return (nearer >= _WIDE) | ((nearer >= -1) & (farther >= _MEANINGLESS_ON_ONE_SIDE))
 
 
+def has_wide_range(space: spaces.Space) -> bool:
+    """Return whether `scale_actions="log"` puts any entry of an action on that scale."""
+    return any(isinstance(part, spaces.Box) and (_is_open(part) | _is_wide(part)).any() for part in leaves(space).values())
+
+
 def _in_unit_range(values: Array, low: Array, high: Array) -> Array:
     return (values - low) / (high / 2 - low / 2 + (high == low)) - 1  # In halves, since the range may overflow.
 
