@@ -38,6 +38,7 @@ ABLATIONS = {
     "action_history=False": (auto_with(action_history=False), ["BattleshipEasy"]),
     "observation_change=False": (auto_with(observation_change=False), ["cheetah"]),
     "lasting_noise=0": (InPython({"lasting_noise": 0}), ["mountaincar"]),
+    "min_action_std=None": (InPython({"min_action_std": None}), ["mountaincar"]),
     "early_steps=0": (InPython({"early_steps": 0}), ["fetch"]),
     "settle=False": (InPython({"settle": False}), ["long cartpole"]),
     "rewind_memory=False": (auto_with(rewind_memory=False), ["long cartpole"]),
