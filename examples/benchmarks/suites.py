@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from examples.benchmarks.tasks import BSUITE, POPGYM_EASY, POPGYM_HARDER, REAL, SHAPES, TUNING
+from examples.benchmarks.tasks import BSUITE, POPGYM_EASY, POPGYM_HARDER, REAL, SAC_BUDGETS, SHAPES, TUNING
 from examples.benchmarks.training import Command, InPython
+from sb3_recurrent import RecurrentSAC
 
 KINDS = ("lstm", "gru", "ln_lstm", "linear", "transformer")
 CARTPOLE, PENDULUM = "CartPoleNoVel-v1", "PendulumNoVel-v1"
@@ -54,6 +55,10 @@ ABLATIONS = {
 }
 
 
+def sac(budgets: dict[str, int] = SAC_BUDGETS, **arguments: Any) -> InPython:
+    return InPython(arguments, n_envs=1, algorithm=RecurrentSAC, budgets=budgets)
+
+
 def one_memory(memory: str = "lstm", sequence_length: int | None = None, **memory_kwargs: Any) -> InPython:
     """Return the plain constructor with one memory of 64 units, and the settings of the shipped entry for cue recall."""
     rollout = {"n_steps": 256, "batch_size": 512, "n_epochs": 4, "sequence_length": sequence_length}
@@ -73,6 +78,9 @@ LEARNERS: dict[str, InPython | Command] = {
     "auto, one environment": InPython(n_envs=1),
     "auto, in calls of 10,000 steps": InPython(steps_per_call=10_000),
     "auto, then loaded for 10,000 steps in one environment": InPython(further_steps=10_000),
+    "SAC": sac(),
+    "SAC, for longer": sac({"cartpole": 60_000}),
+    "auto, with SAC's budget": InPython(budgets=SAC_BUDGETS),
     "auto, n_steps=1024": InPython({"n_steps": 1024}),
     **{name: learner for name, (learner, _) in ABLATIONS.items()},
     "sb3_recurrent": Command("rl_zoo3.train --algo ppo_lstm --gym-packages sb3_recurrent.zoo"),
@@ -97,6 +105,10 @@ SUITES = {
         on_new_seeds(task, learner)
         for task in ("hopper", "cartpole")
         for learner in ("auto, in calls of 10,000 steps", "auto, then loaded for 10,000 steps in one environment")
+    ],
+    "sac": [
+        *(Cell(task, learner, range(10, 13)) for task in SAC_BUDGETS for learner in ("SAC", "auto, with SAC's budget")),
+        on_new_seeds("cartpole", "SAC, for longer"),
     ],
     "popgym": [Cell(task, "auto") for task in POPGYM_EASY],
     "popgym_harder": [Cell(task, "auto") for task in POPGYM_HARDER],

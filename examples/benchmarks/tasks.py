@@ -245,6 +245,13 @@ SHAPES = {
     "minigrid, as it comes": Task(minigrid_as_it_comes, 1_000_000, ignore_keys=("mission",)),
 }
 
+SAC_BUDGETS = {
+    **dict.fromkeys(["pendulum", "cartpole", "inventory", "pendulum_v", "fetch"], 20_000),
+    **dict.fromkeys(["twoback", "cue20"], 50_000),
+    **dict.fromkeys(["cheetah", "hopper", "lunar"], 100_000),
+    **dict.fromkeys(["Hopper-V", "Walker2D-P"], 200_000),
+}
+
 # What the POPGym paper (arXiv:2303.01859, table 3) gives for its GRU and for the best of its 13 models.
 POPGYM_EASY = {
     "AutoencodeEasy": (-0.283, -0.283),
@@ -279,6 +286,7 @@ TASKS = {
     **DELAYED,
     **REAL,
     **SHAPES,
+    "pendulum_v": Task(partial(showing, "Pendulum-v1", [2]), n_test_episodes=100),
     "switch": Task(Switch, low=5 / 6),
     "long cartpole": Task(_CARTPOLE, 100_000, n_test_episodes=10, make_test_env=partial(_CARTPOLE, max_episode_steps=10_000)),
     **{name: Task(partial(popgym_task, name), 1_000_000, n_test_episodes=1000) for name in POPGYM_EASY},

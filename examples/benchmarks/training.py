@@ -19,17 +19,18 @@ import yaml
 from stable_baselines3.common.monitor import load_results
 
 from examples.benchmarks.tasks import TASKS, Task
-from sb3_recurrent import RecurrentPPO, TrainingWarning, evaluate_policy
-from sb3_recurrent.algorithms.auto import auto_arguments, auto_env
+from sb3_recurrent import RecurrentPPO, RecurrentSAC, TrainingWarning, evaluate_policy
+from sb3_recurrent.algorithms.auto import auto_arguments, auto_env, policy_name_for
 
 N_CURVE_POINTS, N_TEST_ENVS, TEST_SEED = 20, 50, 10**6
 
 
 @dataclass(frozen=True)
 class InPython:
-    """`RecurrentPPO.auto`, or else the plain constructor, with these arguments, on one of `TASKS`.
+    """An algorithm's `auto`, or else PPO's plain constructor, with these arguments, on one of `TASKS`.
 
     Attributes:
+        budgets: The steps for each task, in place of its own.
         steps_per_call: Train in several calls of `learn`, each of which starts new episodes.
         further_steps: Then save the model, load it with one environment, and train it for this many more.
     """
@@ -39,22 +40,27 @@ class InPython:
     auto: bool = True
     steps_per_call: int | None = None
     further_steps: int = 0
+    algorithm: Any = RecurrentPPO
+    budgets: dict[str, int] = field(default_factory=dict)
 
     def run(self, name: str, seed: int) -> dict[str, Any]:
         torch.set_num_threads(1)
-        task = TASKS[name]
+        task = TASKS[name]._replace(n_steps=self.budgets.get(name, TASKS[name].n_steps))
         given = self.arguments | ({"ignore_keys": task.ignore_keys} if task.ignore_keys else {})
         env = auto_env(task.make_env, self.n_envs, given={"ignore_keys": task.ignore_keys})
-        arguments = auto_arguments(env, given) if self.auto else given
+        if self.algorithm is RecurrentSAC:
+            arguments = {"policy": policy_name_for(env.observation_space)} | given
+        else:
+            arguments = auto_arguments(env, given) if self.auto else given
         settings = {"n_envs": self.n_envs, "n_timesteps": task.n_steps} | json.loads(json.dumps(arguments, default=repr))
-        model, start = RecurrentPPO(env=env, seed=seed, device="cpu", **arguments), time.process_time()
+        model, start = self.algorithm(env=env, seed=seed, device="cpu", **arguments), time.process_time()
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", TrainingWarning)
             while model.age < task.n_steps:
                 model.learn(self.steps_per_call or task.n_steps)
             if self.further_steps:
                 model.save(file := io.BytesIO())
-                model = RecurrentPPO.load(file, task.make_env(), device="cpu").learn(self.further_steps)
+                model = self.algorithm.load(file, task.make_env(), device="cpu").learn(self.further_steps)
         seconds = time.process_time() - start
 
         times, lengths, returns = (
@@ -100,7 +106,7 @@ class Command:
         }
 
 
-def score(model: RecurrentPPO, task: Task) -> float:
+def score(model: RecurrentPPO | RecurrentSAC, task: Task) -> float:
     n_envs, successes = min(N_TEST_ENVS, task.n_test_episodes), []
     env = auto_env(task.make_test_env or task.make_env, n_envs, given={"ignore_keys": task.ignore_keys})
     env.seed(TEST_SEED)
