@@ -132,7 +132,7 @@ def race(options: Options) -> Iterator[Record]:
         start, returns = time.perf_counter(), [-np.inf]
         while np.mean(returns) < _RACE_SCORE and time.perf_counter() < start + _RACE_SECONDS:
             model.learn(1, reset_num_timesteps=False)
-            returns = [episode["r"] for episode in model.ep_info_buffer or ()] or returns
+            returns = [-np.inf, *(episode["r"] for episode in model.ep_info_buffer or ())][-100:]
         return {"value": time.perf_counter() - start if np.mean(returns) >= _RACE_SCORE else None, "settings": "auto"}
 
     for task in "RepeatPreviousEasy", "PositionOnlyCartPoleEasy":

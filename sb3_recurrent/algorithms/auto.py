@@ -119,6 +119,7 @@ def auto_arguments(env: gym.Env | VecEnv, given: dict[str, Any]) -> dict[str, An
     is_continuous = [isinstance(part, spaces.Box) for part in leaves(env.action_space).values()]
     use_sde, n_steps = flag("use_sde", given.get("use_sde", False)), checked("n_steps", given.get("n_steps", "auto"))
     has_plain_noise = any(is_continuous) and not use_sde
+    is_logarithmic = policy_kwargs.get("scale_actions", "log") == "log" and has_wide_range(env.action_space)
     ours = {
         "n_steps": "auto",
         # A gradient reaches no further back than a minibatch is long, so that must grow with a user's `n_steps`.
@@ -135,7 +136,7 @@ def auto_arguments(env: gym.Env | VecEnv, given: dict[str, Any]) -> dict[str, An
         "normalize_value": "balanced",
         "lasting_noise": 1 / 16 if has_plain_noise else 0.0,
         # On a logarithmic scale, only a small deviation reaches small actions.
-        "min_action_std": DecaySchedule(0.55, 300_000) if has_plain_noise and not has_wide_range(env.action_space) else None,
+        "min_action_std": DecaySchedule(0.55, 300_000) if has_plain_noise and not is_logarithmic else None,
     }
     policy = POLICY_NAMES.get(given["policy"]) if isinstance(given["policy"], str) else given["policy"]
     options = _head_options(any(is_continuous), use_sde) | _input_options(env, policy, policy_kwargs)

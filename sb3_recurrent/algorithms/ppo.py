@@ -165,11 +165,12 @@ class RecurrentPPO(RecurrentOnPolicyAlgorithm):
         self._log(history, clip_range)
 
     def _run_update(self) -> None:
-        """Run `update`, and undo what it takes off the deviation below `min_action_std`. A smaller one is never raised."""
+        """Run `update`, and undo what it takes off the deviation below `min_action_std`. One that is below already is free."""
         if self.min_action_std is None:
             return super()._run_update()
         log_std = self.policy.log_std
-        lowest = log_std.detach().clamp(max=torch.tensor(self.learner.scheduled("min_action_std", low=0)).log().item())
+        floor = log_std.new_tensor(self.learner.scheduled("min_action_std", low=0)).log()
+        lowest = floor.where(log_std >= floor, -math.inf)
         super()._run_update()
         log_std.detach().clamp_(min=lowest)
 

@@ -20,6 +20,7 @@ from sb3_recurrent.vec_env.episodes import Outcome, play
 from sb3_recurrent.vec_env.gymnasium_vector import check_autoreset
 from sb3_recurrent.vec_env.masks import offers_masks, read_masks
 from sb3_recurrent.vec_env.normalization import normalized_as_in_training
+from sb3_recurrent.vec_env.step_limit import give_up_games
 from sb3_recurrent.vec_env.wrapping import flat_env, flattening_for, make_env, wrap_env
 
 MAX_STEPS = 10_000
@@ -54,6 +55,7 @@ class Player:
             masks = policy.masks_to_tensor(read_masks(env) if self._has_masks else None, env.num_envs)
             return policy.action_adapter.to_env(decide(policy.obs_to_tensor(obs)[0], masks, starts))
 
+        give_up_games(env)
         return play(env, act)
 
     def choose(self, distribution: ActionDistribution) -> Tensor:

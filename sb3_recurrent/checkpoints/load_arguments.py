@@ -85,7 +85,7 @@ def merged_attributes(
 def take_env(data: dict[str, Any], env: Any, force_reset: bool, has_given_count: bool, n_workers: int | None) -> Any:
     """Return the given environment, checked, and bring the attributes into line with it; or else return any saved one."""
     saved_env = data.pop("env", None)
-    is_copied = is_maker(env) or (isinstance(env, str) and (has_given_count or bool(n_workers)))
+    is_copied = is_maker(env) or (isinstance(env, str) and (has_given_count or n_workers is not None))
     if n_workers and not is_copied:
         raise ValueError("`n_workers` needs an id or a function as `env`.")
     if env is None:

@@ -1,15 +1,20 @@
-"""What the command does to environments: exact reports of episodes, parts that can be stacked, and closing for certain."""
+"""What the command does to environments: exact reports of episodes, parts that can be stacked, workers, and closing."""
 
-from contextlib import suppress
+import random
+from collections.abc import Callable
+from contextlib import ExitStack, closing, suppress
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
+import torch
 from gymnasium import spaces
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv
 
 from sb3_recurrent.checks import warn_user
-from sb3_recurrent.vec_env.workers import await_or_kill
+from sb3_recurrent.vec_env.worker_choice import choose_workers, seconds_per_step
+from sb3_recurrent.vec_env.workers import WorkerVecEnv, await_or_kill
 
 
 class ExactMonitor(Monitor):
@@ -75,6 +80,27 @@ def _box(space: spaces.Space) -> spaces.Space:
 
 def _array(space: spaces.Space, value: Any) -> Any:
     return value if _can_stack(space) else spaces.flatten(space, value)
+
+
+def workers_for(make_spare: Callable[..., VecEnv], cleanup: ExitStack, n_envs: int, n_timesteps: int, n_cores: int) -> int:
+    """Return how many workers a run should have, by timing a spare environment. A slow one is then tried in a worker.
+
+    Any error gives 0. One that arises here, training will meet and explain; and not every environment can run in a worker.
+    """
+    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    try:
+        spare = make_spare()
+        cleanup.callback(close_environment, spare)  # Only after the run, since the copies may share a connection.
+        if n_workers := choose_workers(spare, n_envs, n_timesteps, n_cores):
+            with closing(make_spare(vec_env_cls=WorkerVecEnv, vec_env_kwargs={"n_workers": 1})) as trial:
+                seconds_per_step(trial)
+        return n_workers
+    except Exception:
+        return 0
+    finally:  # The number of timed steps varies, and must not move the run's random numbers.
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        torch.set_rng_state(states[2])
 
 
 def close_environment(env: VecEnv) -> None:

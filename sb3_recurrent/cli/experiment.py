@@ -1,5 +1,6 @@
 """rl-zoo's experiment manager, changed to check entries and to keep statistics beside every model."""
 
+import copy
 import io
 import math
 import pickle
@@ -7,7 +8,7 @@ import shutil
 import uuid
 from collections import OrderedDict
 from collections.abc import Callable
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from pprint import pprint
@@ -34,7 +35,7 @@ from sb3_recurrent.capacity import count_cores
 from sb3_recurrent.checkpoints.other_files import read_pickle_file
 from sb3_recurrent.checks import known_names, warn_user
 from sb3_recurrent.cli.buffers import BUFFER_FILE, inherit_buffer, resume_buffer
-from sb3_recurrent.cli.environments import ExactMonitor, OneHotParts, ReportCutEpisodes, close_environment
+from sb3_recurrent.cli.environments import ExactMonitor, OneHotParts, ReportCutEpisodes, close_environment, workers_for
 from sb3_recurrent.cli.plan import Plan
 from sb3_recurrent.cli.registration import ALGORITHMS, is_our_off_policy
 from sb3_recurrent.cli.runs import find_statistics, has_normalizing_wrapper, latest_run_number, load_model, statistics_file
@@ -58,7 +59,6 @@ from sb3_recurrent.evaluation import EvalCallback
 from sb3_recurrent.files import write_file
 from sb3_recurrent.vec_env.copies import Copies
 from sb3_recurrent.vec_env.seeding import seed_for_evaluation, seed_for_training
-from sb3_recurrent.vec_env.worker_choice import choose_workers
 from sb3_recurrent.vec_env.workers import WorkerVecEnv
 
 _FIRST_EPISODE_FOR_CHOOSING = 2**27
@@ -157,7 +157,9 @@ class Experiment(ExperimentManager):
         if self.log_interval != -1:  # In the zoo -1 is the algorithm's default, and anything below it is never.
             options["log_interval"] = self.log_interval if self.log_interval > -1 else None
         if self.algo == "ars" and self.n_envs > 1:
-            options["async_eval"] = AsyncEval([partial(self.create_envs, 1, no_log=True)] * self.n_envs, model.policy)
+            maker = copy.copy(self)  # It is pickled, so it leaves behind what belongs to this process.
+            vars(maker).update(_cleanup=None, _signals=None, _open_envs=[], callbacks=[], vec_env_class=Copies)
+            options["async_eval"] = AsyncEval([partial(maker.create_envs, 1, no_log=True)] * self.n_envs, model.policy)
         if self._plan.start:
             options["reset_num_timesteps"] = False
         if self._plan.folder:  # Runs that start together would all count the same earlier ones.
@@ -225,17 +227,15 @@ class Experiment(ExperimentManager):
         return WorkerVecEnv(env_fns, self._n_workers) if self._n_workers and len(env_fns) > 1 else Copies(env_fns)
 
     def _choose_workers(self) -> int:
-        """Return how many workers would pay, by the cost of a step in an environment that is made only to be timed."""
+        """Return how many workers would pay. A search, ARS and `torchrun` have processes of their own."""
         may_reach_into_copies = self.specified_callbacks or self.vec_env_wrapper
-        has_cores_taken = self.args.vec_env == "subproc" or world_size() > 1 or self.optimize_hyperparameters
-        if self.n_envs == 1 or may_reach_into_copies or has_cores_taken:
+        has_processes = self.args.vec_env == "subproc" or self.optimize_hyperparameters or self.algo == "ars"
+        if self.n_envs == 1 or may_reach_into_copies or has_processes or world_size() > 1:
             return 0
         make = partial(gym.spec(self.env_name.gym_id).make, **self.env_kwargs)
+        make_spare = partial(make_vec_env, make, wrapper_class=self.env_wrapper, seed=self.seed)
         n_cores = self.args.num_threads if self.args.num_threads > 0 else count_cores()
-        # Training will meet any fault of the environment's too, and explain it.
-        with suppress(Exception), closing(make_vec_env(make, wrapper_class=self.env_wrapper, seed=self.seed)) as env:
-            return choose_workers(env, self.n_envs, self.n_timesteps - self._steps_before, n_cores)
-        return 0
+        return workers_for(make_spare, self._cleanup, self.n_envs, self.n_timesteps - self._steps_before, n_cores)
 
     def _close_envs(self) -> None:
         while self._open_envs:

@@ -153,6 +153,8 @@ def _parse(argv: Sequence[str]) -> tuple[argparse.Namespace, set[str]]:
     args.optimize_hyperparameters |= args.optimize_memory is not None
     if args.eval_freq is None:
         args.eval_freq = _OFF_POLICY_EVAL_FREQ if is_our_off_policy(args.algo) else _EVAL_FREQ
+    if args.workers is None and without_defaults.vec_env:
+        args.workers = 0
     if args.workers and args.vec_env == "subproc":
         parser.error("--workers takes the place of --vec-env subproc, so give only one of them")
     n_seeds, folders = len(args.seed), args.resume or []

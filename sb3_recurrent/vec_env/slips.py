@@ -41,7 +41,7 @@ _LIBRARIES = (
     "rl_zoo3",
     "sb3_recurrent.vec_env.copies",
 )
-_UNPACKING = re.compile(r"step|step_wait|reset|_save_obs|_stack_obs|_add_info|_?concatenate\w*")
+_UNPACKING = re.compile(r"step|step_wait|reset|_save_obs|_copy|_stack_obs|_add_info|_?concatenate\w*")
 
 
 class Slip(ValueError):

@@ -17,7 +17,7 @@ from sb3_recurrent.vec_env.masks import offers_masks, read_masks
 
 _SECONDS_TO_JUDGE = 20
 _SECONDS_PER_EXCHANGE = 2e-4  # What one step's messages to and from a worker add.
-_LEAST_GAIN = 1.3
+_LEAST_GAIN, _MOST_WAITING_WORKERS = 1.3, 16
 _MOSTLY_WAITING = 0.25  # As a share of the time in which the simulators use the processor.
 _SECONDS_TO_MEASURE, _MOST_STEPS_TO_MEASURE = 0.3, 200
 _SECONDS_TO_START, _LEARNERS_SECONDS_PER_STEP = 10, 1e-4
@@ -61,13 +61,13 @@ class TimedCopies(Copies):
 
 def choose_workers(env: VecEnv, n_envs: int, n_timesteps: int, n_cores: int) -> int:
     """Time a few random steps of one `env`, and return how many workers a run in `n_envs` like it should have; perhaps 0."""
-    stepping, computing = (n_timesteps * seconds for seconds in _seconds_per_step(env))
+    stepping, computing = (n_timesteps * seconds for seconds in seconds_per_step(env))
     total = stepping + n_timesteps * _LEARNERS_SECONDS_PER_STEP
     n_workers, gain = best_workers(n_envs, n_cores, n_timesteps // n_envs, total, stepping, computing)
     return n_workers if total >= _LEAST_GAIN * (total / gain + _SECONDS_TO_START) else 0
 
 
-def _seconds_per_step(env: VecEnv) -> np.ndarray:
+def seconds_per_step(env: VecEnv) -> np.ndarray:
     """Return the mean seconds of a step on the clock and on the processor, without the first, which may compile or load."""
     adapter, noise = ActionAdapter(env.action_space, is_squashed=True, is_logarithmic=True), Noise(torch.Generator())
     outputs, log_std = torch.zeros(1, adapter.code_size), torch.zeros(sum(adapter.continuous_widths))
@@ -102,6 +102,6 @@ def best_workers(
         simulating = max(stepping * fullest, computing / n_cores)
         return total - stepping + simulating + n_steps * _SECONDS_PER_EXCHANGE * (1 + n_workers / 4)
 
-    most = n_envs if computing < _MOSTLY_WAITING * stepping else min(n_envs, n_cores)
+    most = min(n_envs, max(n_cores, _MOST_WAITING_WORKERS) if computing < _MOSTLY_WAITING * stepping else n_cores)
     best = min(range(1, most + 1), key=seconds)
     return best, total / seconds(best)

@@ -6,7 +6,6 @@ import multiprocessing
 import os
 import pickle
 import pkgutil
-import random
 import signal
 import sys
 import threading
@@ -21,7 +20,7 @@ from unittest.mock import patch
 import cloudpickle
 import gymnasium as gym
 import numpy as np
-import torch
+from stable_baselines3.common.utils import set_random_seed
 from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvStepReturn
 
@@ -52,8 +51,9 @@ class WorkerVecEnv(VecEnv):
                 pipe, process = _start_worker()
                 self._pipes.append(pipe)
                 self._processes.append(process)
-            makers = [(dict(os.environ), cloudpickle.dumps([env_fns[index] for index in share])) for share in self._shares]
-            observation_space, action_space, metadata = self._ask_each("make", makers)[0]
+            makers = [cloudpickle.dumps([env_fns[index] for index in share]) for share in self._shares]
+            given = [(dict(os.environ), own, np.random.randint(2**31 - 1)) for own in makers]
+            observation_space, action_space, metadata = self._ask_each("make", given)[0]
             self._has_started = True
             super().__init__(len(env_fns), observation_space, action_space)
         except BaseException:
@@ -164,18 +164,17 @@ class _Worker:
 
     env: Copies
 
-    def make(self, variables: dict[str, str], makers: bytes) -> tuple[Any, ...]:
+    def make(self, variables: dict[str, str], makers: bytes, seed: int) -> tuple[Any, ...]:
         os.environ.clear()  # Python's server for new processes keeps those that it began with.
         os.environ.update(variables)
+        set_random_seed(seed)  # For constructors that draw from the global generators.
         self.env = Copies(pickle.loads(makers))
         return self.env.observation_space, self.env.action_space, self.env.metadata
 
     def reset(self, seeds: list[int | None], options: list[dict[str, Any]]) -> tuple[Any, ...]:
         self.env._seeds, self.env._options = seeds, options
         if seeds[0] is not None:  # For environments that draw from the global generators, which the model has seeded at home.
-            random.seed(seeds[0])
-            np.random.seed(seeds[0] % 2**32)
-            torch.manual_seed(seeds[0])
+            set_random_seed(seeds[0] % 2**32)
         with slips_named(self.env):
             obs = self.env.reset()
         check_reset(self.env)
@@ -200,7 +199,7 @@ def _start_worker() -> tuple[Any, Any]:
     # As in SB3. A plain fork would copy the locks of torch's threads.
     context: Any = multiprocessing.get_context("spawn" if os.name == "nt" else "forkserver")
     if sys.platform == "linux":  # The workers then share one import of torch. Elsewhere it may not survive a fork.
-        context.set_forkserver_preload(["stable_baselines3"])
+        context.set_forkserver_preload([f"{__package__}.fork_server"])
     ours, theirs = context.Pipe()
     process = context.Process(target=_serve, args=(theirs,), daemon=True)
     # A new Python would import from the working folder first, which may be a stranger's run.

@@ -148,15 +148,15 @@ def test_a_rate_that_is_given_later_is_used_as_it_is(rate):
     assert rate_of(loaded.learn(1)) == rate_of(model.learn(1)) == 1e-4
 
 
-@pytest.mark.parametrize(("first", "expected"), [(1.0, 0.8 / 2), (0.1, 0.1)], ids=["falls to the floor", "is not raised"])
-def test_the_deviation_shrinks_only_as_the_model_ages(first, expected):
-    def trained(**floor):  # A negative `ent_coef` pays for a small deviation. The rollout's 36 steps halve the floor.
+def test_the_deviation_shrinks_only_as_the_model_ages_unless_it_starts_below_the_floor():
+    def trained(first, **floor):  # A negative `ent_coef` pays for a small deviation.
         settings = {"ent_coef": -100, "learning_rate": 0.1, "n_epochs": 20, "policy_kwargs": {"log_std_init": np.log(first)}}
         env = scripted_envs(action_space=ORDERS)
         return reloaded(small_model(env, **settings, **floor), env).learn(1).policy.log_std.exp()
 
-    torch.testing.assert_close(trained(min_action_std=DecaySchedule(0.8, halved_at=36)), torch.full_like(trained(), expected))
-    assert trained().max() < expected / 2
+    floor = DecaySchedule(0.8, halved_at=36)  # After the rollout's 36 steps it is 0.4.
+    assert trained(1.0, min_action_std=floor).tolist() == pytest.approx([0.4, 0.4]) and trained(1.0).max() < 0.2
+    assert trained(0.1, min_action_std=floor).equal(trained(0.1))
 
 
 def test_a_floor_needs_a_deviation():

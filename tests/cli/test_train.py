@@ -19,6 +19,27 @@ from sb3_recurrent.cli.registration import ALGORITHMS, is_our_off_policy
 from sb3_recurrent.vec_env.workers import WorkerVecEnv
 
 TRAIN = "train --conf-file tiny.yml --seed 0"
+# Its copies share a connection and the global generator, and its `info` cannot leave the process.
+SIMULATOR = """
+import gymnasium as gym, numpy as np
+from sb3_recurrent.envs import CueRecall
+MADE = []
+
+class Sharing(CueRecall):
+    def __init__(self):
+        super().__init__()
+        MADE.append(np.random.rand())
+        Sharing.is_open = len(MADE) == 1 or Sharing.is_open
+
+    def step(self, action):
+        assert self.is_open
+        return *super().step(action)[:4], {"noise": np.random.rand(), "function": lambda: 0}
+
+    def close(self):
+        Sharing.is_open = False
+
+gym.register("Sharing-v0", Sharing, disable_env_checker=True)
+"""
 ON_POLICY = [algo for algo in ALGORITHMS if not is_our_off_policy(algo)]
 
 
@@ -202,10 +223,28 @@ def test_what_cannot_be_shared_between_ranks_is_refused(command, flags, monkeypa
     assert "under torchrun" in command(f"train {flags}", exit_code=2)
 
 
+def test_timing_a_spare_leaves_no_trace_and_one_that_fails_in_a_worker_gets_none(command, monkeypatch):
+    Path("slow_sims.py").write_text(SIMULATOR)
+    train = f"{TRAIN} --env Sharing-v0 --gym-packages slow_sims --eval-freq -1"
+    monkeypatch.setattr("sb3_recurrent.vec_env.worker_choice.best_workers", lambda *_: (2, 100))
+    monkeypatch.setattr("sb3_recurrent.vec_env.worker_choice._SECONDS_TO_START", 0)
+    made = importlib.import_module("slow_sims").MADE
+    assert "Workers" not in command(train)
+    (_, *with_spare), made[:] = made, []
+    command(f"{train} --workers 0")
+    assert with_spare == made and len(set(made)) == 2
+
+
+def test_ars_evaluates_in_processes_of_its_own(command):
+    Path("ars.yml").write_text("Pendulum-v1: {policy: LinearPolicy, n_timesteps: 100, n_envs: 2, n_delta: 1, n_top: 1}")
+    command("train --env Pendulum-v1 --algo ars --conf-file ars.yml")
+    assert Path("logs/ars/Pendulum-v1_1/Pendulum-v1.zip").is_file()
+
+
 def test_the_command_chooses_workers_and_they_change_nothing_in_a_run(command, monkeypatch):
     train = "train --env CueRecall-v0 -conf tiny.yml --seed 0"
     assert "Workers" not in command(train)
-    monkeypatch.setattr("sb3_recurrent.cli.experiment.choose_workers", lambda *_: 2)
+    monkeypatch.setattr("sb3_recurrent.cli.environments.choose_workers", lambda *_: 2)
     with patch("sb3_recurrent.cli.experiment.WorkerVecEnv", wraps=WorkerVecEnv) as made:
         assert "Workers: 2" in command(train) and "Workers" not in command(f"{train} --workers 0")
     assert made.call_count == 1

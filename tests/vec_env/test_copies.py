@@ -1,4 +1,5 @@
 from functools import partial
+from threading import Lock
 
 import gymnasium as gym
 import numpy as np
@@ -54,7 +55,10 @@ def test_later_steps_change_nothing_that_was_returned():
     assert infos[1]["terminal_observation"] == 2 and "terminal_observation" not in infos[2]
 
 
-@pytest.mark.parametrize("result", [(0, 1.0, False, {}), (0, [1, 2], False, False, {}), (0, 1.0, False, False, None)])
+@pytest.mark.parametrize(
+    "result",
+    [(0, 1.0, False, {}), (0, [1, 2], False, False, {}), (0, 1.0, False, False, None), (0, 1.0, False, False, {"a": Lock()})],
+)
 def test_a_slip_is_named(result):
     class Slipping(Reusing):
         def step(self, action):

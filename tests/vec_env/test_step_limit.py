@@ -71,6 +71,11 @@ def test_a_game_with_lives_starts_anew_after_a_cut():
     model = SimpleNamespace(predict=lambda obs, **_: ([0], None))
     assert [score for score, _ in played([game()], 3, 6, model)] == [2 * 7] * 3  # Going on after a lost life takes a step.
 
+    # The probe plays the first life of a new game for each `k`.
+    env = TransformReward(game(), lambda _: float(env.unwrapped.time))
+    probe = probe_memory(RecurrentPPO("MlpLstmPolicy", Counting()), env, [1], n_episodes=2)
+    assert {*probe.full_returns, *probe.returns[0], *probe.returns[1]} == {1 + 2 + 3 + 4}
+
 
 def test_a_step_that_only_resets_does_not_count():
     env = gym.wrappers.vector.RecordEpisodeStatistics(gym.vector.SyncVectorEnv([lambda: Counting([3, None])]))

@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import closing
 from functools import partial
 from types import SimpleNamespace
 
@@ -16,6 +17,7 @@ import pytest
 import torch
 from gymnasium import spaces
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import SubprocVecEnv
 
 from sb3_recurrent import RecurrentPPO
 from sb3_recurrent.vec_env.worker_choice import best_workers, choose_workers
@@ -150,6 +152,10 @@ def test_workers_are_chosen_by_the_cost_of_legal_random_steps(wall, processor, n
 
 
 class Global(Noise):
+    def __init__(self):
+        super().__init__()
+        self.layout = np.random.rand(), random.random(), torch.rand(1).item()
+
     def step(self, action):
         obs, _, *rest = super().step(action)
         return obs, np.random.rand() + random.random(), *rest
@@ -159,6 +165,8 @@ def test_load_spreads_its_copies_and_a_seed_repeats_their_global_draws(tmp_path)
     RecurrentPPO.auto(Global, 3, **QUICK).save(tmp_path / "model")
     first, second = (RecurrentPPO.load(tmp_path / "model", Global, n_workers=2, seed=1).learn(48) for _ in range(2))
     assert (first.n_envs, len(first.env.unwrapped._processes)) == (3, 2) and torch.equal(weights(first), weights(second))
+    with closing(make_vec_env(Global, 2, vec_env_cls=SubprocVecEnv)) as sb3s:  # Its workers come from the same server.
+        assert len(np.unique([*first.env.get_attr("layout"), *sb3s.get_attr("layout")])) == 5 * 3
     with pytest.raises(ValueError, match="`n_workers` needs an id or a function"):
         RecurrentPPO.load(tmp_path / "model", Global(), n_workers=2)
 
