@@ -58,6 +58,7 @@ class RecurrentOnPolicyAlgorithm(OnPolicyBase):
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = building.POLICY_NAMES
     _slow_noise: Any = None
+    _episode_steps: Any = None
     _critic_warmup = 0
     """How many more rollouts train the critic alone."""
 
@@ -140,10 +141,10 @@ class RecurrentOnPolicyAlgorithm(OnPolicyBase):
         if not self.lasting_noise:
             return None
         shape = n_envs, sum(self.policy.action_adapter.widths)
-        if np.shape(self._slow_noise) != shape:
-            self._slow_noise = self._rng.standard_normal(shape, np.float32)
+        if (np.shape(self._slow_noise), np.shape(self._episode_steps)) != (shape, shape[:1]):
+            self._slow_noise, self._episode_steps = self._rng.standard_normal(shape, np.float32), np.zeros(n_envs, np.int64)
         time = self.age // (n_envs * self._ranks.size)
-        return LastingNoise(self.lasting_noise, self.age, time, self._slow_noise, draw_seed(self._rng))
+        return LastingNoise(self.lasting_noise, self.age, time, self._slow_noise, self._episode_steps, draw_seed(self._rng))
 
     # Learning from it.
 

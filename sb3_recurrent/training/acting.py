@@ -49,7 +49,7 @@ class ActorCriticActing:
         if self._sde_sample_freq > 0 and self._n_moves > 0 and self._n_moves % self._sde_sample_freq == 0:
             self._noise = self._draw_noise()
         if self._lasting_noise is not None:
-            self._noise = Noise(self._generator, normal=self._lasting_noise.draw())
+            self._noise = Noise(self._generator, normal=self._lasting_noise.draw(starts))
         self._n_moves += 1
         return self._fast.move(obs, starts, states, masks, self._noise) or self._move(obs, starts, states, masks)
 

@@ -7,10 +7,12 @@ from tests.scripted import assert_gae, assert_replay, collected, epoch, scripted
 from tests.toy_tasks import reloaded
 
 WIDE = spaces.Box(-100, 100, (2,))
+NEW = np.True_  # Every step starts an episode.
 
 
 def source_of(share, shape, age, time):
-    return LastingNoise(share, age, time, np.random.default_rng(1).standard_normal(shape, np.float32), seed=0)
+    slow = np.random.default_rng(1).standard_normal(shape, np.float32)
+    return LastingNoise(share, age, time, slow, np.zeros(shape[0], int), seed=0)
 
 
 def correlations(noise):
@@ -20,7 +22,7 @@ def correlations(noise):
 
 def test_the_environments_take_turns_and_every_draw_is_standard_normal():
     source = source_of(0.25, (8, 20), age=0, time=0)
-    turns = np.array([source.draw() for _ in range(2048)]).reshape(2, 1024, 8, 20)
+    turns = np.array([source.draw(NEW) for _ in range(2048)]).reshape(2, 1024, 8, 20)
     np.testing.assert_allclose(correlations(turns[0]), [0.95, 0, 0, 0] * 2, atol=0.03)
     np.testing.assert_allclose(correlations(turns[1]), [0, 0, 0, 0.95] * 2, atol=0.03)
     np.testing.assert_allclose(turns.std((1, 3)), 1, atol=0.1)
@@ -29,9 +31,15 @@ def test_the_environments_take_turns_and_every_draw_is_standard_normal():
 @pytest.mark.parametrize(("age", "slow_part"), [(50_000, 0.125), (10**6, 0.25)])
 def test_a_part_of_the_other_environments_noise_lasts_as_the_model_ages(age, slow_part):
     source = source_of(0.5, (2, 50), age=age, time=0)
-    noise = np.array([source.draw() for _ in range(1024)])
+    noise = np.array([source.draw(NEW) for _ in range(1024)])
     np.testing.assert_allclose(correlations(noise), [0.95, 0.95 * slow_part], atol=0.02)
     np.testing.assert_allclose(noise.std((0, 2)), 1, atol=0.05)
+
+
+def test_that_part_lasts_only_early_in_an_episode():
+    source = source_of(0.5, (2, 200), age=10**6, time=0)
+    noise = np.array([source.draw(np.full(2, step == 512)) for step in range(768)]).reshape(3, 256, 2, 200)
+    np.testing.assert_allclose([correlations(it) for it in noise], 0.95 * np.array([[1, 0.25], [1, 0], [1, 0.25]]), atol=0.02)
 
 
 def test_steps_in_which_all_the_noise_lasts_count_less_for_the_actor_alone():
@@ -44,7 +52,7 @@ def test_steps_in_which_all_the_noise_lasts_count_less_for_the_actor_alone():
 
 def test_a_single_environment_has_its_share_of_the_turns():
     sources = [source_of(0.25, (1, 200), age=0, time=1024 * turn) for turn in range(8)]
-    lasts = [correlations(np.array([source.draw() for _ in range(8)])).item() > 0.5 for source in sources]
+    lasts = [correlations(np.array([source.draw(NEW) for _ in range(8)])).item() > 0.5 for source in sources]
     assert lasts == [True, False, False, False] * 2
 
 
