@@ -19,7 +19,7 @@ class Copies(DummyVecEnv):
     def step_wait(self) -> VecEnvStepReturn:
         rewards, dones, infos = np.empty(self.num_envs, np.float32), np.empty(self.num_envs, bool), []
         for index, env in enumerate(self.envs):
-            obs, rewards[index], terminated, truncated, info = env.step(self.actions[index])  # type: ignore[assignment]
+            obs, rewards[index], terminated, truncated, info = env.step(self.actions[index])
             dones[index] = is_done = terminated or truncated
             info = {key: _copy(value) for key, value in info.items()}
             info["TimeLimit.truncated"] = truncated and not terminated

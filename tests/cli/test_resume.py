@@ -331,6 +331,7 @@ def test_a_process_that_fails_is_reported_and_no_more_are_started(command, monke
 def test_seeds_side_by_side_survive_a_real_sigkill_and_sigterm(command):
     Path("doomed.py").write_text(DOOMED)
     flags = "--env Doomed-v0 --gym-packages doomed -conf tiny.yml -n 96 --eval-freq -1 -params normalize:True"
+    flags += " --workers 0"  # Or a spare environment would reach its 30th step first.
     assert main(f"train {flags} --seed 0 10 --n-jobs 2".split()) == 128 + signal.SIGTERM
     killed, stopped = sorted(Path("logs/ppo_lstm").iterdir())
     assert [path.name for path in killed.glob("*.zip")] == ["checkpoint_32_steps.zip"]
