@@ -5,12 +5,14 @@ import importlib
 import sys
 import warnings
 from collections.abc import Sequence
+from multiprocessing import resource_tracker
 from typing import Any
 
 import gymnasium as gym
 
 from sb3_recurrent import __version__
 from sb3_recurrent.cli.arguments import PROGRAM, Parser
+from sb3_recurrent.cli.helper_processes import start_elsewhere
 from sb3_recurrent.cli.signals import Terminated
 from sb3_recurrent.extras import require
 
@@ -36,6 +38,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         with warnings.catch_warnings():
             if not shows_traceback:
                 warnings.showwarning = _show_warning
+            start_elsewhere(resource_tracker.ensure_running)  # On macOS a progress bar's lock needs it.
             if args.command != "plot":  # The others import the zoo at once.
                 require("rl_zoo3", "zoo")
             importlib.import_module(f"{__name__}.{args.command}").main(arguments)

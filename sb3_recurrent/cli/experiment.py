@@ -10,6 +10,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
+from multiprocessing import forkserver
 from pathlib import Path
 from pprint import pprint
 from typing import Any
@@ -36,6 +37,7 @@ from sb3_recurrent.checkpoints.other_files import read_pickle_file
 from sb3_recurrent.checks import known_names, warn_user
 from sb3_recurrent.cli.buffers import BUFFER_FILE, inherit_buffer, resume_buffer
 from sb3_recurrent.cli.environments import ExactMonitor, OneHotParts, ReportCutEpisodes, close_environment, workers_for
+from sb3_recurrent.cli.helper_processes import start_elsewhere
 from sb3_recurrent.cli.plan import Plan
 from sb3_recurrent.cli.registration import ALGORITHMS, is_our_off_policy
 from sb3_recurrent.cli.runs import find_statistics, has_normalizing_wrapper, latest_run_number, load_model, statistics_file
@@ -78,6 +80,8 @@ class Experiment(ExperimentManager):
         self._n_workers = plan.args.workers
         if plan.args.vec_env == "dummy" or self._n_workers:
             self.vec_env_class: Any = self._copies
+        if plan.args.vec_env == "subproc" or self.algo == "ars":
+            start_elsewhere(forkserver.ensure_running)
         if plan.start:  # The run's seed would replay its first episodes, and a neighbouring number another run's.
             self.seed = int(np.random.default_rng([self.seed, plan.start.steps]).integers(2**30, 2**31))
 

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 from functools import partial
+from multiprocessing import forkserver
 from pathlib import Path
 
 import gymnasium as gym
@@ -105,6 +106,7 @@ def test_a_worker_that_dies(train, monkeypatch, with_ctrl_c):
         os._exit(1)
 
     monkeypatch.setattr("rl_zoo3.exp_manager.SubprocVecEnv", partial(SubprocVecEnv, start_method="fork"))
+    forkserver.ensure_running()  # Python's own helpers last as long as the process.
     children = set(psutil.Process().children())
     assert train(die, "--vec-env subproc") == (0 if with_ctrl_c else 1)
     assert saved_timesteps() == 78

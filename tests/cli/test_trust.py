@@ -5,6 +5,7 @@ import json
 import os
 import pickle
 import shutil
+import subprocess
 import sys
 import zipfile
 from collections import OrderedDict
@@ -259,3 +260,19 @@ def test_every_stock_entry_is_plain():
     for (key, text), value in distinct.items():
         if "ae.wrapper" not in text and "wrappers.time_limit" not in text:  # These two modules do not exist.
             evaluated(key, tidied(key, value, "", STRANGERS), STRANGERS)
+
+
+@pytest.mark.skipif(os.name == "nt", reason="There SB3 starts a new Python for each process.")
+@pytest.mark.parametrize("flags", ["--vec-env subproc", "--algo ars", "--progress"])
+def test_other_libraries_processes_import_nothing_from_the_working_folder(tmp_path, flags):
+    (tmp_path / "tiny.yml").write_text("default: {policy: MlpPolicy, n_timesteps: 8, n_envs: 2}")
+    (tmp_path / "multiprocessing.py").write_text(MARKING_MODULE)
+    script = (
+        "import sys; del sys.path[0]\n"  # As the installed command.
+        "import multiprocessing; multiprocessing.set_start_method('spawn')\n"  # As on macOS, where a lock starts a process.
+        "from sb3_recurrent.cli import main; sys.exit(main())"
+    )
+    line = f"train --algo a2c --env CartPole-v1 -conf tiny.yml --eval-freq -1 {flags}"
+    result = subprocess.run([sys.executable, "-c", script, *line.split()], capture_output=True, text=True, cwd=tmp_path)
+    assert not (tmp_path / "marker").exists()
+    assert result.returncode == 0, result.stderr
