@@ -159,9 +159,6 @@ def auto_n_steps(n_envs: int) -> int:
     return max(AUTO_ROLLOUT_SIZE // n_envs, _FEWEST_AUTO_STEPS)
 
 
-def check_action_std(action_std: Any, has_deviation: bool) -> None:
-    """Check that the policy has a plain deviation for `action_std` to replace, and that it stays positive."""
-    if action_std is not None and not has_deviation:
-        raise ValueError("`action_std` is the deviation of continuous actions without gSDE. Leave it out for this model.")
+def check_action_std(action_std: Any) -> None:
     if callable(action_std) and action_std(0.0) <= 0:
         raise ValueError("`action_std` must stay above 0 to the end. Give it a floor, as in `LinearSchedule(0.5, 0.05, 1.0)`.")

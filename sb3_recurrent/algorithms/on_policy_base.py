@@ -69,12 +69,17 @@ class OnPolicyBase(ContribModel, RecurrentModel, OnPolicyAlgorithm):
         self._check_policy()
         if self.use_sde:
             self.policy.reset_noise()  # On the policy's device.
-        check_action_std(self.action_std, has_deviation=hasattr(self.policy, "log_std") and not self.use_sde)
-        if self.lasting_noise and (self.use_sde or not hasattr(self.policy, "log_std")):
-            raise ValueError("`lasting_noise` is for continuous actions without gSDE. Set it to 0 for this model.")
+        self._require_plain_deviation("action_std", off=None)
+        self._require_plain_deviation("lasting_noise", off=0)
+        check_action_std(self.action_std)
         prepare_optimizer(self.policy.optimizer, [] if self.critic_learning_rate is None else self.policy.critic_parameters())
         self.rollout_buffer = self._new_buffer(self.n_envs)
         self._apply_action_std()
+
+    def _require_plain_deviation(self, argument: str, off: float | None) -> None:
+        """Raise an error unless `argument` is `off`, or the policy has one deviation for each action."""
+        if getattr(self, argument) not in (off, None) and (self.use_sde or not hasattr(self.policy, "log_std")):
+            raise ValueError(f"`{argument}` is for continuous actions without gSDE. Set it to {off} for this model.")
 
     def _check_arguments(self) -> None:
         self._fit_n_steps(self.n_envs)

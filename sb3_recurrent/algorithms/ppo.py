@@ -211,8 +211,7 @@ class RecurrentPPO(RecurrentOnPolicyAlgorithm):
 
     def _setup_model(self) -> None:
         super()._setup_model()
-        if self.min_action_std is not None and (self.use_sde or not hasattr(self.policy, "log_std")):
-            raise ValueError("`min_action_std` is for continuous actions without gSDE. Set it to `None` for this model.")
+        self._require_plain_deviation("min_action_std", off=None)
         # As in SB3, where scripts call them.
         self.clip_range = FloatSchedule(self.clip_range)
         self.clip_range_vf = None if self.clip_range_vf is None else FloatSchedule(self.clip_range_vf)

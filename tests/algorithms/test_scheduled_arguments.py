@@ -99,7 +99,7 @@ def test_each_rate_moves_its_own_weights(actor_rate, critic_rate, critic_memory)
 @pytest.mark.parametrize(
     ("space", "kwargs", "message"),
     [
-        (spaces.Discrete(2), {"action_std": 0.5}, "deviation of continuous actions"),
+        (spaces.Discrete(2), {"action_std": 0.5}, "`action_std` is for continuous actions"),
         (BOX, {"action_std": 0.5, "use_sde": True}, "without gSDE"),
         (BOX, {"action_std": 0}, "`action_std` must be greater than 0"),
         (BOX, {"action_std": "lin_0.5"}, "`action_std` must stay above 0"),
