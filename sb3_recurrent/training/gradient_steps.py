@@ -31,10 +31,10 @@ class GradientSteps:
         step = self._next_step(optimizer)
         # The only place in an update where the host waits for a GPU.
         norm, mean_loss, *skip = read_scalars(step.gradient_norm(), *scalars)
+        if skip and skip[0] > 0:  # First, since a policy far past its KL limit can make the loss overflow.
+            return False
         if not math.isfinite(mean_loss + norm):
             raise self._non_finite_error(mean_loss)
-        if skip and skip[0] > 0:
-            return False
         step.take(gradient_scale=min(max_norm / (norm + 1e-6), 1.0))
         return True
 

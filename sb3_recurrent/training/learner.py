@@ -164,7 +164,7 @@ class Learner:
     def step(self, loss: Tensor, skip_if: Tensor | None = None, *, optimizer: Optimizer | None = None) -> bool:
         """Take one gradient step on `loss`, clipped to `max_grad_norm`, and return whether it was taken.
 
-        A loss or gradient that is not finite raises an error, and leaves the weights as they were.
+        Unless the step is skipped, a loss or gradient that is not finite raises an error, and leaves the weights as they were.
 
         Args:
             skip_if: A scalar. No step is taken if it is positive; under `torchrun`, if its mean over the ranks is.

@@ -107,3 +107,16 @@ def test_a_policy_that_gives_nan_sends_no_action(action_space):
     with pytest.raises(ValueError, match="policy's output is not finite"):
         model.learn(1)
     assert not env.log
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_target_kl_ends_an_update_whose_ratios_overflow():
+    def make_actions_unlikely(callback):
+        callback.locals["log_probs"].fill_(-100)  # The ratio is then about exp(99), beyond float32.
+
+    model = small_model(target_kl=0.2)
+    before = weights(model)
+    model.learn(1, EachStep(make_actions_unlikely))
+    assert torch.equal(weights(model), before)
+    after = weights(model.learn(1))
+    assert after.isfinite().all() and not torch.equal(after, before)
