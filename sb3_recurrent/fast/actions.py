@@ -13,6 +13,7 @@ from sb3_recurrent.kernels.layers import Layers, Rollout
 from sb3_recurrent.memory.action_history import options_of_combinations
 from sb3_recurrent.policies.actor import RecurrentActor
 from sb3_recurrent.policies.head_layers import distribution_kind
+from sb3_recurrent.policies.sac_policy import HIGHEST_LOG_STD
 from sb3_recurrent.spaces.distributions import (
     ILLEGAL_LOGIT,
     Categorical,
@@ -20,6 +21,7 @@ from sb3_recurrent.spaces.distributions import (
     Gaussian,
     Joint,
     Noise,
+    Squashed,
     positive_uniform,
 )
 from sb3_recurrent.stock import NotStock, view, weight_view
@@ -62,7 +64,9 @@ def actions_of(policy: RecurrentActor, layers: Layers) -> Actions:
             return _Discrete(policy, layers)
         if kind is Combinations:
             return _Combinations(policy, layers)
-        return _Box(policy, layers, width) if kind is Gaussian else _StateDependent(policy, layers, width)
+        if kind is Squashed:
+            return _Squashed(policy)
+        return _Gaussian(policy, layers, width) if kind is Gaussian else _StateDependent(policy, layers, width)
     except NotStock:
         return Actions(policy)
 
@@ -117,21 +121,12 @@ class _Combinations(_Discrete):
 
 
 class _Box(Actions):
-    """For independent normals, whose `log_std` has the shape `std_shape`. It is a matrix under gSDE."""
+    """Decodes continuous actions."""
 
-    def __init__(self, policy: Any, layers: Layers, *std_shape: int) -> None:
+    def __init__(self, policy: Any) -> None:
         super().__init__(policy)
         self._part: Any = policy.action_adapter.parts[""]
         self._low, self._high = view(self._part.low, self._part.width), view(self._part.high, self._part.width)
-        self._log_std, self._kernel = weight_view(policy.log_std, *std_shape), layers.kernel("distributions")
-
-    def choose(
-        self, outputs: ndarray, latent: ndarray, masks: ndarray | None, noise: Noise | None, rollout: Rollout
-    ) -> tuple[ndarray, ndarray]:
-        normal = np.zeros(outputs.shape, np.float32) if noise is None else noise.normal
-        if noise is not None and normal is None:
-            (normal,) = _draw(_normal, noise, rollout, [outputs.shape])
-        return self._kernel.sample_gaussian(outputs, self._log_std, normal)
 
     def code(self, actions: ndarray) -> ndarray:
         return self._part.code_within(actions, self._low, self._high)
@@ -142,7 +137,33 @@ class _Box(Actions):
         return values.astype(part.space.dtype, copy=False).reshape(-1, *part.shape)
 
 
-class _StateDependent(_Box):
+class _Squashed(_Box):
+    """For SAC's tanh of a Gaussian."""
+
+    def choose(
+        self, outputs: ndarray, latent: ndarray, masks: ndarray | None, noise: Noise | None, rollout: Rollout
+    ) -> tuple[ndarray, ndarray]:
+        mean, spread = outputs[:, : self._part.width], outputs[:, self._part.width :]
+        normal, log_std = _standard_normal(noise, rollout, mean.shape), HIGHEST_LOG_STD - np.logaddexp(0, -spread)
+        unsquashed = mean + normal * np.exp(log_std)
+        log_slope = 2 * (math.log(2) - np.logaddexp(unsquashed, -unsquashed))
+        return np.tanh(unsquashed), -(0.5 * (normal**2 + math.log(2 * math.pi)) + log_std + log_slope).sum(1)
+
+
+class _Gaussian(_Box):
+    """For independent normals, whose `log_std` has the shape `std_shape`. It is a matrix under gSDE."""
+
+    def __init__(self, policy: Any, layers: Layers, *std_shape: int) -> None:
+        super().__init__(policy)
+        self._log_std, self._kernel = weight_view(policy.log_std, *std_shape), layers.kernel("distributions")
+
+    def choose(
+        self, outputs: ndarray, latent: ndarray, masks: ndarray | None, noise: Noise | None, rollout: Rollout
+    ) -> tuple[ndarray, ndarray]:
+        return self._kernel.sample_gaussian(outputs, self._log_std, _standard_normal(noise, rollout, outputs.shape))
+
+
+class _StateDependent(_Gaussian):
     """For gSDE."""
 
     def __init__(self, policy: Any, layers: Layers, width: int) -> None:
@@ -165,6 +186,13 @@ class _StateDependent(_Box):
         if exploration.ndim == 2:
             exploration = exploration[None].repeat(len(outputs), 0)
         return self._kernel.sample_state_dependent(outputs, np.exp(self._log_std), latent, self._epsilon, exploration)
+
+
+def _standard_normal(noise: Noise | None, rollout: Rollout, shape: tuple[int, ...]) -> ndarray:
+    """Return a normal number for each action. Without `noise` they are 0, which chooses the likeliest."""
+    if noise is None:
+        return np.zeros(shape, np.float32)
+    return _draw(_normal, noise, rollout, [shape])[0] if noise.normal is None else noise.normal
 
 
 def _uniform(noise: Noise | None, rollout: Rollout, columns: list[ndarray]) -> list[ndarray]:

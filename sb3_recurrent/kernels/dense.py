@@ -59,15 +59,21 @@ def forward(x: ndarray, weight: ndarray, bias: ndarray, kept: ndarray, activatio
     return y
 
 
-@compiled(MATRIX, MATRIX, MATRIX, MATRIX, numba.int64, numba.boolean)
-def backward(x: ndarray, weight: ndarray, y: ndarray, dy: ndarray, activation: int, needs_dx: bool) -> tuple[ndarray, ...]:
-    """Return the gradients of `x` (with no rows unless it is needed), the weight and the bias."""
+@compiled(MATRIX, MATRIX, MATRIX, MATRIX, numba.int64, numba.boolean, numba.boolean)
+def backward(
+    x: ndarray, weight: ndarray, y: ndarray, dy: ndarray, activation: int, needs_dx: bool, is_frozen: bool
+) -> tuple[ndarray, ...]:
+    """Return the gradients of `x` (with no rows unless it is needed), the weight and the bias (none, if they are frozen)."""
     check_fit(x.shape[1] == weight.shape[1] and y.shape == dy.shape == (len(x), len(weight)))
-    if activation == LINEAR:
-        return affine_gradients(x, weight, dy, needs_dx)
-    d_sum = np.empty(y.shape, np.float32)
-    for row in range(len(y)):
-        for j in lanes(y.shape[1]):
-            out = y[row, j]
-            d_sum[row, j] = dy[row, j] * (1 - out * out) if activation == TANH else where(out <= 0, 0, dy[row, j])
-    return affine_gradients(x, weight, d_sum, needs_dx)
+    d_sum = dy
+    if activation != LINEAR:
+        d_sum = np.empty(y.shape, np.float32)
+        for row in range(len(y)):
+            for j in lanes(y.shape[1]):
+                out = y[row, j]
+                d_sum[row, j] = dy[row, j] * (1 - out * out) if activation == TANH else where(out <= 0, 0, dy[row, j])
+    if not is_frozen:
+        return affine_gradients(x, weight, d_sum, needs_dx)
+    dx = np.zeros(x.shape, np.float32)
+    add_product(dx, d_sum, weight)
+    return dx, np.empty((0, 0), np.float32), np.empty(0, np.float32)

@@ -169,8 +169,10 @@ class Layers:
             y, needs_dx = kernel.forward(x, weight, bias, run.kept(weight), kind), x is not run.constant
 
             def backward(dy: ndarray) -> ndarray:
-                dx, *gradients = kernel.backward(x, weight, y, dy, kind, needs_dx)
-                run.note(weights, gradients)
+                is_frozen = not (weights[0].requires_grad or weights[1].requires_grad)  # As SAC's target critics are.
+                dx, *gradients = kernel.backward(x, weight, y, dy, kind, needs_dx, is_frozen)
+                if not is_frozen:
+                    run.note(weights, gradients)
                 return dx
 
             return y, backward

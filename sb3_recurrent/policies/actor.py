@@ -2,7 +2,7 @@
 
 import math
 from functools import cached_property
-from typing import Any, TypeVar, cast
+from typing import Any, ClassVar, TypeVar, cast
 
 import numpy as np
 import torch
@@ -27,7 +27,7 @@ from sb3_recurrent.prediction import (
     check_state,
     count_envs,
 )
-from sb3_recurrent.spaces.distributions import ActionDistribution, Noise
+from sb3_recurrent.spaces.distributions import ActionDistribution, Gaussian, Noise
 from sb3_recurrent.spaces.masks import refuse_illegal
 from sb3_recurrent.torch_modes import evaluation_mode, without_tf32
 
@@ -46,6 +46,8 @@ class RecurrentActor(Trunk, BasePolicy):
     mlp_extractor: MlpExtractor
     action_net: nn.Module
     action_momentum: nn.Parameter
+    _continuous_distribution: ClassVar[type[ActionDistribution]] = Gaussian
+    """What our own `distribution_from` gives for a Box without gSDE."""
     requires_masks = False
     """Whether it was trained with action masks, and so cannot play without them."""
     requires_statistics = False

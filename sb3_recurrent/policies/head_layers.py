@@ -22,11 +22,12 @@ from sb3_recurrent.spaces.distributions import (
     Combinations,
     Gaussian,
     Joint,
+    Squashed,
     StateDependentGaussian,
 )
-from sb3_recurrent.stock import NotStock, has_stock_methods, is_all_stock, is_stock, is_unpatched, require, view, weight_view
+from sb3_recurrent.stock import has_stock_methods, is_all_stock, is_stock, is_unpatched, require, view, weight_view
 
-DISTRIBUTIONS = (Categorical, Combinations, Gaussian, Joint, StateDependentGaussian)
+DISTRIBUTIONS = (Categorical, Combinations, Gaussian, Joint, Squashed, StateDependentGaussian)
 """Those that kernels stand in for."""
 SDE_SETTINGS = {"bijector", "epsilon", "full_std", "use_expln"}
 
@@ -83,16 +84,15 @@ def values_layer(policy: ActorCriticBase) -> Layer:
 
 def distribution_kind(policy: RecurrentActor) -> type:
     """Return which of the `DISTRIBUTIONS` the policy has. A `Joint` one is of categories alone."""
-    if not (isinstance(policy, ActorCriticBase) and has_stock_methods(policy, "distribution_from")):
-        raise NotStock
-    adapter, sde = policy.action_adapter, policy.action_dist
+    require(has_stock_methods(policy, "distribution_from"))
+    adapter, sde = policy.action_adapter, getattr(policy, "action_dist", None)
     require(is_all_stock(adapter) and not adapter.is_mixed and all(map(is_unpatched, DISTRIBUTIONS)))
     part = adapter.parts[""]
     if type(part) is _Categories:
         return Categorical if part.width == 1 else Combinations if part.is_joint else Joint
     require(isinstance(part, _Continuous))
     if not isinstance(sde, StateDependentNoiseDistribution):
-        return Gaussian
+        return policy._continuous_distribution
     require(is_unpatched(type(sde)) and sde.full_std and not sde.use_expln and sde.bijector is None)
     return StateDependentGaussian
 

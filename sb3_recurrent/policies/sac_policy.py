@@ -53,7 +53,7 @@ SAC_POLICY_OPTIONS = (
     *("memory", "memory_kwargs", "lstm_hidden_size", "n_lstm_layers", "lstm_kwargs", "reset_memory", "encoder_size"),
     *("previous_action", "clock", "observation_change", "rewind_memory"),
 )
-_HIGHEST_LOG_STD = 0.5
+HIGHEST_LOG_STD = 0.5
 
 
 class _Compiled(NamedTuple):
@@ -81,6 +81,7 @@ class RecurrentSACPolicy(RecurrentActor):
 
     _default_extractor: ClassVar[type[BaseFeaturesExtractor]] = FlattenExtractor
     _default_memory: ClassVar[str] = "lstm"
+    _continuous_distribution = Squashed
     log_temperature: Tensor
     """Of the entropy's weight, in the units of `value_scale`."""
 
@@ -160,7 +161,7 @@ class RecurrentSACPolicy(RecurrentActor):
         if self.action_adapter.choices:
             return super().distribution_from(outputs, latent, masks)
         mean, spread = outputs.chunk(2, dim=1)
-        return Squashed(Gaussian(mean, _HIGHEST_LOG_STD + functional.logsigmoid(spread)), TanhBijector())
+        return Squashed(Gaussian(mean, HIGHEST_LOG_STD + functional.logsigmoid(spread)), TanhBijector())
 
     # Training. Each method runs the modules above, with kernels in place of those that are stock.
 

@@ -27,9 +27,11 @@ from sb3_recurrent import (
 )
 from sb3_recurrent.algorithms import sac
 from sb3_recurrent.envs import CueRecall
+from sb3_recurrent.fast.actions import Actions
 from sb3_recurrent.kernels.layers import Layers
 from sb3_recurrent.policies import RecurrentSACPolicy, sac_policy
 from sb3_recurrent.spaces.distributions import Gaussian, Noise, Squashed
+from sb3_recurrent.training import acting
 from tests.scripted import ACTION_SPACES, KINDS, OBSERVATION_SPACES, ORDERS, RAW, EachStep, Scripted, scripted_envs, weights
 
 SMALL = {"memory_kwargs": {"hidden_size": 8}, "net_arch": [8], "optimizer_kwargs": {"warmup_steps": 1}}
@@ -325,6 +327,22 @@ def test_a_rare_huge_reward_stays_in_the_buffer_and_out_of_the_values():
     with pytest.warns(UserWarning, match="times the usual"):
         model = small_sac(env, learning_starts=200, batch_size=128, gradient_steps=4).learn(240)
     assert model.policy.value_scale.std < 3 and model.replay_buffer.experience.rewards.max() == 1e6
+
+
+@pytest.mark.parametrize("actions", [ORDERS, spaces.Discrete(3, start=1), ACTION_SPACES["multi_discrete"]], ids=repr)
+def test_the_compiled_step_samples_what_torch_does(actions, monkeypatch):
+    def moves():
+        model = small_sac(scripted_envs(action_space=actions), learning_starts=1000)
+        for weight in model.policy.action_net.parameters():
+            torch.nn.init.uniform_(weight, -0.5, 0.5)
+        seen, names = [], ("sampled", "clipped_actions", "log_probs")
+        model.learn(24, EachStep(lambda callback: seen.append([callback.locals[name] for name in names])))
+        return seen
+
+    monkeypatch.delattr(Actions, "choose")  # The way through torch's distributions.
+    compiled = moves()
+    monkeypatch.setattr(acting, "fastest_step", lambda *_: None)
+    torch.testing.assert_close(compiled, moves(), atol=1e-4, rtol=1e-4)
 
 
 # The family.

@@ -152,6 +152,7 @@ def test_frozen_and_tied_weights():
     model = small_model()
     policy = model.policy
     policy.mlp_extractor.value_net[0].weight = policy.mlp_extractor.policy_net[0].weight
+    policy.action_net.requires_grad_(False)
     frozen = policy.lstm_actor.weight_hh_l0.requires_grad_(False)
     assert_compiled_and_same(model)
     before = frozen.clone()

@@ -7,7 +7,7 @@ from sb3_recurrent.kernels import NOT_KEPT, attention, dense, distributions, inp
 
 KERNELS = {
     "dense.forward": (lambda *arrays: dense.forward(*arrays, NOT_KEPT, dense.TANH), [(2, 3), (4, 3), (4,)]),
-    "dense.backward": (lambda *arrays: dense.backward(*arrays, dense.TANH, True), [(2, 3), (4, 3), (2, 4), (2, 4)]),
+    "dense.backward": (lambda *arrays: dense.backward(*arrays, dense.TANH, True, False), [(2, 3), (4, 3), (2, 4), (2, 4)]),
     "normalize": (normalization.normalize, [(2, 3), (3,), (3,)]),
     "normalize_backward": (normalization.normalize_backward, [(2, 3), (2, 3), (2,), (3,)]),
     "standardized": (lambda *arrays: inputs.standardized(*arrays, 3, 10), [(2, 3), (3,), (3,)]),

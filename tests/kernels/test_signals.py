@@ -81,9 +81,8 @@ def test_no_python_code_runs_inside_a_kernel():
     matrix, table, called = np.full((2, 2), 0.5, np.float32), np.zeros((0, 6), np.int64), []
 
     def call_kernels():
-        dense.backward(
-            matrix, matrix, dense.forward(matrix, matrix, matrix[0], NOT_KEPT, dense.TANH), matrix, dense.TANH, True
-        )
+        y = dense.forward(matrix, matrix, matrix[0], NOT_KEPT, dense.TANH)
+        dense.backward(matrix, matrix, y, matrix, dense.TANH, True, False)
         distributions.sample_categorical(matrix, matrix)
         adam.step(table, adam.gradient_norm(table), 0.1, 0.9, 0.9, 0.1)
 
