@@ -33,7 +33,7 @@ def auto_with(**policy_kwargs: Any) -> InPython:
 
 # Each changes one ingredient of `auto`, on tasks where that ingredient should matter.
 ABLATIONS = {
-    "normalize_observations=False": (auto_with(normalize_observations=False), ["inventory"]),
+    "normalize_observations=False": (auto_with(normalize_observations=False), ["short inventory"]),
     "scale_actions=False": (auto_with(scale_actions=False), ["inventory"]),
     "previous_action=False": (auto_with(previous_action=False), ["mines"]),
     "action_history=False": (auto_with(action_history=False), ["BattleshipEasy"]),
@@ -126,7 +126,10 @@ SUITES = {
     "one_env": [on_new_seeds(task, "auto, one environment") for task in ("twoback", "sequence")],
     "ablation": [
         *(on_new_seeds(task, name) for name, (_, tasks) in ABLATIONS.items() for task in tasks),
-        *(on_new_seeds(task, "auto") for task in ("switch", "long cartpole", "long twoback", "short twoback", "short pendulum")),
+        *(
+            on_new_seeds(task, "auto")
+            for task in ("switch", "long cartpole", "long twoback", "short twoback", "short pendulum", "short inventory")
+        ),
     ],
     "memories": [
         *(Cell("delay 200", learner) for learner in (*KINDS, 'lstm, init="torch"')),

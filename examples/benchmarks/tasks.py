@@ -291,6 +291,7 @@ TASKS = {
     "long cartpole": Task(_CARTPOLE, 100_000, n_test_episodes=10, make_test_env=partial(_CARTPOLE, max_episode_steps=10_000)),
     "short twoback": TUNING["twoback"]._replace(n_steps=20_000),
     "short pendulum": TUNING["pendulum"]._replace(n_steps=40_000),
+    "short inventory": TUNING["inventory"]._replace(n_steps=100_000),
     "long twoback": Task(partial(NBack, length=50), 100_000, -2495, 0, n_test_episodes=50, make_test_env=NBack),
     **{name: Task(partial(popgym_task, name), 1_000_000, n_test_episodes=1000) for name in POPGYM_EASY},
     **{name: Task(partial(popgym_task, name), 2_000_000) for name in POPGYM_HARDER},
