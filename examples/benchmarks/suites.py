@@ -41,7 +41,6 @@ ABLATIONS = {
     "lasting_noise=0": (InPython({"lasting_noise": 0}), ["mountaincar"]),
     "min_action_std=None": (InPython({"min_action_std": None}), ["mountaincar"]),
     "early_steps=0": (InPython({"early_steps": 0}), ["fetch", "short twoback"]),
-    "settle=False": (InPython({"settle": False}), ["long cartpole", "cartpole"]),
     "rewind_memory=False": (auto_with(rewind_memory=False), ["long cartpole", "long twoback"]),
     "clock=False": (auto_with(clock=False), ["autoencode", "tmaze"]),
     "encoder_size=None": (auto_with(encoder_size=None), ["minigrid"]),

@@ -104,7 +104,6 @@ CHECKS: dict[str, Check] = {
     "vf_coef": _non_negative,
     "max_grad_norm": _limit(positive),
     "target_kl": _optional(_limit(_non_negative)),
-    "settle": flag,
     "rms_prop_eps": positive,
     "use_rms_prop": flag,
     "vf_fisher_coef": _non_negative,

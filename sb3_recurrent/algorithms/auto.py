@@ -127,7 +127,6 @@ def auto_arguments(env: gym.Env | VecEnv, given: dict[str, Any]) -> dict[str, An
         "n_epochs": 4 if any(is_continuous) else 3,
         "early_steps": 0 if given.keys() & {"batch_size", "n_epochs", "learning_rate"} else _EARLY_STEPS,
         "learning_rate": DecaySchedule(_first_rate(env, any(is_continuous)), halved_at=150_000, floor=2e-4),
-        "settle": True,
         "ent_coef": 0.0 if all(is_continuous) else DecaySchedule(0.02, halved_at=50_000, floor=0.01),
         "target_kl": 0.2,  # Ten times a usual update's: it stops only one that runs away.
         "gamma": 0.995,

@@ -21,7 +21,6 @@ from sb3_recurrent.envs.nested import MAX_ENTITIES
 from sb3_recurrent.rollouts.buffer import RecurrentRolloutBuffer
 from sb3_recurrent.schedules import DecaySchedule
 from sb3_recurrent.training.optimizers import require_trainable
-from sb3_recurrent.training.settling import settled_share
 
 SelfPPO = TypeVar("SelfPPO", bound="RecurrentPPO")
 
@@ -46,13 +45,11 @@ class RecurrentPPO(RecurrentOnPolicyAlgorithm):
     Args:
         early_steps: Up to this age the model gets more out of each rollout: three times the epochs, with minibatches of half
             the size. A learning rate that is a `DecaySchedule` is halved meanwhile.
-        settle: Lower such a rate in proportion while the advantages are under half of their recent size.
         min_action_std: A number or schedule below which no update lowers the deviation of continuous actions.
     """
 
     min_action_std: float | Schedule | None = None
     early_steps = 0
-    settle = False
 
     def __init__(
         self,
@@ -91,7 +88,6 @@ class RecurrentPPO(RecurrentOnPolicyAlgorithm):
         ignore_keys: Sequence[str] = (),
         max_entities: int = MAX_ENTITIES,
         early_steps: int = 0,
-        settle: bool = False,
         min_action_std: float | Schedule | None = None,
         rollout_buffer_class: type[RecurrentRolloutBuffer] | None = None,
         rollout_buffer_kwargs: dict[str, Any] | None = None,
@@ -99,7 +95,6 @@ class RecurrentPPO(RecurrentOnPolicyAlgorithm):
         self.batch_size = batch_size
         self.n_epochs = n_epochs
         self.early_steps = early_steps
-        self.settle = settle
         self.min_action_std = min_action_std
         self.clip_range = clip_range
         self.clip_range_vf = clip_range_vf
@@ -175,14 +170,8 @@ class RecurrentPPO(RecurrentOnPolicyAlgorithm):
         log_std.detach().clamp_(min=lowest)
 
     def _rate_share(self) -> float:
-        """Return what `settle` and `early_steps` leave of a `DecaySchedule`. Any other rate is used as it is, as in SB3."""
-        if not isinstance(self.learning_rate, DecaySchedule):
-            return 1.0
-        share = 0.5 if self._is_early() else 1.0
-        if self.settle:
-            advantages = self._ranks.concatenate(self.rollout_buffer.real(self.rollout_buffer.advantages))
-            share *= settled_share(float(advantages.std(dtype=float)), vars(self).setdefault("_advantage_sizes", {}))
-        return share
+        """Halve a `DecaySchedule` during `early_steps`. Any other rate is used as it is, as in SB3."""
+        return 0.5 if self._is_early() and isinstance(self.learning_rate, DecaySchedule) else 1.0
 
     def _epochs_and_batch_size(self) -> tuple[int, int | None]:
         if not self._is_early():

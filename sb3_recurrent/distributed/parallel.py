@@ -34,9 +34,9 @@ from sb3_recurrent.vec_env.seeding import pending_seed, seed_for_training
 # These decide how many collectives a rank takes part in, and which.
 _SAME_EVERYWHERE = (
     *("n_envs", "n_steps", "batch_size", "n_epochs", "normalize_advantage", "normalize_value", "target_kl"),
-    *("n_critic_updates", "cg_max_steps", "line_search_max_iter", "sub_sampling_factor", "early_steps", "settle"),
+    *("n_critic_updates", "cg_max_steps", "line_search_max_iter", "sub_sampling_factor", "early_steps"),
 )
-_COUNTERS = ("num_timesteps", "_n_updates", "_critic_warmup", "_advantage_sizes")
+_COUNTERS = ("num_timesteps", "_n_updates", "_critic_warmup")
 
 
 class SingleProcess:

@@ -120,27 +120,6 @@ def test_too_many_environments_for_the_budget_are_named_once():
         learn(small_model(make_vec_env(Scripted, 16), n_steps="auto"))
 
 
-def rate_after(model, size):
-    model.rollout_buffer.advantages[:] = size * (-1) ** np.arange(36).reshape(12, 3)
-    model.train()
-    return rate_of(model)
-
-
-def test_the_rate_settles_while_the_advantages_are_under_half_of_their_recent_size():
-    model = small_model(learning_rate=STEADY, n_epochs=1, batch_size=36).learn(36)
-    model.settle = True
-    assert [rate_after(model, size) for size in (10, 10, 10, 10, 10, 5, 1)] == pytest.approx([0.01] * 6 + [0.002])
-    assert [rate_after(model, 0) for _ in range(3)] == pytest.approx([0.0003] * 3)
-    assert reloaded(model)._advantage_sizes["peak"] == pytest.approx(10 * 0.97)
-    assert rate_after(model, 20) == 0.01
-
-
-def test_a_burst_of_huge_advantages_does_not_lower_the_rate_after_it():
-    model = small_model(learning_rate=STEADY, n_epochs=1, batch_size=36).learn(36)
-    model.settle = True
-    assert [rate_after(model, size) for size in (900, 300, 100, 30, 1, 1, 1)] == [0.01] * 7
-
-
 @pytest.mark.parametrize("rate", [1e-4, lambda left: 1e-4])
 def test_a_rate_that_is_given_later_is_used_as_it_is(rate):
     model = RecurrentPPO.auto(scripted_envs(), n_steps=12, policy_kwargs={"memory": "none"})

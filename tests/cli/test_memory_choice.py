@@ -56,7 +56,7 @@ def test_the_printed_entry_builds_the_best_trials_model(command, monkeypatch, en
     assert options["memory_kwargs"]["hidden_size"] == 2 ** best.params["memory_size_pow"]
     for number in 1, 2:
         trained = RecurrentPPO.load(f"logs/ppo_lstm/CueRecall-v0_{number}/CueRecall-v0.zip")
-        for name in "policy_kwargs", "settle", "early_steps", *registration.to_arguments(best.params).keys() - {"clip_range"}:
+        for name in "policy_kwargs", "early_steps", *registration.to_arguments(best.params).keys() - {"clip_range"}:
             assert getattr(trained, name) == getattr(tried, name)
 
 
