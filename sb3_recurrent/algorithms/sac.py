@@ -224,7 +224,10 @@ class RecurrentSAC(RecurrentOffPolicyAlgorithm):
         reset_num_timesteps: bool = True,
         progress_bar: bool = False,
     ) -> SelfSAC:
-        """Train for `total_timesteps` steps, by default 100,000, and write the log at every `log_interval` episodes."""
+        """Train for `total_timesteps` steps, by default 100,000, and write the log at every `log_interval` episodes.
+
+        Where episodes are longer, each thousand steps of an environment count as one.
+        """
         return super().learn(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)
 
 

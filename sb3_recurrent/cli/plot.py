@@ -83,7 +83,8 @@ def _find_curves(folders: list[Path], envs: list[str] | None, evaluations: bool)
         if envs and settings.flags.get("env") not in envs:
             continue
         if not (evaluations or len(read_episodes(run).values)):
-            warn_user(f"No episode has ended in {run}, so it is left out. For a task that never ends, use --evaluations.")
+            advice = "use --evaluations" if (run / "evaluations.npz").is_file() else "`evaluate --max-steps` gives its score"
+            warn_user(f"No episode has ended in {run}, so it is left out. If its task never ends, {advice}.")
             continue
         values = settings.hyperparams | {"env_kwargs": settings.env_kwargs, "continuing": settings.flags.get("trained_agent")}
         values["ranks"] = n_ranks if (n_ranks := count_ranks(run)) > 1 else None

@@ -38,6 +38,14 @@ def test_a_run_remembers_its_ignored_keys_and_its_lists(flags, command):
     assert "3 episodes" in command(f"evaluate alone.zip --env Things-v0 --episodes 3 --algo {run.parent.name}")
 
 
+@pytest.mark.filterwarnings("always::UserWarning")
+@pytest.mark.parametrize(("frequency", "advice"), [(32, "use --evaluations"), (-1, "`evaluate --max-steps`")])
+def test_plot_advises_only_what_a_run_without_episodes_has(frequency, advice, command, capsys):
+    command(f"train --env Endless-v0 -conf tiny.yml --eval-freq {frequency} --eval-max-steps 9")
+    assert main(["plot"]) == 1
+    assert advice in capsys.readouterr().err
+
+
 def test_a_task_that_never_ends_is_evaluated_both_ways_and_exported_to_sample(command, capsys):
     command("train --env Endless-v0 -conf tiny.yml --eval-freq 32 --eval-max-steps 9")
     run = Path("logs/ppo_lstm/Endless-v0_1")
