@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
+from multiprocessing import forkserver
 from typing import Any
 
 import gymnasium as gym
@@ -13,8 +14,9 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv
 
 from sb3_recurrent.checks import warn_user
+from sb3_recurrent.cli.helper_processes import start_elsewhere
 from sb3_recurrent.vec_env.worker_choice import choose_workers, seconds_per_step
-from sb3_recurrent.vec_env.workers import WorkerVecEnv, await_or_kill
+from sb3_recurrent.vec_env.workers import WorkerVecEnv, await_or_kill, worker_context
 
 
 class ExactMonitor(Monitor):
@@ -82,6 +84,13 @@ def _array(space: spaces.Space, value: Any) -> Any:
     return value if _can_stack(space) else spaces.flatten(space, value)
 
 
+def start_workers(env_fns: list[Callable[[], gym.Env]], n_workers: int) -> WorkerVecEnv:
+    """Return the environments in workers that import nothing from the working folder, on Python 3.10 too."""
+    worker_context()  # It tells the fork server what to import.
+    start_elsewhere(forkserver.ensure_running)
+    return WorkerVecEnv(env_fns, n_workers)
+
+
 def workers_for(make_spare: Callable[..., VecEnv], cleanup: ExitStack, n_envs: int, n_timesteps: int, n_cores: int) -> int:
     """Return how many workers a run should have, by timing a spare environment. A slow one is then tried in a worker.
 
@@ -92,7 +101,7 @@ def workers_for(make_spare: Callable[..., VecEnv], cleanup: ExitStack, n_envs: i
         spare = make_spare()
         cleanup.callback(close_environment, spare)  # Only after the run, since the copies may share a connection.
         if n_workers := choose_workers(spare, n_envs, n_timesteps, n_cores):
-            with closing(make_spare(vec_env_cls=WorkerVecEnv, vec_env_kwargs={"n_workers": 1})) as trial:
+            with closing(make_spare(vec_env_cls=start_workers, vec_env_kwargs={"n_workers": 1})) as trial:
                 seconds_per_step(trial)
         return n_workers
     except Exception:

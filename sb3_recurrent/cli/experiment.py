@@ -36,7 +36,14 @@ from sb3_recurrent.capacity import count_cores
 from sb3_recurrent.checkpoints.other_files import read_pickle_file
 from sb3_recurrent.checks import known_names, warn_user
 from sb3_recurrent.cli.buffers import BUFFER_FILE, inherit_buffer, resume_buffer
-from sb3_recurrent.cli.environments import ExactMonitor, OneHotParts, ReportCutEpisodes, close_environment, workers_for
+from sb3_recurrent.cli.environments import (
+    ExactMonitor,
+    OneHotParts,
+    ReportCutEpisodes,
+    close_environment,
+    start_workers,
+    workers_for,
+)
 from sb3_recurrent.cli.helper_processes import start_elsewhere
 from sb3_recurrent.cli.plan import Plan
 from sb3_recurrent.cli.registration import ALGORITHMS, is_our_off_policy
@@ -61,7 +68,6 @@ from sb3_recurrent.evaluation import EvalCallback
 from sb3_recurrent.files import write_file
 from sb3_recurrent.vec_env.copies import Copies
 from sb3_recurrent.vec_env.seeding import seed_for_evaluation, seed_for_training
-from sb3_recurrent.vec_env.workers import WorkerVecEnv
 
 _FIRST_EPISODE_FOR_CHOOSING = 2**27
 """The best model is chosen on episodes far beyond those that `evaluate` then measures it on."""
@@ -228,7 +234,7 @@ class Experiment(ExperimentManager):
 
     def _copies(self, env_fns: list[Callable[[], gym.Env]]) -> VecEnv:
         """Return the environments in any workers, unless there is only one, as for evaluation."""
-        return WorkerVecEnv(env_fns, self._n_workers) if self._n_workers and len(env_fns) > 1 else Copies(env_fns)
+        return start_workers(env_fns, self._n_workers) if self._n_workers and len(env_fns) > 1 else Copies(env_fns)
 
     def _choose_workers(self) -> int:
         """Return how many workers would pay. A search, ARS and `torchrun` have processes of their own."""

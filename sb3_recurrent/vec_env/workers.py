@@ -194,12 +194,18 @@ class _Worker:
         return text
 
 
-def _start_worker() -> tuple[Any, Any]:
-    """Return our end of a new worker's pipe, and its process."""
+def worker_context() -> Any:
+    """Return the context of `multiprocessing` that starts workers."""
     # As in SB3. A plain fork would copy the locks of torch's threads.
     context: Any = multiprocessing.get_context("spawn" if os.name == "nt" else "forkserver")
     if sys.platform == "linux":  # The workers then share one import of torch. Elsewhere it may not survive a fork.
         context.set_forkserver_preload([f"{__package__}.fork_server"])
+    return context
+
+
+def _start_worker() -> tuple[Any, Any]:
+    """Return our end of a new worker's pipe, and its process."""
+    context = worker_context()
     ours, theirs = context.Pipe()
     process = context.Process(target=_serve, args=(theirs,), daemon=True)
     # A new Python would import from the working folder first, which may be a stranger's run.

@@ -15,8 +15,8 @@ import torch
 import sb3_recurrent
 from sb3_recurrent import RecurrentPPO
 from sb3_recurrent.cli import main, registration
+from sb3_recurrent.cli.environments import start_workers
 from sb3_recurrent.cli.registration import ALGORITHMS, is_our_off_policy
-from sb3_recurrent.vec_env.workers import WorkerVecEnv
 
 TRAIN = "train --conf-file tiny.yml --seed 0"
 # Its copies share a connection and the global generator, and its `info` cannot leave the process.
@@ -245,7 +245,7 @@ def test_the_command_chooses_workers_and_they_change_nothing_in_a_run(command, m
     train = "train --env CueRecall-v0 -conf tiny.yml --seed 0"
     assert "Workers" not in command(train)
     monkeypatch.setattr("sb3_recurrent.cli.environments.choose_workers", lambda *_: 2)
-    with patch("sb3_recurrent.cli.experiment.WorkerVecEnv", wraps=WorkerVecEnv) as made:
+    with patch("sb3_recurrent.cli.experiment.start_workers", wraps=start_workers) as made:
         assert "Workers: 2" in command(train) and "Workers" not in command(f"{train} --workers 0")
     assert made.call_count == 1
     runs = [Path(f"logs/ppo_lstm/CueRecall-v0_{number}") for number in (1, 2)]

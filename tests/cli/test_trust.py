@@ -263,13 +263,15 @@ def test_every_stock_entry_is_plain():
 
 
 @pytest.mark.skipif(os.name == "nt", reason="There SB3 starts a new Python for each process.")
-@pytest.mark.parametrize("flags", ["--vec-env subproc", "--algo ars", "--progress"])
+@pytest.mark.parametrize("flags", ["--vec-env subproc", "--algo ars", "--progress", "--workers 2"])
 def test_other_libraries_processes_import_nothing_from_the_working_folder(tmp_path, flags):
     (tmp_path / "tiny.yml").write_text("default: {policy: MlpPolicy, n_timesteps: 8, n_envs: 2}")
     (tmp_path / "multiprocessing.py").write_text(MARKING_MODULE)
     script = (
         "import sys; del sys.path[0]\n"  # As the installed command.
         "import multiprocessing; multiprocessing.set_start_method('spawn')\n"  # As on macOS, where a lock starts a process.
+        "from unittest.mock import MagicMock; from sb3_recurrent.vec_env import workers\n"
+        "workers.patch = MagicMock()\n"  # As on Python 3.10, which knows no `PYTHONSAFEPATH`.
         "from sb3_recurrent.cli import main; sys.exit(main())"
     )
     line = f"train --algo a2c --env CartPole-v1 -conf tiny.yml --eval-freq -1 {flags}"
