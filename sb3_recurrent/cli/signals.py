@@ -5,6 +5,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import FrameType
 from typing import Any
 
 _NUMBERS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK") if hasattr(signal, name)]
@@ -37,6 +38,7 @@ class StopSignals:
         return self
 
     def __exit__(self, _: Any, error: BaseException | None, __: Any) -> None:
+        self.is_holding = True
         for number, handler in self._earlier_handlers.items():
             signal.signal(number, handler)
         if self.received not in (0, signal.SIGINT) and not isinstance(error, Exception):
@@ -51,8 +53,9 @@ class StopSignals:
         finally:
             self.is_holding = was_holding
 
-    def _handle(self, number: int, _: Any) -> None:
+    def _handle(self, number: int, frame: FrameType | None) -> None:
         self.received = self.received or number
         is_stopping = isinstance(sys.exc_info()[1], KeyboardInterrupt)  # A second signal must not cut the tidying up short.
-        if not (self.is_holding or is_stopping):
+        is_leaving = frame is not None and frame.f_code is self.__exit__.__code__  # Even before its first line.
+        if not (self.is_holding or is_stopping or is_leaving):
             raise KeyboardInterrupt

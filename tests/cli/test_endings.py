@@ -19,6 +19,7 @@ from stable_baselines3.common.vec_env import SubprocVecEnv, VecNormalize
 
 from sb3_recurrent import RecurrentPPO
 from sb3_recurrent.cli import main
+from sb3_recurrent.cli.signals import StopSignals, Terminated
 from sb3_recurrent.vec_env.seeding import pending_seed, seed_for_training
 from tests.deploy.helpers import Noise, vec_env
 
@@ -127,6 +128,26 @@ def test_real_signals_at_random_moments(train, set_threads, n_threads, n_runs=2)
         senders.pop().wait()
         assert actual in exit_code
         assert 78 <= saved_timesteps(RUN.with_name(f"Eventful-v0_{index + 1}")) < N_TIMESTEPS
+
+
+def test_signals_while_the_handlers_are_put_back():
+    before = signal.getsignal(signal.SIGTERM)
+    signals = StopSignals().__enter__()
+    handler = signal.getsignal(signal.SIGTERM)
+
+    def signal_at_each_call(frame, event, _):
+        if event == "call" and signal.getsignal(signal.SIGTERM) == handler:
+            handler(signal.SIGTERM, frame)
+
+    try:
+        sys.setprofile(signal_at_each_call)
+        signals.__exit__(None, None, None)
+    except BaseException as error:
+        ending = error
+    finally:
+        sys.setprofile(None)
+    assert signal.signal(signal.SIGTERM, before) == before
+    assert isinstance(ending, Terminated)
 
 
 def test_signals_during_the_save(train, monkeypatch):
