@@ -1,7 +1,6 @@
 """The suites of learning runs: which learner meets which task, on how many seeds.
 
-Settings were chosen on seeds from 100, and for the tasks of `tuning` and `delayed` also on seeds below 10. So seeds count from
-10 where they must, and elsewhere from 0. For continuous actions, failures on seeds 10 to 12 showed what to change.
+The settings of the `auto`s were chosen on seeds below 20 and from 100, so theirs are reported from 20.
 """
 
 from typing import Any, NamedTuple
@@ -24,7 +23,7 @@ class Cell(NamedTuple):
 
 def on_new_seeds(task: str, learner: str) -> Cell:
     """Return a cell for a task that `auto` was tuned on. CartPole gets ten seeds, to show how often a solved task is lost."""
-    return Cell(task, learner) if task in POPGYM_EASY else Cell(task, learner, range(10, 20 if task == "cartpole" else 13))
+    return Cell(task, learner, range(20, 30 if task == "cartpole" else 23))
 
 
 def auto_with(**policy_kwargs: Any) -> InPython:
@@ -41,6 +40,7 @@ ABLATIONS = {
     "lasting_noise=0": (InPython({"lasting_noise": 0}), ["mountaincar"]),
     "min_action_std=None": (InPython({"min_action_std": None}), ["mountaincar"]),
     "early_steps=0": (InPython({"early_steps": 0}), ["fetch", "short twoback"]),
+    "average_weights=0": (InPython({"average_weights": 0}), ["hopper", "long cartpole"]),
     "rewind_memory=False": (auto_with(rewind_memory=False), ["long cartpole", "long twoback"]),
     "clock=False": (auto_with(clock=False), ["autoencode", "tmaze"]),
     "encoder_size=None": (auto_with(encoder_size=None), ["minigrid"]),
@@ -54,8 +54,8 @@ ABLATIONS = {
 }
 
 
-def sac(budgets: dict[str, int] = SAC_BUDGETS, **arguments: Any) -> InPython:
-    return InPython(arguments, n_envs=1, algorithm=RecurrentSAC, budgets=budgets)
+def sac(budgets: dict[str, int] = SAC_BUDGETS) -> InPython:
+    return InPython(n_envs=1, algorithm=RecurrentSAC, budgets=budgets)
 
 
 def one_memory(memory: str = "lstm", sequence_length: int | None = None, **memory_kwargs: Any) -> InPython:
@@ -106,10 +106,10 @@ SUITES = {
         for learner in ("auto, in calls of 10,000 steps", "auto, then loaded for 10,000 steps in one environment")
     ],
     "sac": [
-        *(Cell(task, learner, range(10, 13)) for task in SAC_BUDGETS for learner in ("SAC", "auto, with SAC's budget")),
+        *(Cell(task, learner, range(20, 23)) for task in SAC_BUDGETS for learner in ("SAC", "auto, with SAC's budget")),
         on_new_seeds("cartpole", "SAC, for longer"),
     ],
-    "popgym": [Cell(task, "auto") for task in POPGYM_EASY],
+    "popgym": [on_new_seeds(task, "auto") for task in POPGYM_EASY],
     "popgym_harder": [Cell(task, "auto") for task in POPGYM_HARDER],
     "bsuite": [Cell(task, "auto") for task in BSUITE],
     "zoo": [

@@ -129,6 +129,7 @@ def auto_arguments(env: gym.Env | VecEnv, given: dict[str, Any]) -> dict[str, An
         "learning_rate": DecaySchedule(_first_rate(env, any(is_continuous)), halved_at=150_000, floor=2e-4),
         "ent_coef": 0.0 if all(is_continuous) else DecaySchedule(0.02, halved_at=50_000, floor=0.01),
         "target_kl": 0.2,  # Ten times a usual update's: it stops only one that runs away.
+        "average_weights": 8,
         "gamma": 0.995,
         "gae_lambda": "auto",
         "normalize_advantage": "rollout",

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from sb3_recurrent.algorithms.arguments import CHECKS, SCHEDULES, checked
 from sb3_recurrent.algorithms.assignments import FOLLOWED, Assignments
 from sb3_recurrent.algorithms.callback_checks import check_callbacks, end_timed_evaluations
-from sb3_recurrent.algorithms.player import Player
+from sb3_recurrent.algorithms.env_owner import EnvOwner
 from sb3_recurrent.batches import RNNStates
 from sb3_recurrent.checkpoints.savable import RunState
 from sb3_recurrent.checks import number, warn_user
@@ -38,14 +38,14 @@ SelfModel = TypeVar("SelfModel", bound="RecurrentModel")
 DEFAULT_TIMESTEPS = 100_000
 
 
-class RecurrentModel(Player):
+class RecurrentModel(EnvOwner):
     """Comes before SB3's `OnPolicyAlgorithm` or `OffPolicyAlgorithm` among an algorithm's parents.
 
     The algorithm supplies `_build_policy`, and steps the environments with `_collecting` and `_play`.
     """
 
     _checks, _schedule_names = CHECKS, SCHEDULES
-    _of_this_process = (*Player._of_this_process, "_assignments", "_rng")
+    _of_this_process = (*EnvOwner._of_this_process, "_assignments", "_rng")
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "policy" and hasattr(value, "_orig_mod"):

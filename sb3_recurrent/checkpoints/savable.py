@@ -114,8 +114,15 @@ class Savable(BaseAlgorithm):
 
     def get_parameters(self) -> dict[str, dict]:
         named = {name: with_names(recursive_getattr(self, name), self.policy) for name in self._optimizer_names}
-        named[self._optimizer_names[0]]["age"] = self.age  # Whoever takes the weights must not train them as if they were new.
+        named[self._optimizer_names[0]] |= self._history()
         return super().get_parameters() | named
+
+    def _history(self) -> dict[str, Any]:
+        """Return what goes with the optimizer's state, so that whoever takes the weights does not train them as new ones."""
+        return {"age": self.age}
+
+    def _take_history(self, saved: dict[str, Any]) -> None:
+        self.age = count("age", saved.get("age", self.age), low=0)
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         return ["policy", *self._optimizer_names], []
@@ -249,7 +256,7 @@ class Savable(BaseAlgorithm):
             if self.env is not None:
                 hand_over_statistics(statistics.get("_normalization"), self.env)
         super().set_parameters(state_dicts, exact_match, device)
-        self.age = count("age", saved.get(self._optimizer_names[0], {}).get("age", self.age), low=0)
+        self._take_history(saved.get(self._optimizer_names[0], {}))
         self._after_new_weights()
 
     def _fitting(self, state_dicts: dict[str, Any], exact_match: bool) -> dict[str, Any]:

@@ -57,7 +57,7 @@ _NO_RESET_WHILE_LEARNING = (
 )
 
 
-class Player(Savable):
+class EnvOwner(Savable):
     """Holds a model's environments and plays in them. It knows nothing of what is learnt from the steps."""
 
     policy: RecurrentActor
