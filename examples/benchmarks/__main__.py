@@ -8,8 +8,9 @@ from pathlib import Path
 
 from examples.benchmarks import report
 from examples.benchmarks.records import RESULTS, Records, origin
+from examples.benchmarks.rounds import Options
 from examples.benchmarks.suites import SUITES, run
-from examples.benchmarks.timing import TIMINGS, Options
+from examples.benchmarks.timing import TIMINGS
 
 
 def parser() -> argparse.ArgumentParser:

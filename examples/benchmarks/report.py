@@ -10,9 +10,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from examples.benchmarks.records import ROOT, Record, Records
+from examples.benchmarks.rounds import CHECKOUT
 from examples.benchmarks.suites import ABLATIONS, CARTPOLE, PENDULUM, SUITES
 from examples.benchmarks.tasks import POPGYM_EASY, POPGYM_HARDER
-from examples.benchmarks.timing import CHECKOUT, TIMINGS
+from examples.benchmarks.timing import TIMINGS
 from examples.benchmarks.workloads import WORKLOADS
 
 PAGE, IMAGES = ROOT / "docs" / "benchmarks.md", ROOT / "docs" / "images"

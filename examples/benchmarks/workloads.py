@@ -207,10 +207,11 @@ class Timer:
         theirs.close()
         self._pipe.recv()
 
-    def sample(self, seconds: float) -> dict[str, Any]:
+    def sample(self, seconds: float, with_memory: bool = True) -> dict[str, Any]:
         """Time about this many seconds of learning, or one rollout if that takes longer."""
         self._pipe.send(seconds)
-        return self._pipe.recv()
+        speed, memory = self._pipe.recv()
+        return speed | memory if with_memory else speed
 
     def close(self) -> None:
         self._process.terminate()
@@ -236,7 +237,7 @@ def _serve(pipe: Connection, library: str, workload: Workload) -> None:
         n_rollouts = max(round(pipe.recv() * rate / workload.rollout_size), 1)
         rate = _steps_per_second(learn, n_rollouts * workload.rollout_size)
         memory = {"peak_mib": round(_peak_mib() - fixed, 1), "fixed_mib": round(fixed)}
-        pipe.send({"value": rate, **memory, "settings": workload.describe()})
+        pipe.send(({"value": rate, "settings": workload.describe()}, memory))
 
 
 def _steps_per_second(learn: Callable[[int], Any], n_steps: int) -> float:

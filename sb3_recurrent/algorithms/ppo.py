@@ -1,31 +1,27 @@
 """Proximal Policy Optimization (Schulman et al., 2017) with memory."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import cached_property
+from collections.abc import Callable, Sequence
 from inspect import signature
 from typing import Any, NamedTuple, TypeVar
 
 import gymnasium as gym
 import torch
-from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
 from stable_baselines3.common.utils import FloatSchedule
-from stable_baselines3.common.vec_env import VecEnv
 from torch import Tensor
 
 from sb3_recurrent.algorithms.auto import auto_setup
+from sb3_recurrent.algorithms.averaging import AveragingAlgorithm
 from sb3_recurrent.algorithms.building import refuse_policy_options
 from sb3_recurrent.algorithms.losses import approximate_kl, clipped_surrogate
 from sb3_recurrent.algorithms.model import DEFAULT_TIMESTEPS
-from sb3_recurrent.algorithms.on_policy import RecurrentOnPolicyAlgorithm, shared_arguments
+from sb3_recurrent.algorithms.on_policy import shared_arguments
 from sb3_recurrent.envs.nested import MAX_ENTITIES
 from sb3_recurrent.rollouts.buffer import RecurrentRolloutBuffer
 from sb3_recurrent.schedules import DecaySchedule
 from sb3_recurrent.training.optimizers import require_trainable
-from sb3_recurrent.training.weight_average import WeightAverage
 
 SelfPPO = TypeVar("SelfPPO", bound="RecurrentPPO")
 
@@ -41,7 +37,7 @@ class _Metrics(NamedTuple):
     log_ratio: Tensor
 
 
-class RecurrentPPO(RecurrentOnPolicyAlgorithm):
+class RecurrentPPO(AveragingAlgorithm):
     """PPO with a memory. It takes the arguments of sb3-contrib's `RecurrentPPO`, in the same order and with the same defaults.
 
     `batch_size` counts real steps, and `None` means the whole rollout. `ent_coef` may be a schedule. The keyword-only
@@ -51,13 +47,11 @@ class RecurrentPPO(RecurrentOnPolicyAlgorithm):
         early_steps: Up to this age the model gets more out of each rollout: three times the epochs, with minibatches of half
             the size. A learning rate that is a `DecaySchedule` is halved meanwhile.
         min_action_std: A number or schedule below which no update lowers the deviation of continuous actions.
-        average_weights: A `learn` that runs to its end leaves in the policy the mean weights of about this many updates.
-            Training goes on from the latest ones.
+        average_weights: `learn` leaves in the policy the mean weights of about this many updates, and goes on from the latest.
     """
 
-    _of_this_process = (*RecurrentOnPolicyAlgorithm._of_this_process, "_weight_average")
     min_action_std: float | Schedule | None = None
-    early_steps = average_weights = 0
+    early_steps = 0
 
     def __init__(
         self,
@@ -169,51 +163,15 @@ class RecurrentPPO(RecurrentOnPolicyAlgorithm):
                 break
         self._log(history, clip_range)
 
-    # Around an update.
-
-    def collect_rollouts(
-        self, env: VecEnv, callback: BaseCallback, rollout_buffer: RecurrentRolloutBuffer, n_rollout_steps: int
-    ) -> bool:
-        """Play with the latest weights, where the last `learn` has left their mean."""
-        self._weight_average.use_latest(self.policy)
-        return super().collect_rollouts(env, callback, rollout_buffer, n_rollout_steps)
-
-    def train(self) -> None:
-        """Run one `update`. After the last of a `learn`, leave the mean weights in the policy."""
-        super().train()
-        if self.average_weights and self.num_timesteps >= self._total_timesteps:
-            self._weight_average.use_mean(self.policy)
-
     def _run_update(self) -> None:
-        self._weight_average.use_latest(self.policy)  # It notes what a callback or `normalize_value` has changed.
-        with self._deviation_kept_up():
-            super()._run_update()
-        if self.average_weights:
-            self._weight_average.add(self.policy, self.average_weights)
-
-    @contextmanager
-    def _deviation_kept_up(self) -> Iterator[None]:
-        """Undo what the block takes off the deviation below `min_action_std`. One that is below already is free."""
+        """Run `update`, and undo what it takes off the deviation below `min_action_std`. One that is below already is free."""
         if self.min_action_std is None:
-            yield
-            return
+            return super()._run_update()
         log_std = self.policy.log_std
         floor = log_std.new_tensor(self.learner.scheduled("min_action_std", low=0)).log()
         lowest = floor.where(log_std >= floor, -math.inf)
-        yield
+        super()._run_update()
         log_std.detach().clamp_(min=lowest)
-
-    @cached_property
-    def _weight_average(self) -> WeightAverage:
-        return WeightAverage()
-
-    def _history(self) -> dict[str, Any]:
-        return super()._history() | ({"weight_average": self._weight_average.state_dict()} if self.average_weights else {})
-
-    def _take_history(self, saved: dict[str, Any]) -> None:
-        super()._take_history(saved)
-        if "weight_average" in saved and self.average_weights:
-            self._weight_average.load_state_dict(saved["weight_average"])
 
     def _rate_share(self) -> float:
         """Halve a `DecaySchedule` during `early_steps`. Any other rate is used as it is, as in SB3."""

@@ -36,7 +36,7 @@ _SAME_EVERYWHERE = (
     *("n_envs", "n_steps", "batch_size", "n_epochs", "normalize_advantage", "normalize_value", "target_kl"),
     *("n_critic_updates", "cg_max_steps", "line_search_max_iter", "sub_sampling_factor", "early_steps"),
 )
-_COUNTERS = ("num_timesteps", "_n_updates", "_critic_warmup")
+_COUNTERS = ("num_timesteps", "_n_updates", "_critic_warmup", "_n_averaged")
 
 
 class SingleProcess:

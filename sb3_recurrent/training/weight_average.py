@@ -8,55 +8,52 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-_SHARE_OF_LIFE = 1 / 8  # A young agent improves fast, and a long mean would lag behind it.
+_LATEST, _MEAN = 0, 1
 
 
 class WeightAverage:
-    """Keeps the latest weights and their running mean, and puts either into a policy.
+    """Keeps each trainable weight's latest value and its running mean, and swaps them in a policy.
 
-    A weight that the policy holds with neither value, or that is frozen, was set by someone else, and is left as it is.
+    A weight that someone else has changed or frozen is left as it is, and starts a new mean.
     """
 
     def __init__(self) -> None:
-        self._n_updates = 0
-        self._latest: dict[str, Tensor] = {}
-        self._means: dict[str, Tensor] = {}
+        self.pairs: dict[str, Tensor] = {}
+        """By name, a weight's latest value and its mean, stacked."""
+
+    def forget_changed(self, policy: nn.Module) -> None:
+        """Before an update, drop the mean of each weight that is not as the last update left it."""
+        self.pairs = {name: self.pairs[name] for name in self._weights_at(_LATEST, policy)}
 
     @torch.no_grad()
-    def add(self, policy: nn.Module, span: int) -> None:
-        """Take in the weights after an update. The mean spans about `span` updates, and at most an eighth of all."""
-        self._n_updates += 1
-        rate = 1 / max(min(span, _SHARE_OF_LIFE * self._n_updates), 1)
-        self._latest = {name: weight.clone() for name, weight in policy.named_parameters() if weight.requires_grad}
-        self._means = {name: self._means.get(name, weight).lerp(weight, rate) for name, weight in self._latest.items()}
+    def add(self, policy: nn.Module, span: float) -> None:
+        """After an update, take the weights into a mean of about `span` updates."""
+        pairs = {}
+        for name, weight in policy.named_parameters():
+            if weight.requires_grad:
+                mean = self.pairs[name][_MEAN].to(weight) if name in self.pairs else weight
+                pairs[name] = torch.stack([weight, mean.lerp(weight, 1 / max(span, 1))])
+        self.pairs = pairs
 
-    def use_latest(self, policy: nn.Module) -> None:
-        self._put(self._latest, policy)
+    def swap_to_mean(self, policy: nn.Module) -> None:
+        self._swap(_LATEST, _MEAN, policy)
 
-    def use_mean(self, policy: nn.Module) -> None:
-        self._put(self._means, policy)
+    def swap_to_latest(self, policy: nn.Module) -> None:
+        self._swap(_MEAN, _LATEST, policy)
+
+    def take(self, pairs: Any) -> None:
+        """Take saved `pairs`."""
+        if not isinstance(pairs, dict) or not all(isinstance(it, Tensor) and it.shape[:1] == (2,) for it in pairs.values()):
+            raise ValueError("The saved average of the weights is damaged. Load the model with `average_weights=0`.")
+        self.pairs = dict(pairs)
 
     @torch.no_grad()
-    def _put(self, values: dict[str, Tensor], policy: nn.Module) -> None:
-        weights = dict(policy.named_parameters()) if values else {}
-        for name in list(values):
-            weight = weights.get(name)
-            if weight is not None and weight.requires_grad and self._knows(name, weight):
-                weight.copy_(values[name])
-            else:
-                del self._latest[name], self._means[name]
+    def _swap(self, old: int, new: int, policy: nn.Module) -> None:
+        for name, weight in self._weights_at(old, policy).items():
+            weight.copy_(self.pairs[name][new])
 
-    def _knows(self, name: str, weight: Tensor) -> bool:
-        self._latest[name], self._means[name] = self._latest[name].to(weight), self._means[name].to(weight)
-        return weight.equal(self._latest[name]) or weight.equal(self._means[name])
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"n_updates": self._n_updates, "latest": dict(self._latest), "means": dict(self._means)}
-
-    def load_state_dict(self, saved: Any) -> None:
-        try:
-            latest = {name: weight.detach() for name, weight in saved["latest"].items()}
-            means = {name: saved["means"][name].view_as(weight) for name, weight in latest.items()}
-            self._n_updates, self._latest, self._means = int(saved["n_updates"]), latest, means
-        except (KeyError, TypeError, AttributeError, ValueError, RuntimeError) as error:
-            raise ValueError(f"The saved average of the weights is damaged ({error!r}).") from error
+    def _weights_at(self, row: int, policy: nn.Module) -> dict[str, Tensor]:
+        """Return the trainable weights that have this one of their two values."""
+        weights = policy.named_parameters() if self.pairs else ()
+        known = {name: weight for name, weight in weights if weight.requires_grad and name in self.pairs}
+        return {name: weight for name, weight in known.items() if weight.equal(self.pairs[name][row].to(weight))}

@@ -58,6 +58,45 @@ def test_a_callback_that_stops_training_keeps_the_weights_that_it_saw():
     assert torch.equal(weights(averaging().learn(20 * ROLLOUT, watcher)), watcher.seen[-2])
 
 
+@pytest.mark.parametrize("is_in_update", [False, True])
+def test_ctrl_c_leaves_the_mean(monkeypatch, is_in_update):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    model = averaging().learn(11 * ROLLOUT)
+    monkeypatch.setattr(model, "_log_update" if is_in_update else "_diagnose", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        model.learn(5 * ROLLOUT, reset_num_timesteps=False)
+    assert torch.equal(weights(model), weights(averaging().learn((11 + is_in_update) * ROLLOUT)))
+
+
+@pytest.mark.parametrize("way", ["load", "set_env"])
+def test_the_mean_keeps_nothing_from_another_environment(way):
+    model, watcher = averaging(span=8).learn(32 * ROLLOUT), Watcher()
+    if way == "load":
+        model = reloaded(model, scripted_envs())
+    else:
+        model.set_env(scripted_envs())
+    model.learn(3 * ROLLOUT, watcher)
+    mean, third = weights(model), Watcher()
+    model.learn(ROLLOUT, third)
+    torch.testing.assert_close(mean, (watcher.seen[2] + 2 * third.seen[0]) / 3)  # A span of half of three updates.
+
+
+def test_a_model_that_is_made_young_forgets_its_mean():
+    model, watcher = averaging().learn(16 * ROLLOUT), Watcher()
+    model.age = 0
+    left = weights(model.learn(ROLLOUT))
+    model.learn(ROLLOUT, watcher)
+    assert torch.equal(left, watcher.seen[0])
+
+
+def test_a_learn_without_steps_keeps_the_mean():
+    model = averaging().learn(12 * ROLLOUT)
+    mean = weights(model)
+    assert torch.equal(weights(model.learn(0)), mean)
+
+
 def test_assigned_and_frozen_weights_stay():
     model = averaging().learn(12 * ROLLOUT)
     frozen = model.policy.value_net.weight.requires_grad_(False).clone()
@@ -86,6 +125,6 @@ def test_without_the_option_a_loaded_model_goes_on_from_the_mean():
 def test_a_damaged_average_is_named():
     model = averaging().learn(ROLLOUT)
     parameters = copy.deepcopy(model.get_parameters())
-    parameters["policy.optimizer"]["weight_average"]["means"]["action_net.weight"] = torch.zeros(1)
+    parameters["policy.optimizer"]["weight_average"]["action_net.weight"] = torch.zeros(1)
     with pytest.raises(ValueError, match="average of the weights is damaged"):
         model.set_parameters(parameters)
