@@ -1,6 +1,6 @@
 """The suites of learning runs: which learner meets which task, on how many seeds.
 
-The settings of the `auto`s were chosen on seeds below 20 and from 100, so theirs are reported from 20.
+The settings of the `auto`s were chosen on seeds below 30 and from 100, so theirs are reported from 30.
 """
 
 from typing import Any, NamedTuple
@@ -23,7 +23,7 @@ class Cell(NamedTuple):
 
 def on_new_seeds(task: str, learner: str) -> Cell:
     """Return a cell for a task that `auto` was tuned on. CartPole gets ten seeds, to show how often a solved task is lost."""
-    return Cell(task, learner, range(20, 30 if task == "cartpole" else 23))
+    return Cell(task, learner, range(30, 40 if task == "cartpole" else 33))
 
 
 def auto_with(**policy_kwargs: Any) -> InPython:
@@ -106,7 +106,7 @@ SUITES = {
         for learner in ("auto, in calls of 10,000 steps", "auto, then loaded for 10,000 steps in one environment")
     ],
     "sac": [
-        *(Cell(task, learner, range(20, 23)) for task in SAC_BUDGETS for learner in ("SAC", "auto, with SAC's budget")),
+        *(Cell(task, learner, range(30, 33)) for task in SAC_BUDGETS for learner in ("SAC", "auto, with SAC's budget")),
         on_new_seeds("cartpole", "SAC, for longer"),
     ],
     "popgym": [on_new_seeds(task, "auto") for task in POPGYM_EASY],

@@ -45,7 +45,7 @@ class RecurrentPPO(AveragingAlgorithm):
 
     Args:
         early_steps: Up to this age the model gets more out of each rollout: three times the epochs, with minibatches of half
-            the size. A learning rate that is a `DecaySchedule` is halved meanwhile.
+            the size. The added epochs have a quarter of `target_kl`, and a rate that is a `DecaySchedule` is halved.
         min_action_std: A number or schedule below which no update lowers the deviation of continuous actions.
         average_weights: `learn` leaves in the policy the mean weights of about this many updates, and goes on from the latest.
     """
@@ -156,10 +156,11 @@ class RecurrentPPO(AveragingAlgorithm):
                 loss = loss + auxiliary_loss
 
             history.append(_Metrics(epoch, *map(Tensor.detach, (loss, surrogate, value_loss, entropy, log_ratio))))
-            kl_over_limit = None if self.target_kl is None else approximate_kl(log_ratio.detach()) - 1.5 * self.target_kl
+            kl_limit = self._kl_limit(epoch)
+            kl_over_limit = None if kl_limit is None else approximate_kl(log_ratio.detach()) - kl_limit
             if not learner.step(loss, skip_if=kl_over_limit):
                 if self.verbose >= 1:
-                    print(f"Early stopping in epoch {epoch}: the KL divergence passed 1.5 times `target_kl`.")
+                    print(f"Early stopping in epoch {epoch}: the KL divergence passed {kl_limit:.3g}.")
                 break
         self._log(history, clip_range)
 
@@ -181,6 +182,10 @@ class RecurrentPPO(AveragingAlgorithm):
         if not self._is_early():
             return self.n_epochs, self.batch_size
         return 3 * self.n_epochs, self.batch_size and math.ceil(self.batch_size / 2)
+
+    def _kl_limit(self, epoch: int) -> float | None:
+        """Return SB3's limit, or a quarter of it for the added epochs of `early_steps`, which can overfit a rollout."""
+        return None if self.target_kl is None else 1.5 * self.target_kl * (1 if epoch < self.n_epochs else 0.25)
 
     def _is_early(self) -> bool:
         return self.early_steps > 0 and self.age <= self.early_steps

@@ -76,6 +76,13 @@ def test_early_updates_take_six_times_the_steps_at_half_the_rate():
     assert seen == [(12, 0.005), (24, 0.005), (26, 0.01)]
 
 
+@pytest.mark.parametrize(("kl", "n_steps"), [(0.07, 12), (0.08, 4), (0.31, 0)])
+def test_the_added_epochs_end_at_a_quarter_of_the_kl_limit(monkeypatch, kl, n_steps):
+    monkeypatch.setattr("sb3_recurrent.algorithms.ppo.approximate_kl", lambda _: torch.tensor(kl))
+    model = small_model(early_steps=36, n_epochs=1, batch_size=18, target_kl=0.2).learn(36)  # The limit is 0.3.
+    assert model.policy.optimizer.state[model.policy.action_net.bias].get("step", 0) == n_steps
+
+
 def test_automatic_n_steps_follows_the_number_of_environments():
     model = small_model(make_vec_env(Scripted, 32), n_steps="auto")
     assert model.n_steps == 128
