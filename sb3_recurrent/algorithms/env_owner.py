@@ -146,9 +146,8 @@ class EnvOwner(Savable):
 
     def _fit_env_to_policy(self) -> None:
         """Scale the observations as the policy knows them, check the wrappers, and note whether there are masks."""
+        self._restore_normalizer()
         assert self.env is not None
-        self.env = normalized_as_in_training(self, self.env, training=True)
-        self._vec_normalize_env, self._normalization = unwrap_vec_normalize(self.env), statistics_to_keep(self.env)
         check_stacking(self.env)
         check_scaled_parts(self.env, ignored_paths(self.env))
         has_masks = self._env_has_masks()
@@ -157,6 +156,12 @@ class EnvOwner(Savable):
         elif self.policy.requires_masks:
             warn_user("The model was trained with action masks, but this environment has no `action_masks()`.")
         self.policy.requires_masks = has_masks
+
+    def _restore_normalizer(self) -> None:
+        """Give the environment the statistics that the model was trained under, in a new `VecNormalize` if it has none."""
+        assert self.env is not None
+        self.env = normalized_as_in_training(self, self.env, training=True)
+        self._vec_normalize_env, self._normalization = unwrap_vec_normalize(self.env), statistics_to_keep(self.env)
 
     def _check_first_observation(self, env: VecEnv) -> None:
         obs, self._last_obs = self._last_obs, None  # After an error the next `learn` resets the environments.

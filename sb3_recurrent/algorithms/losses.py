@@ -41,7 +41,7 @@ def lambda_targets(rewards: Tensor, next_values: Tensor, discounts: Tensor, trac
     """
     targets = rewards + discounts * next_values
     for _ in range(n_steps - 1):
-        targets = rewards + discounts * next_values.lerp(targets.roll(-1), traces)
+        targets = rewards + discounts * next_values.lerp(targets.roll(-1, dims=-1), traces)
     return targets
 
 

@@ -136,7 +136,7 @@ class RecurrentOffPolicyAlgorithm(RecurrentModel, OffPolicyAlgorithm):
         """Call `update` on `gradient_steps` batches from the buffer."""
         policy, buffer, scale = self.policy, self.replay_buffer, self._scaler().apply
         if not buffer.size():
-            raise ValueError("The replay buffer is empty. Call `learn`, `add_episodes` or `load_replay_buffer` first.")
+            raise ValueError("The replay buffer is empty. Call `learn` first.")
         statistics = self._replay_statistics
         if buffer.experience.end >= statistics.n_rows_seen + _UPKEEP_EVERY or not statistics.n_rows_seen:
             self._diagnose(statistics.take_in_new_rows(policy, scale))
@@ -173,7 +173,7 @@ class RecurrentOffPolicyAlgorithm(RecurrentModel, OffPolicyAlgorithm):
 
     def save_replay_buffer(self, path: File) -> None:
         """Save the buffer as arrays, without a pickle. If saving fails, a file that was at `path` is untouched."""
-        write_experience_file(path, self.replay_buffer.experience)
+        write_experience_file(path, self.replay_buffer.experience, self.policy.action_adapter)
 
     def load_replay_buffer(self, path: File, truncate_last_traj: bool = True) -> None:
         """Replace the buffer by a saved one. It may come from another network, or from another number of environments.
@@ -202,6 +202,10 @@ class RecurrentOffPolicyAlgorithm(RecurrentModel, OffPolicyAlgorithm):
         self._adopt_rows(first_row)
 
     def _adopt_rows(self, first_row: int) -> None:
+        if self.env is not None:
+            self._restore_normalizer()
+        if self._vec_normalize_env is not None and self._vec_normalize_env.training and not self._n_updates:
+            self._replay_statistics.teach(self._vec_normalize_env, first_row)  # Or it would clip them all alike.
         self._replay_statistics.take_in_new_rows(self.policy, self._scaler().apply)
         with evaluation_mode(self.policy), without_tf32(self.device):
             self.replay_buffer.compute_states(first_row, self.policy.final_state, self._scaler().apply)
@@ -214,6 +218,14 @@ class RecurrentOffPolicyAlgorithm(RecurrentModel, OffPolicyAlgorithm):
             raise ValueError(f"{type(self).__name__} trains in one process. Start the script without `torchrun`.")
         super()._setup_model()
         self._use_buffer(self._new_buffer())
+
+    def _check_arguments(self) -> None:
+        super()._check_arguments()
+        if self.sequence_length > self.batch_size:
+            raise ValueError(
+                f"`sequence_length={self.sequence_length}` must be at most `batch_size={self.batch_size}`, or a sequence's "
+                "last steps would never be learnt from."
+            )
 
     def _use_buffer(self, buffer: RecurrentReplayBuffer) -> None:
         self.replay_buffer, self._replay_statistics = buffer, ReplayStatistics(buffer)

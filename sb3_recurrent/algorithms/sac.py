@@ -152,9 +152,10 @@ class RecurrentSAC(RecurrentOffPolicyAlgorithm):
         else:
             actor_loss = soft_choice_loss(log_probs, option_values, temperature)
         with torch.no_grad():
-            next_values = scale(values + temperature * (entropy - entropy.mean()))[batch.after]
             discounts, traces = self.gamma * ~batch.is_terminal, self.td_lambda * batch.goes_on
-            targets = lambda_targets(batch.rewards, next_values, discounts, traces, self.sequence_length)
+            bonus = discounts * temperature * scale.std * (entropy - entropy.mean())[batch.after]
+            rewards, next_values = torch.stack([batch.rewards + bonus, batch.rewards]), scale(values)[batch.after]
+            targets, without_bonus = lambda_targets(rewards, next_values, discounts, traces, self.sequence_length)
 
         latent = latent.index_select(0, batch.before)
         critic_loss = bellman_loss(policy.values_of_actions(latent, batch.actions), scale.standardized(targets))
@@ -162,7 +163,7 @@ class RecurrentSAC(RecurrentOffPolicyAlgorithm):
         self._gradient_steps.take(critic_loss + prediction_loss + actor_loss, policy.optimizer, self.max_grad_norm)
 
         self._follow_entropy(entropy.detach(), batch.action_masks)
-        self._follow_critics(targets)
+        self._follow_critics(without_bonus)  # The bonus grows with the scale, and would inflate it in turn.
         losses = {"actor": actor_loss, "critic": critic_loss, "prediction": prediction_loss}
         for name, loss in losses.items():
             self.logger.record_mean(f"train/{name}_loss", float(torch.as_tensor(loss).detach()))
@@ -189,7 +190,8 @@ class RecurrentSAC(RecurrentOffPolicyAlgorithm):
         variance, mean = torch.var_mean(targets.double(), correction=0)
         # Untrained critics have no values worth keeping, and start best at the mean.
         heads = [critic[-1] for critic in (*policy.critics, *policy.target_critics)] if scale.count > 0 else []
-        scale.update(mean.item(), variance.item(), len(targets) // 8 + 1, *heads)
+        weight = len(targets) // 8 + 1  # So the scale spans some hundreds of updates.
+        scale.update(mean.item(), variance.item(), weight, *heads)
         if self._n_updates % self.target_update_interval == 0:
             get_ema_multi_avg_fn(1 - self.tau)(list(policy.target_critics.parameters()), list(policy.critics.parameters()), 0)
 

@@ -99,7 +99,7 @@ def main(argv: Sequence[str]) -> None:
     entry, small_memories = plan.entry, _small_memories(plan)
     budget = entry.values["n_timesteps"]
     n_frames = args.frames or max(entry.values.get("frame_stack", 0), _FEWEST_FRAMES)
-    jobs = _jobs(_agents(entry, small_memories, n_frames), [*flags, f"--n-timesteps={budget}"], args.seed, root)
+    jobs = _jobs(_agents(plan, small_memories, n_frames), [*flags, f"--n-timesteps={budget}"], args.seed, root)
     # Seed by seed, so that an agent that cannot be trained fails early.
     train_all(itertools.chain(*zip(*jobs.values(), strict=True)), args.n_jobs, train.train)
     _print_results({agent: [_evaluated(job, args) for job in own] for agent, own in jobs.items()}, budget)
@@ -151,22 +151,25 @@ def _training_flags(args: argparse.Namespace) -> list[str]:
     return flags
 
 
-def _agents(entry: Entry, small_memories: dict[str, Any], n_frames: int) -> dict[str, list[str]]:
+def _agents(plan: Plan, small_memories: dict[str, Any], n_frames: int) -> dict[str, list[str]]:
     """Return each agent's changes to the entry, as flags of `train`.
 
     The baselines keep the last action and the clock, which `--memory none` would take away. The observation's change and
     the actions' history count as memory.
     """
+    entry = plan.entry
     if is_memoryless(_policy_kwargs(entry).get("memory")):
         raise ValueError("The entry has `memory: none`, so there is no memory to compare. Give it one.")
     options = {"memory": "none"} | small_memories
     baseline = ["--hyperparams", f"policy_kwargs:{options}"]
     if policy := with_memory(entry.values, "none").get("policy"):
         baseline.append(f"policy:{policy}")
+    # A replay buffer cannot stack scaled frames, and SAC standardises observations itself.
+    unscaled = ["normalize:False"] if is_our_off_policy(plan.args.algo) and entry.values.get("normalize") else []
     return {
         _MEMORY: [],
         "no memory": [*baseline, "frame_stack:1"] if "frame_stack" in entry.values else baseline,
-        f"{n_frames} frames": [*baseline, f"frame_stack:{n_frames}"],
+        f"{n_frames} frames": [*baseline, f"frame_stack:{n_frames}", *unscaled],
     }
 
 

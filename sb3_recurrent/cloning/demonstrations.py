@@ -72,6 +72,9 @@ def _read_rows(episode: Any, policy: RecurrentActor) -> dict[str, np.ndarray]:
     observations = {key: part[:n_rows] for key, part in observations.items()}
     if fault := adapter.find_fault(adapter.from_parts(observations)):
         raise ValueError(f"At step {fault[0]}, {fault[1]}.")
+    for key, space in adapter.part_spaces().items():
+        if np.dtype(space.dtype).kind != "f" and observations[key].dtype.kind == "f" and (observations[key] % 1).any():
+            raise ValueError(f"{_label('observations', key)} has fractions, but {space} holds whole numbers.")
     times = np.arange(n_rows)
     per_step = {"actions": actions, "rewards": rewards} | ({} if masks is None else {"masks": masks})
     rows = {name: field[times.clip(max=n_steps - 1)] for name, field in per_step.items()}  # The last row repeats.

@@ -25,7 +25,7 @@ class PolicyValues(NamedTuple):
     entropy: Tensor
     log_probs: Tensor | None = None
     option_values: Any = None
-    """For discrete actions, these two are `[N, options]`. An option that is illegal or was not valued has the value -inf."""
+    """For a single column of discrete actions, these two are `[N, options]`. An illegal option has the value -inf."""
 
 
 def new_critic(n_inputs: int, widths: Sequence[int], n_outputs: int, activation: type[nn.Module]) -> nn.Sequential:
@@ -75,17 +75,20 @@ class ChoiceValues:
     def of_actions(self, critics: Run, latent: Tensor, actions: Tensor) -> Tensor:
         """Return each critic's value of the actions, `[critics, N]`."""
         codes = self._actions.code(actions)
-        return (self._of_options(critics, latent, codes)[0] * codes).sum(2)
+        return (self._of_options(critics, latent, codes) * codes).sum(2)
 
     def of_policy(self, critics: Run, latent: Tensor, distribution: Any) -> PolicyValues:
         columns: Any = distribution.parts if isinstance(distribution, Joint) else [distribution]
         log_probs = torch.cat([column.log_probs for column in columns], 1)
         with torch.no_grad():
-            codes = self._actions.code(distribution.sample(Noise())) if self.n_inputs else log_probs
-            option_values, is_drawn = self._of_options(critics, latent, codes)
-            values = (option_values * log_probs.exp()).sum(2)
-            is_out = (log_probs < ILLEGAL_LOGIT / 2) | ~is_drawn
-        return PolicyValues(values, distribution.entropy(), log_probs, option_values.mean(0).masked_fill(is_out, -math.inf))
+            codes = self._actions.code(distribution.sample(Noise())) if self.n_columns > 1 else None
+            option_values = self._of_options(critics, latent, codes)
+        values = (option_values * log_probs.exp()).sum(2)
+        if self.n_columns > 1:
+            # A column is drawn only at its share of the steps, so its gradient counts that many times.
+            return PolicyValues(values.detach().lerp(values, self.n_columns), distribution.entropy())
+        legal_values = option_values.mean(0).masked_fill(log_probs < ILLEGAL_LOGIT / 2, -math.inf)
+        return PolicyValues(values, distribution.entropy(), log_probs, legal_values)
 
     def usual_entropy(self, masks: Tensor | None) -> float:
         """Return the entropy that `target_entropy="auto"` stands for: a share of that of random legal actions."""
@@ -93,9 +96,10 @@ class ChoiceValues:
         most = sum(column.sum(1).float().log().mean().item() for column in legal.split(self._actions.choices, 1))
         return _CHOICE_ENTROPY * most
 
-    def _of_options(self, critics: Run, latent: Tensor, codes: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the values `[critics, N, options]`, which are 0 outside each step's drawn column, and which are inside."""
+    def _of_options(self, critics: Run, latent: Tensor, codes: Any) -> Tensor:
+        """Return the values `[critics, N, options]`, which are 0 outside each step's drawn column."""
+        if self.n_columns == 1:
+            return torch.stack(critics(latent))
         drawn = torch.randint(self.n_columns, (len(latent), 1))
         is_drawn = (self._column_of_option == drawn).to(latent.device)
-        inputs = torch.cat([latent, codes * ~is_drawn], 1) if self.n_inputs else latent
-        return torch.stack(critics(inputs)) * is_drawn, is_drawn
+        return torch.stack(critics(torch.cat([latent, codes * ~is_drawn], 1))) * is_drawn

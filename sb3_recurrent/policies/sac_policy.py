@@ -5,6 +5,7 @@ observation -> features_extractor -> actor_memory -+-> critics, predictor       
 """
 
 import copy
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple
@@ -117,7 +118,8 @@ class RecurrentSACPolicy(RecurrentActor):
         self._build_critics(_widths(net_arch, "qf"), activation, count("n_critics", kwargs.get("n_critics", 2)))
         self.predictor = self._new_predictor(activation) if flag("predict_step", kwargs.get("predict_step", True)) else None
         self.value_scale, self.reward_moments = ValueScale(is_balanced=True), RunningMoments(())
-        self.register_buffer("log_temperature", torch.tensor(0.0))  # High, until the critics know something.
+        # It starts high, until the critics know something; but not so that many columns' entropy drowns the rewards.
+        self.register_buffer("log_temperature", torch.tensor(-math.log(self.action_values.n_columns)))
 
         trunk = [*self.features_extractor.parameters(), *self.actor_memory.parameters()]
         heads = [weight for weight in self.parameters() if weight.requires_grad and weight not in set(trunk)]

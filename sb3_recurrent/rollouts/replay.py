@@ -1,7 +1,7 @@
 """The replay buffer: the steps of off-policy learning, served as sequences."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,10 +17,21 @@ from sb3_recurrent.spaces.observations import ObservationAdapter
 STATE_EVERY = 16
 """The steps of an episode between two stored states."""
 _MOST_DRAWS = 100
-_STATES_AT_ONCE = 64
+_MOST_STATES_AT_ONCE, _MOST_BYTES_AT_ONCE = 64, 2**20
 
 Scale = Callable[[str, np.ndarray], np.ndarray]
 """Turns one part of a batch of stored observations into what the policy takes."""
+
+
+class _Draw(NamedTuple):
+    """The rows `[B, ...]` of a batch's contexts and of its runs, each with which of them are there."""
+
+    context: np.ndarray
+    in_context: np.ndarray
+    run: np.ndarray
+    in_run: np.ndarray
+    is_trained: np.ndarray
+    """Which of a run's rows start a transition. The others only end one."""
 
 
 class RecurrentReplayBuffer:
@@ -104,8 +115,11 @@ class RecurrentReplayBuffer:
         earlier, is_there = self.experience.rows_before(rows, np.full(len(rows), STATE_EVERY))
         is_whole = (is_there.sum(1) == STATE_EVERY) & self._can_start(earlier[:, 0])
         rows, earlier = rows[is_whole], earlier[is_whole]
-        for first in range(0, len(rows), _STATES_AT_ONCE):
-            own = slice(first, first + _STATES_AT_ONCE)
+        # Large batches of images would leave the heap in pieces.
+        bytes_per_state = STATE_EVERY * sum(part[0].nbytes for part in self.experience.observations.values())
+        n_at_once = min(_MOST_BYTES_AT_ONCE // bytes_per_state + 1, _MOST_STATES_AT_ONCE)
+        for first in range(0, len(rows), n_at_once):
+            own = slice(first, first + n_at_once)
             batch = self._sequences(earlier[own], np.ones(earlier[own].shape, bool), scale)
             self._states.write(self._state_numbers[rows[own] % self.buffer_size], advance(batch))
 
@@ -145,23 +159,23 @@ class RecurrentReplayBuffer:
             parts[key] = values if values.dtype == np.uint8 else values.astype(exact_type(values.dtype), copy=False)
         return parts if self._is_dict else parts[""]
 
-    def _draw(self, batch_size: int, sequence_length: int, context_length: int, rng: np.random.Generator) -> list[np.ndarray]:
-        """Return the rows `[B, ...]` of contexts and of runs, which of those are there, and which start a transition."""
+    def _draw(self, batch_size: int, sequence_length: int, context_length: int, rng: np.random.Generator) -> _Draw:
         experience, firsts = self.experience, np.zeros(0, np.int64)
         for _ in range(_MOST_DRAWS):
             # Episodes are cut into runs at fixed steps. With runs that start anywhere, an episode's first steps would be rare.
             rows = rng.integers(experience.first, experience.end, 3 * batch_size // 2 + sequence_length)
             firsts = np.append(firsts, rows[experience.starts_run(rows, sequence_length)])
             times = experience.times[firsts % self.buffer_size]
-            wanted = (context_length * rng.random(len(firsts)) ** 4).astype(np.int64)
-            context, in_context = experience.rows_before(firsts, times - (times - wanted).clip(0) // STATE_EVERY * STATE_EVERY)
+            least_lengths = (context_length * rng.random(len(firsts)) ** 4).astype(np.int64)
+            times_of_states = (times - least_lengths).clip(0) // STATE_EVERY * STATE_EVERY
+            context, in_context = experience.rows_before(firsts, times - times_of_states)
             run, is_trained = experience.runs_from(firsts, sequence_length)
             is_trained &= self._can_start(np.hstack([context, run])[:, 0])[:, None]
             if is_trained.sum() >= batch_size:
                 is_trained &= is_trained.cumsum().reshape(run.shape) <= batch_size
                 in_run = is_trained.copy()
                 in_run[:, 1:] |= (is_trained & ~experience.is_terminal[run % self.buffer_size])[:, :-1]
-                return [part[is_trained[:, 0]] for part in (context, in_context, run, in_run, is_trained)]
+                return _Draw(*(part[is_trained[:, 0]] for part in (context, in_context, run, in_run, is_trained)))
         raise ValueError("The replay buffer holds too few whole sequences. Raise `buffer_size` or `learning_starts`.")
 
     def _can_start(self, rows: np.ndarray) -> np.ndarray:

@@ -16,15 +16,17 @@ from sb3_recurrent.spaces.actions import ActionAdapter
 from sb3_recurrent.spaces.observations import ObservationAdapter
 
 _FORMAT_VERSION, _SUFFIX = 1, ".npz"
+_HEADER = ("format", "oldest", "reset_memory", "action_scale")
 
 
-def write_experience_file(file: File, experience: Experience) -> None:
+def write_experience_file(file: File, experience: Experience, actions: ActionAdapter) -> None:
     """Write the rows as they lie in the ring, with the place of the oldest. Nothing is copied in memory."""
     n_rows = experience.end - experience.first
     header = {
         "format": _FORMAT_VERSION,
         "oldest": experience.first % experience.capacity,
         "reset_memory": experience.reset_memory,
+        "action_scale": _action_scale(actions),
     }
     arrays = {name: field[:n_rows] for name, field in experience.fields().items()}
 
@@ -38,14 +40,14 @@ def read_experience_file(file: File, experience: Experience, observations: Obser
     """Fill an empty `experience` from a file, which must fit it."""
     with open_file(file, _SUFFIX) as stream:
         name, arrays = name_of(stream), _arrays(stream)
-    if arrays.get("format", 0) != _FORMAT_VERSION or not arrays.keys() >= {"oldest", "reset_memory", "rewards"}:
+    if arrays.get("format", 0) != _FORMAT_VERSION or not arrays.keys() >= {*_HEADER, "rewards"}:
         raise ValueError(f"{name} was not written by `save_replay_buffer`, or by a later release of sb3_recurrent.")
     if arrays["reset_memory"] != experience.reset_memory:
         raise ValueError(f"{name} is from a model with `reset_memory={arrays['reset_memory']}`. Give this model the same.")
     oldest, n_rows = int(arrays["oldest"]), arrays["rewards"].size
     if n_rows > experience.capacity:
         raise ValueError(f"{name} holds {n_rows:,} steps, but `buffer_size` is {experience.capacity:,}. Raise it.")
-    fields = {key: array for key, array in arrays.items() if key not in ("format", "oldest", "reset_memory")}
+    fields = {key: array for key, array in arrays.items() if key not in _HEADER}
     for key, space in lists_in(observations.space).items():  # `max_entities` may have been raised since.
         saved = fields.get(f"observations/{key}", np.empty(0))
         if saved.ndim == 3 and saved.shape[1] < space.max_entities:
@@ -55,10 +57,22 @@ def read_experience_file(file: File, experience: Experience, observations: Obser
     for key in sorted(fields.keys() | expected.keys()):
         if key not in fields or (fields[key].shape[1:], fields[key].dtype) != expected.get(key) or len(fields[key]) != n_rows:
             raise ValueError(f"{name} does not fit the model's spaces: its `{key}` is missing, or of another shape or type.")
+    scale = _action_scale(actions)
+    if arrays["action_scale"].shape != scale.shape or not np.allclose(arrays["action_scale"], scale, atol=0):
+        raise ValueError(
+            f"{name} is from a model with other bounds for its actions, or another `scale_actions`. Give this model the same."
+        )
     for part in slice(oldest, None), slice(oldest):
         experience.append({key: field[part] for key, field in fields.items()})
     if not _is_sound(experience, fields, observations, actions):
         raise ValueError(f"{name} is damaged, or holds values that the model's spaces do not allow.")
+
+
+def _action_scale(actions: ActionAdapter) -> np.ndarray:
+    """Return what the stored continuous actions -1, 0.5 and 1 are in the environment's units."""
+    if actions.choices:
+        return np.empty(0)
+    return np.asarray(actions.to_env(torch.tensor([[-1.0], [0.5], [1.0]]).repeat(1, actions.code_size)), float)
 
 
 def _arrays(stream: IO[bytes]) -> dict[str, np.ndarray]:

@@ -1,5 +1,6 @@
 """Stepping the environments with an agent's actions, and telling how their episodes ended."""
 
+from collections.abc import Callable
 from operator import itemgetter
 from typing import Any, NamedTuple, Protocol
 
@@ -76,6 +77,8 @@ class Collector:
         self.position = position._replace(obs=self._reader.observations(position.obs))
         self.was_stopped = False
         """Whether a callback has stopped training."""
+        self.after_step: Callable[[], None] | None = None
+        """Called before any callback can use the environments again."""
         self._timestep, self._was_interrupted = 0, False
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -97,6 +100,8 @@ class Collector:
         check_step(env, self._observation_adapter, timestep, new_obs, rewards, self._is_cleaned)
         self.position = Position(new_obs, dones, move.lstm_states)
         self.last_step = Transition(obs, starts, masks, move, new_obs, rewards, dones, infos)
+        if self.after_step is not None:
+            self.after_step()
         return self.last_step
 
     def interrupt(self) -> None:

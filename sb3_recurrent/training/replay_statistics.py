@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+from stable_baselines3.common.vec_env import VecNormalize
 from torch import Tensor
 
 from sb3_recurrent.memory.inputs import Change
@@ -10,6 +11,7 @@ from sb3_recurrent.memory.rewinding import StepCounter
 from sb3_recurrent.policies.sac_policy import RecurrentSACPolicy
 from sb3_recurrent.policies.value_scale import warn_of_outliers
 from sb3_recurrent.rollouts.replay import RecurrentReplayBuffer, Scale
+from sb3_recurrent.vec_env.normalization import observation_statistics
 
 _ROWS_AT_ONCE, _RECENT_ROWS = 2048, 8192
 
@@ -34,6 +36,14 @@ class ReplayStatistics:
         if (np.abs(experience.rewards[recent]) > self._fence).any():
             warn_of_outliers()
         return rows % experience.capacity
+
+    def teach(self, normalizer: VecNormalize, first_row: int) -> None:
+        """Take the rows from `first_row` on, which did not come through the `normalizer`, into its statistics."""
+        experience = self.buffer.experience
+        places = experience.steps_from(first_row) % experience.capacity
+        for key, statistics in observation_statistics(normalizer).items() if normalizer.norm_obs else ():
+            for first in range(0, len(places), _ROWS_AT_ONCE):
+                statistics.update(experience.observations[key][places[first : first + _ROWS_AT_ONCE]].astype(float))
 
     def bounded(self, rewards: Tensor) -> Tensor:
         """Return a batch's rewards, with the rare ones that dwarf all usual ones bounded. The buffer keeps them in full."""

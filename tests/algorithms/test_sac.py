@@ -18,6 +18,7 @@ from examples.onnx_inference import OnnxAgent
 from sb3_recurrent import (
     Agent,
     DecaySchedule,
+    EvalCallback,
     RecurrentSAC,
     TrainingWarning,
     evaluate_policy,
@@ -134,14 +135,15 @@ def test_the_targets_are_the_soft_values_of_the_smaller_target_critic(monkeypatc
         probabilities = policy.action_net(policy.mlp_extractor.policy_net(latent)).softmax(1)
         values = torch.stack([(probabilities * scale(critic(latent))).sum(1) for critic in policy.target_critics]).amin(0)
         entropy = -(probabilities * probabilities.log()).sum(1)
-        soft_values = values + 0.3 * (entropy - entropy.mean())
-    monkeypatch.setattr(sac.RecurrentSAC, "_follow_critics", lambda self, targets: seen.append(targets))
+        bonuses = 0.3 * (entropy - entropy.mean())
+    monkeypatch.setattr(sac, "bellman_loss", lambda values, targets: seen.append(scale(targets)) or values.sum())
     model.update(batch)
     assert batch.is_terminal.any()
     expected = [0.0]
     for step in reversed(range(len(batch.rewards))):
-        future = 0 if batch.is_terminal[step] else soft_values[batch.after[step]].item()
+        future = values[batch.after[step]].item()
         future = 0.3 * future + 0.7 * expected[0] if batch.goes_on[step] else future
+        future = 0 if batch.is_terminal[step] else future + bonuses[batch.after[step]].item()
         expected.insert(0, batch.rewards[step].item() + 0.9 * future)
     assert seen[0].tolist() == pytest.approx(expected[:-1], abs=1e-5)
 
@@ -250,6 +252,69 @@ def test_train_freq_and_gradient_steps_are_sb3s(train_freq, gradient_steps, n_up
 @pytest.mark.parametrize(("learning_starts", "n_updates"), [(56, 4), (1000, 2)])
 def test_learning_starts_when_the_buffer_holds_enough_or_is_full(learning_starts, n_updates):
     assert small_sac(Scripted([8]), buffer_size=70, learning_starts=learning_starts).learn(80)._n_updates == n_updates
+
+
+class Flag(gym.Env):
+    """Its second entry is raised only at step 150. The first lies near 1,000, and the reward counts the steps."""
+
+    observation_space, action_space = spaces.Box(0, 2000, (2,), np.int64), spaces.Discrete(2)
+
+    def __init__(self, length=1000):
+        self.length = length
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time = 0
+        return np.array([1000, 0]), {}
+
+    def step(self, action):
+        self.time += 1
+        obs = np.array([self.np_random.integers(990, 1011), self.time == 150])
+        return obs, float(self.time), self.time == self.length, False, {}
+
+
+@pytest.mark.parametrize("train_freq", [8, 10])
+def test_what_vec_normalize_clips_is_stored_in_full(train_freq):
+    model = small_sac(VecNormalize(DummyVecEnv([Flag]), clip_obs=2), learning_starts=1000, train_freq=train_freq).learn(160)
+    assert np.flatnonzero(model.replay_buffer.experience.observations[""][:, 1] == 1).tolist() == [150]
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_an_evaluation_in_the_training_environment_changes_no_stored_reward():
+    env = VecNormalize(DummyVecEnv([lambda: Flag(20)]))
+    model = small_sac(env).learn(8, EvalCallback(env, eval_freq=5, n_eval_episodes=1, verbose=0))
+    assert sorted(stored_steps(model)) == [1, 2, 3, 4, 5]
+
+
+def test_a_fresh_vec_normalize_takes_in_a_loaded_buffer(tmp_path):
+    small_sac(Flag(), learning_starts=1000).learn(96).save_replay_buffer(tmp_path / "buffer")
+    model = small_sac(VecNormalize(DummyVecEnv([Flag])))
+    model.load_replay_buffer(tmp_path / "buffer")
+    assert model.env.obs_rms.mean[0] == pytest.approx(1000, abs=3)
+    assert abs(model.policy.observation_adapter.running_moments()[""].mean[0]) < 0.1
+
+
+def test_a_buffer_is_scaled_as_in_training_also_before_the_environment_is_wrapped(tmp_path):
+    model = small_sac(VecNormalize(DummyVecEnv([Flag]))).learn(96)
+    model.save_replay_buffer(tmp_path / "buffer")
+    bare, without_env = reloaded(model, Flag()), reloaded(model)
+    for loaded in bare, without_env:
+        loaded.load_replay_buffer(tmp_path / "buffer")
+    torch.testing.assert_close(bare.policy.state_dict(), without_env.policy.state_dict())
+
+
+@pytest.mark.parametrize(("bound", "scale"), [(50, "log"), (100, True)])
+def test_a_buffer_whose_actions_would_mean_others_is_refused(tmp_path, bound, scale):
+    small_sac(Scripted(action_space=spaces.Box(-100, 100, (2,)))).learn(8).save_replay_buffer(tmp_path / "buffer")
+    other = small_sac(Scripted(action_space=spaces.Box(-bound, bound, (2,))), {"scale_actions": scale})
+    with pytest.raises(ValueError, match="other bounds"):
+        other.load_replay_buffer(tmp_path / "buffer")
+
+
+def test_recorded_fractions_are_not_cut_off():
+    episode = {"observations": np.full((2, 2), 0.5), "actions": [0], "rewards": [1], "terminations": False}
+    with pytest.raises(ValueError, match="whole numbers"):
+        small_sac(Flag()).add_episodes([episode])
 
 
 def test_a_saved_buffer_serves_another_network_and_number_of_environments(tmp_path):
@@ -391,6 +456,7 @@ def test_rewards_that_never_vary_are_pointed_out():
         ({"policy_kwargs": {"critic_memory": "separate"}}, "Unknown `policy_kwargs` key"),
         ({"n_critics": 3}, "inside `policy_kwargs`"),
         ({"train_freq": (1, "rollout")}, "'step', 'episode'"),
+        ({"sequence_length": 17}, "at most `batch_size=16`"),
         ({"tau": 2}, "between 0 and 1"),
         ({"buffer_size": 100}, "at least 192"),
         ({"policy": "LstmPolicy"}, "must be one of"),
@@ -423,6 +489,28 @@ def score_after(env, n_steps, seed, **options):
 
 def test_it_learns_columns_that_only_pay_together():
     assert score_after(Agree, 800, seed=0) == 1
+
+
+@pytest.mark.parametrize(("n_actions", "unit"), [(6, 1e-4), (80, 1)])
+def test_the_values_scale_is_that_of_the_rewards(n_actions, unit):
+    rng, actions = np.random.default_rng(0), spaces.Box(-1, 1, (n_actions,))
+    env = gym.wrappers.TransformReward(Scripted([100], action_space=actions), lambda _: unit * rng.normal())
+    model = small_sac(env, gamma=0.5, gradient_steps=4).learn(96)
+    assert 0.5 < model.policy.value_scale.std / unit < 2  # A return's deviation is 1 / sqrt(1 - 0.25) units.
+
+
+def test_a_column_is_judged_by_its_mean_value_over_the_others():
+    """The first column's option 1 gains 1 beside four of the second's options, and loses 20 beside the fifth."""
+    values = small_sac(Scripted(action_space=spaces.MultiDiscrete([2, 5]))).policy.action_values
+    logits, latent = torch.zeros(7, requires_grad=True), torch.zeros(20_000, 1)
+
+    def critics(inputs):
+        return [torch.nn.functional.pad(1 - 21 * inputs[:, -1:], (1, 5))]
+
+    torch.manual_seed(0)
+    distribution = values._actions.distribution(logits.expand(20_000, 7), None, None)
+    values.of_policy(critics, latent, distribution).values.mean().backward()
+    assert logits.grad[1].item() == pytest.approx(0.25 * (0.8 - 0.2 * 20), rel=0.1)  # p (1 - p) times the mean gain.
 
 
 def test_it_learns_to_remember_and_fails_without_a_memory():

@@ -168,6 +168,7 @@ def test_every_command_takes_a_masked_run_and_needs_no_buffer(command):
 
 
 def test_the_baselines_of_compare_are_sac_with_the_same_small_memories(command):
+    Path("small.yml").write_text(SMALL.replace("  policy: MlpLstmPolicy", "  policy: MlpLstmPolicy\n  normalize: true"))
     printed = command(f"compare {SAC} --env CueRecall-v0 --env-kwargs delay:2 --seed 0 --episodes 2 --n-jobs 1 --stochastic")
     root = Path("logs/compare/CueRecall-v0")
     models = [RecurrentSAC.load(root / agent / "seed_0/CueRecall-v0.zip") for agent in ("memory", "no_memory", "4_frames")]

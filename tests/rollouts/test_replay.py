@@ -118,7 +118,7 @@ def test_each_sweep_of_refreshing_carries_a_change_one_state_further():
 
 
 def saved(buffer):
-    write_experience_file(file := io.BytesIO(), buffer.experience)
+    write_experience_file(file := io.BytesIO(), buffer.experience, ACTIONS)
     return file
 
 
