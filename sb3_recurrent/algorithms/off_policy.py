@@ -145,10 +145,11 @@ class RecurrentOffPolicyAlgorithm(RecurrentModel, OffPolicyAlgorithm):
                 buffer.refresh_states(_STATES_PER_UPKEEP, policy.final_state, scale)
         self._update_learning_rate(policy.optimizer)
         policy.set_training_mode(True)
+        length = min(self.sequence_length, batch_size)  # Or a sequence's last steps would never be learnt from.
         with global_torch_seed(draw_seed(self._rng), policy.device), policy.stand_ins.checked_once():
             for _ in range(gradient_steps):
                 self._n_updates += 1
-                batch = buffer.sample(batch_size, self.sequence_length, self.context_length, self._rng, scale)
+                batch = buffer.sample(batch_size, length, self.context_length, self._rng, scale)
                 self.update(batch._replace(rewards=statistics.bounded(batch.rewards)))
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
 
@@ -218,14 +219,6 @@ class RecurrentOffPolicyAlgorithm(RecurrentModel, OffPolicyAlgorithm):
             raise ValueError(f"{type(self).__name__} trains in one process. Start the script without `torchrun`.")
         super()._setup_model()
         self._use_buffer(self._new_buffer())
-
-    def _check_arguments(self) -> None:
-        super()._check_arguments()
-        if self.sequence_length > self.batch_size:
-            raise ValueError(
-                f"`sequence_length={self.sequence_length}` must be at most `batch_size={self.batch_size}`, or a sequence's "
-                "last steps would never be learnt from."
-            )
 
     def _use_buffer(self, buffer: RecurrentReplayBuffer) -> None:
         self.replay_buffer, self._replay_statistics = buffer, ReplayStatistics(buffer)

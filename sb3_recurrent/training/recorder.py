@@ -24,7 +24,7 @@ class _Unscaling:
 
     def observations(self, obs: Any) -> dict[str, np.ndarray]:
         """Return the parts in the environment's units. Inverting the scaling is the second choice, as it cannot unclip."""
-        raw = {}
+        raw: dict[str, Any] = {}
         for key, values in self._adapter.to_parts(obs).items():
             given = self._given.get(key) if key in self.scaler.moments else None
             is_source = (

@@ -311,6 +311,13 @@ def test_a_buffer_whose_actions_would_mean_others_is_refused(tmp_path, bound, sc
         other.load_replay_buffer(tmp_path / "buffer")
 
 
+def test_late_steps_are_learnt_from_with_sequences_longer_than_a_batch():
+    model, rewards = small_sac(Flag(24), sequence_length=64, gradient_steps=30, learning_starts=48), []
+    model.update = lambda batch: rewards.extend(batch.rewards.tolist())
+    model.learn(48)
+    assert set(rewards) == set(range(1, 25))
+
+
 def test_recorded_fractions_are_not_cut_off():
     episode = {"observations": np.full((2, 2), 0.5), "actions": [0], "rewards": [1], "terminations": False}
     with pytest.raises(ValueError, match="whole numbers"):
@@ -456,7 +463,6 @@ def test_rewards_that_never_vary_are_pointed_out():
         ({"policy_kwargs": {"critic_memory": "separate"}}, "Unknown `policy_kwargs` key"),
         ({"n_critics": 3}, "inside `policy_kwargs`"),
         ({"train_freq": (1, "rollout")}, "'step', 'episode'"),
-        ({"sequence_length": 17}, "at most `batch_size=16`"),
         ({"tau": 2}, "between 0 and 1"),
         ({"buffer_size": 100}, "at least 192"),
         ({"policy": "LstmPolicy"}, "must be one of"),
