@@ -19,7 +19,8 @@ nav:
       - troubleshooting.md
   - Concepts: [how_it_works.md, memories.md, auto.md, performance.md]
   - Extending: [extending.md, architecture.md]
-  - Reference: [arguments.md, algorithms.md, metrics.md, tasks.md, format.md, unsupported.md, benchmarks.md, reference.md]
+  - Measurements: [benchmarks.md, ablations.md]
+  - Reference: [arguments.md, algorithms.md, metrics.md, tasks.md, format.md, unsupported.md, reference.md]
 validation:
   anchors: warn
   omitted_files: warn

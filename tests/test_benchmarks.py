@@ -32,8 +32,9 @@ def section(tmp_path, suite, *lines):
 
 
 def test_the_manuals_tables_are_those_of_the_records():
-    page = report.PAGE.read_text(encoding="utf-8")
-    assert report.with_tables(page, Records()) == page
+    text = "".join(page.read_text(encoding="utf-8") for page in report.PAGES)
+    assert report.with_tables(text, Records()) == text
+    assert {suite: text.count(f"<!-- {suite} -->") for suite in report.LAYOUTS} == dict.fromkeys(report.LAYOUTS, 2)
     assert {path.stem for path in Records().folder.glob("*")} <= report.LAYOUTS.keys()
 
 

@@ -1,4 +1,4 @@
-"""Run the suites of docs/benchmarks.md, and print their tables. A learning run that is already recorded is skipped."""
+"""Run the manual's benchmarks, and print their tables. A learning run that is already recorded is skipped."""
 
 import argparse
 import sys

@@ -11,14 +11,15 @@ from matplotlib.figure import Figure
 
 from examples.benchmarks.records import ROOT, Record, Records
 from examples.benchmarks.rounds import CHECKOUT
-from examples.benchmarks.suites import ABLATIONS, CARTPOLE, PENDULUM, SUITES
+from examples.benchmarks.suites import ABLATIONS, CARTPOLE, NEW_SEEDS, PENDULUM, SUITES
 from examples.benchmarks.tasks import POPGYM_EASY, POPGYM_HARDER
 from examples.benchmarks.timing import TIMINGS
 from examples.benchmarks.workloads import WORKLOADS
 
-PAGE, IMAGES = ROOT / "docs" / "benchmarks.md", ROOT / "docs" / "images"
+PAGES, IMAGES = (ROOT / "docs" / "benchmarks.md", ROOT / "docs" / "ablations.md"), ROOT / "docs" / "images"
 BSUITE_PASS_MARK = 0.625
 LOST = 0.1
+_SECTION = re.compile(r"(<!-- (\w+) -->).*?\1", re.DOTALL)
 Cells = dict[tuple[str, str], list[Record]]
 
 
@@ -183,16 +184,13 @@ def section(suite: str, records: Records) -> str:
     machines = " or ".join(dict.fromkeys(re.sub(r"\(R\)| Processor| @ \S+", "", run["machine"]) for run in runs))
     n_warned = sum(bool(run.get("warnings")) for run in runs)
     warned = f" `learn` gave a warning in {n_warned} of {len(runs)} runs." if n_warned else ""
-    return f"{LAYOUTS[suite](cells, records)}\n\n*Suite `{suite}`, at commit {commits}, on {machines}.{warned}*"
+    mark = "†" if any(cell.seeds.start == NEW_SEEDS.start for cell in SUITES.get(suite, [])) else ""
+    return f"{LAYOUTS[suite](cells, records)}\n\n*Suite `{suite}`{mark}, at commit {commits}, on {machines}.{warned}*"
 
 
 def with_tables(page: str, records: Records) -> str:
     """Return the page with each suite's section between the two comments that name it."""
-    for suite in LAYOUTS:
-        marker = f"<!-- {suite} -->"
-        before, _, after = page.split(marker)
-        page = f"{before}{marker}\n\n{section(suite, records)}\n\n{marker}{after}"
-    return page
+    return _SECTION.sub(lambda found: f"{found[1]}\n\n{section(found[2], records)}\n\n{found[1]}", page)
 
 
 def draw(panel: Axes, title: str, curves: dict[str, list[Record]], by_time: bool) -> None:
@@ -224,6 +222,7 @@ def picture(name: str, cells: Cells, panels: list[tuple[str, bool]]) -> None:
 
 
 def rewrite_manual(records: Records) -> None:
-    PAGE.write_text(with_tables(PAGE.read_text(encoding="utf-8"), records), encoding="utf-8")
+    for page in PAGES:
+        page.write_text(with_tables(page.read_text(encoding="utf-8"), records), encoding="utf-8")
     picture("zoo", cells_of("zoo", records), [(CARTPOLE, True), (PENDULUM, True)])
     picture("algorithms", cells_of("algorithms", records), [(CARTPOLE, False), (CARTPOLE, True)])

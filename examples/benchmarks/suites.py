@@ -1,7 +1,4 @@
-"""The suites of learning runs: which learner meets which task, on how many seeds.
-
-The settings of the `auto`s were chosen on seeds below 30 and from 100, so theirs are reported from 30.
-"""
+"""The suites of learning runs: which learner meets which task, on how many seeds."""
 
 from typing import Any, NamedTuple
 
@@ -13,6 +10,7 @@ from sb3_recurrent import RecurrentSAC
 
 KINDS = ("lstm", "gru", "ln_lstm", "linear", "transformer")
 CARTPOLE, PENDULUM = "CartPoleNoVel-v1", "PendulumNoVel-v1"
+NEW_SEEDS = range(30, 33)  # Settings are tuned on seeds below 30, and from 100.
 
 
 class Cell(NamedTuple):
@@ -23,7 +21,7 @@ class Cell(NamedTuple):
 
 def on_new_seeds(task: str, learner: str) -> Cell:
     """Return a cell for a task that `auto` was tuned on. CartPole gets ten seeds, to show how often a solved task is lost."""
-    return Cell(task, learner, range(30, 40 if task == "cartpole" else 33))
+    return Cell(task, learner, range(NEW_SEEDS.start, NEW_SEEDS.start + 10) if task == "cartpole" else NEW_SEEDS)
 
 
 def auto_with(**policy_kwargs: Any) -> InPython:
@@ -106,7 +104,7 @@ SUITES = {
         for learner in ("auto, in calls of 10,000 steps", "auto, then loaded for 10,000 steps in one environment")
     ],
     "sac": [
-        *(Cell(task, learner, range(30, 33)) for task in SAC_BUDGETS for learner in ("SAC", "auto, with SAC's budget")),
+        *(Cell(task, learner, NEW_SEEDS) for task in SAC_BUDGETS for learner in ("SAC", "auto, with SAC's budget")),
         on_new_seeds("cartpole", "SAC, for longer"),
     ],
     "popgym": [on_new_seeds(task, "auto") for task in POPGYM_EASY],
