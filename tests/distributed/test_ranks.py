@@ -11,6 +11,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
+from filelock import FileLock
 from stable_baselines3.common.env_util import make_vec_env
 
 from sb3_recurrent import RecurrentPPO, RNNStates, distributed
@@ -53,11 +54,23 @@ def reader(folder):
     return lambda scene: [torch.load(path, weights_only=False) for path in sorted(folder.glob(f"{scene}_?.pt"))]
 
 
+def run_once(mark, *line, **environment):
+    """Run a launch that all of pytest's processes share, unless its file `mark` says that one has."""
+    with FileLock(f"{mark}.lock"):
+        if not mark.exists():
+            run(*line, **environment)
+            mark.touch()
+
+
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("ranks")
+def folder(tmp_path_factory, worker_id):
+    own = tmp_path_factory.getbasetemp()
+    folder = (own if worker_id == "master" else own.parent) / "ranks"
+    folder.mkdir(exist_ok=True)
     where = ["--master-addr", "127.0.0.1", "--master-port", free_port()]
-    run("-m", "torch.distributed.run", "--nproc-per-node", "2", *where, worker.__file__, folder)
+    run_once(
+        folder.with_suffix(".two"), "-m", "torch.distributed.run", "--nproc-per-node", "2", *where, worker.__file__, folder
+    )
     return folder
 
 
@@ -68,7 +81,7 @@ def two(folder):
 
 @pytest.fixture(scope="module")
 def three(folder):
-    run(worker.__file__, folder, MASTER_ADDR="127.0.0.1", MASTER_PORT=free_port())
+    run_once(folder.with_suffix(".three"), worker.__file__, folder, MASTER_ADDR="127.0.0.1", MASTER_PORT=free_port())
     return reader(folder)
 
 
