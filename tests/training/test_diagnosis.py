@@ -119,7 +119,8 @@ def test_the_figures_are_those_of_the_rollout_and_of_the_manual():
         }
     )
     manual = (Path(__file__).parents[2] / "docs" / "troubleshooting.md").read_text(encoding="utf-8")
-    assert set(re.findall(r"`diagnosis/(\w+)`", manual)) == figures.keys()
+    rows = manual.split("| Warning | When | Figure |")[1].split("\n\n")[0].splitlines()
+    assert {name for row in rows[1:] for name in re.findall(r"`(\w+)`", row.split("|")[3])} == figures.keys()
 
 
 def test_each_fix_silences_its_warning():
