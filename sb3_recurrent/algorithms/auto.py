@@ -158,7 +158,9 @@ def sac_policy_options(env: VecEnv, policy: type, policy_kwargs: Any) -> dict[st
     """Return the `policy_kwargs` of `RecurrentSAC`: those given, and ours for the rest."""
     given = dictionary("policy_kwargs", policy_kwargs)
     options = _input_options(env, policy, given) | {"scale_actions": "log"}
-    options["memory"] = given.get("memory", "lstm" if given.get("lstm_kwargs") else "gru")
+    cell = "lstm" if given.get("lstm_kwargs") else "gru"
+    # On few episodes a cell alone learns each one by heart, where maxima find the event that a later choice depends on.
+    options["memory"] = given.get("memory", cell if isinstance(env.action_space, spaces.Box) else [cell, "sums"])
     del options["action_history"]
     memory_kwargs = _usual_size(options["memory"], given) | dictionary("memory_kwargs", given.get("memory_kwargs"))
     return options | given | {"memory_kwargs": memory_kwargs}

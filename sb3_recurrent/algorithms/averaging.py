@@ -1,12 +1,14 @@
 """The option `average_weights`: a model trains with its latest weights, and is left with their mean to play."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_recurrent.algorithms.on_policy import RecurrentOnPolicyAlgorithm
+from sb3_recurrent.algorithms.model import RecurrentModel
 from sb3_recurrent.checkpoints.savable import RunState
 from sb3_recurrent.training.weight_average import WeightAverage
 
@@ -14,13 +16,13 @@ from sb3_recurrent.training.weight_average import WeightAverage
 _SHARE_OF_LIFE, _SHARE_IN_THIS_ENV = 1 / 8, 1 / 2
 
 
-class AveragingAlgorithm(RecurrentOnPolicyAlgorithm):
+class AveragingModel(RecurrentModel):
     """Puts the mean weights into the policy when `learn` reaches its total or is interrupted, and the latest when it goes on.
 
     A callback that stops training may have judged the latest weights, so then those stay.
     """
 
-    _of_this_process = (*RecurrentOnPolicyAlgorithm._of_this_process, "_weight_average")
+    _of_this_process = (*RecurrentModel._of_this_process, "_weight_average")
     average_weights = 0
     _n_averaged = 0
     """The updates since the model got its environment."""
@@ -29,19 +31,23 @@ class AveragingAlgorithm(RecurrentOnPolicyAlgorithm):
     def _weight_average(self) -> WeightAverage:
         return WeightAverage()
 
-    def train(self) -> None:
-        """Run one `update`, and take its weights into the mean."""
-        if not self.average_weights:
-            return super().train()
+    @contextmanager
+    def _averaging(self, n_updates: int, n_in_life: float) -> Iterator[None]:
+        """Take the weights into the mean after a block of `n_updates`, by whose end the model has had `n_in_life`."""
+        if not (self.average_weights and n_updates):
+            yield
+            return
         self._weight_average.forget_changed(self.policy)
         try:
-            super().train()
+            yield
         finally:
-            self._n_averaged += 1
-            n_rollouts = self.age / (self.n_steps * self.n_envs * self._ranks.size)
-            span = min(self.average_weights, _SHARE_OF_LIFE * n_rollouts, _SHARE_IN_THIS_ENV * self._n_averaged)
-            self._weight_average.add(self.policy, span)
-        if self.num_timesteps >= self._total_timesteps:  # Here, so that `on_training_end` sees the mean.
+            self._n_averaged += n_updates
+            span = min(self.average_weights, _SHARE_OF_LIFE * n_in_life, _SHARE_IN_THIS_ENV * self._n_averaged)
+            self._weight_average.add(self.policy, span / n_updates)
+
+    def _leave_mean_if_done(self) -> None:
+        """An algorithm calls this before `on_training_end`, so that callbacks see the mean there."""
+        if self.average_weights and self.num_timesteps >= self._total_timesteps:
             self._weight_average.swap_to_mean(self.policy)
 
     def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
@@ -50,12 +56,8 @@ class AveragingAlgorithm(RecurrentOnPolicyAlgorithm):
             self._weight_average.swap_to_latest(self.policy)
         return total_timesteps, callback
 
-    def _learn(self, *args: Any) -> None:
-        try:
-            super()._learn(*args)
-        except KeyboardInterrupt:
-            self._weight_average.swap_to_mean(self.policy)
-            raise
+    def _on_interrupt(self) -> None:
+        self._weight_average.swap_to_mean(self.policy)
 
     def _prepare_for(self, env: VecEnv) -> None:
         super()._prepare_for(env)

@@ -34,15 +34,19 @@ def approximate_kl(log_ratio: Tensor) -> Tensor:
     return (log_ratio.expm1() - log_ratio).mean()
 
 
-def lambda_targets(rewards: Tensor, next_values: Tensor, discounts: Tensor, traces: Tensor, n_steps: int) -> Tensor:
-    """Return `G = r + gamma ((1 - lambda) V(s') + lambda G')`, the target of Q(lambda) (Peng and Williams, 1996).
+def lambda_targets(
+    rewards: Tensor, values: Tensor, next_values: Tensor, discounts: Tensor, traces: Tensor, n_steps: int
+) -> Tensor:
+    """Return `G = r + gamma (V(s') + lambda (G' - Q(s', a')))`, the target of Q(lambda) (Harutyunyan et al., 2016).
 
+    `values` are the `Q` of the actions taken. Taking them off leaves a step no blame for an old policy's later mistakes.
     `traces` holds each step's lambda, and is 0 unless the next entry is the next step. No target spans more than `n_steps`.
     """
-    targets = rewards + discounts * next_values
+    errors = total = rewards + discounts * next_values - values
+    decays = discounts * traces
     for _ in range(n_steps - 1):
-        targets = rewards + discounts * next_values.lerp(targets.roll(-1, dims=-1), traces)
-    return targets
+        total = errors.addcmul(decays, total.roll(-1, dims=-1))
+    return values + total
 
 
 def bellman_loss(values: Tensor, targets: Tensor) -> Tensor:

@@ -146,6 +146,9 @@ class RecurrentModel(EnvOwner):
                 self._learn(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)
                 end_timed_evaluations(callback)
                 return self
+        except KeyboardInterrupt:
+            self._on_interrupt()
+            raise
         finally:
             self._data_parallel = SingleProcess()
             torch.set_grad_enabled(was_grad_enabled)  # A Ctrl-C inside the exit of `no_grad` leaves gradients off.
@@ -155,6 +158,9 @@ class RecurrentModel(EnvOwner):
     ) -> None:
         """Run the loop of collecting and training, which is SB3's."""
         super().learn(n_steps, callback, log_interval, log_name, resets, progress_bar)  # type: ignore[safe-super]
+
+    def _on_interrupt(self) -> None:
+        """Leave the model fit to be played, after a Ctrl-C in `learn`."""
 
     def _setup_learn(
         self,

@@ -14,8 +14,8 @@ from stable_baselines3.common.type_aliases import MaybeCallback, RolloutReturn, 
 from stable_baselines3.common.utils import should_collect_more_steps
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_recurrent.algorithms.averaging import AveragingModel
 from sb3_recurrent.algorithms.callback_checks import warn_if_never_due
-from sb3_recurrent.algorithms.model import RecurrentModel
 from sb3_recurrent.batches import ReplayBatch
 from sb3_recurrent.capacity import host_capacity, require_capacity
 from sb3_recurrent.checks import warn_user
@@ -40,7 +40,7 @@ _LARGEST_DEFAULT_SIZE, _DEFAULT_SHARE_OF_RAM = 1_000_000, 0.25
 _LONGEST_REFILL, _LOGGED_LENGTH = 10_000, 1000
 
 
-class RecurrentOffPolicyAlgorithm(RecurrentModel, OffPolicyAlgorithm):
+class RecurrentOffPolicyAlgorithm(AveragingModel, OffPolicyAlgorithm):
     """Collects steps with a recurrent policy, and replays them as sequences. A subclass supplies `update`."""
 
     policy: RecurrentSACPolicy
@@ -48,7 +48,7 @@ class RecurrentOffPolicyAlgorithm(RecurrentModel, OffPolicyAlgorithm):
     sequence_length: int
     context_length: int
     refresh_states: bool
-    _of_this_process = (*RecurrentModel._of_this_process, "_replay_statistics", "_diagnosis", "_age_stored")
+    _of_this_process = (*AveragingModel._of_this_process, "_replay_statistics", "_diagnosis", "_age_stored")
     _age_stored = 0
     """The model's age when it last stored a step."""
 
@@ -65,6 +65,8 @@ class RecurrentOffPolicyAlgorithm(RecurrentModel, OffPolicyAlgorithm):
                 break
             if self.replay_buffer.size() >= self._steps_to_start() or self.replay_buffer.full:
                 self.train(self._n_gradient_steps(age), self.batch_size)
+        else:
+            self._leave_mean_if_done()
         callback.on_training_end()
 
     def _train_freq(self) -> TrainFreq:

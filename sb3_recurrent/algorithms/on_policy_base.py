@@ -13,8 +13,8 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_recurrent.algorithms import building
 from sb3_recurrent.algorithms.arguments import AUTO_ROLLOUT_SIZE, auto_n_steps, check_action_std, checked
+from sb3_recurrent.algorithms.averaging import AveragingModel
 from sb3_recurrent.algorithms.callback_checks import warn_if_never_due
-from sb3_recurrent.algorithms.model import RecurrentModel
 from sb3_recurrent.checkpoints.savable import RunState
 from sb3_recurrent.checks import positive, warn_user
 from sb3_recurrent.contrib.mixins import ContribModel
@@ -29,7 +29,7 @@ from sb3_recurrent.vec_env.gymnasium_vector import check_autoreset
 _FEWEST_UPDATES = 10
 
 
-class OnPolicyBase(ContribModel, RecurrentModel, OnPolicyAlgorithm):
+class OnPolicyBase(ContribModel, AveragingModel, OnPolicyAlgorithm):
     """The parts of `RecurrentOnPolicyAlgorithm`: its policy, buffer, learner and diagnosis."""
 
     default_optimizer: ClassVar[type[torch.optim.Optimizer] | None] = None
@@ -45,7 +45,7 @@ class OnPolicyBase(ContribModel, RecurrentModel, OnPolicyAlgorithm):
     lasting_noise = 0.0
     _step_size_name: ClassVar[str] = "learning_rate"
     _buffer_settings = ("rollout_buffer_class", "rollout_buffer_kwargs")
-    _of_this_process = (*RecurrentModel._of_this_process, "_diagnosis", "_rollout_statistics")
+    _of_this_process = (*AveragingModel._of_this_process, "_diagnosis", "_rollout_statistics")
     _auto_n_steps: int | None = None
     """What `n_steps="auto"` has been replaced by."""
 

@@ -13,11 +13,10 @@ from stable_baselines3.common.utils import FloatSchedule
 from torch import Tensor
 
 from sb3_recurrent.algorithms.auto import auto_setup
-from sb3_recurrent.algorithms.averaging import AveragingAlgorithm
 from sb3_recurrent.algorithms.building import refuse_policy_options
 from sb3_recurrent.algorithms.losses import approximate_kl, clipped_surrogate
 from sb3_recurrent.algorithms.model import DEFAULT_TIMESTEPS
-from sb3_recurrent.algorithms.on_policy import shared_arguments
+from sb3_recurrent.algorithms.on_policy import RecurrentOnPolicyAlgorithm, shared_arguments
 from sb3_recurrent.envs.nested import MAX_ENTITIES
 from sb3_recurrent.rollouts.buffer import RecurrentRolloutBuffer
 from sb3_recurrent.schedules import DecaySchedule
@@ -37,7 +36,7 @@ class _Metrics(NamedTuple):
     log_ratio: Tensor
 
 
-class RecurrentPPO(AveragingAlgorithm):
+class RecurrentPPO(RecurrentOnPolicyAlgorithm):
     """PPO with a memory. It takes the arguments of sb3-contrib's `RecurrentPPO`, in the same order and with the same defaults.
 
     `batch_size` counts real steps, and `None` means the whole rollout. `ent_coef` may be a schedule. The keyword-only
@@ -163,6 +162,12 @@ class RecurrentPPO(AveragingAlgorithm):
                     print(f"Early stopping in epoch {epoch}: the KL divergence passed {kl_limit:.3g}.")
                 break
         self._log(history, clip_range)
+
+    def train(self) -> None:
+        """Run one `update`, and take its weights into the mean of `average_weights`."""
+        with self._averaging(1, n_in_life=self.age / (self.n_steps * self.n_envs * self._ranks.size)):
+            super().train()
+        self._leave_mean_if_done()
 
     def _run_update(self) -> None:
         """Run `update`, and undo what it takes off the deviation below `min_action_std`. One that is below already is free."""

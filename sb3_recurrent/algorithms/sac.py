@@ -51,11 +51,12 @@ class RecurrentSAC(RecurrentOffPolicyAlgorithm):
         learning_starts: How many steps the buffer must hold before the first update.
         gradient_steps: `"auto"` takes one for every two steps that were collected, and from an age of 20,000 for every four.
         target_entropy: `"auto"` is -0.5 for each continuous action, or 0.3 of the entropy of random discrete ones.
-        td_lambda: How much a target relies on the rewards that followed in its sequence. 0 gives one-step targets.
+        td_lambda: How much a target takes in the critics' errors at the later steps of its sequence. 0 gives one-step targets.
         sequence_length: How many consecutive transitions of a batch come from one place in the buffer.
         context_length: The most steps before those that the memory reads with a gradient.
         refresh_states: Keep the buffer's stored states up to date with the weights.
         memory_rate_share: The share of the learning rate that the extractor and the memory get.
+        average_weights: `learn` leaves in the policy the mean weights of about this many updates, and goes on from the latest.
         ignore_keys: The parts of a Dict or Tuple observation to leave out.
         max_entities: The most things that a `Sequence` in the observation may list.
     """
@@ -88,6 +89,7 @@ class RecurrentSAC(RecurrentOffPolicyAlgorithm):
         refresh_states: bool = True,
         memory_rate_share: float = 0.3,
         max_grad_norm: float = 10.0,
+        average_weights: int = 256,
         ignore_keys: Sequence[str] = (),
         max_entities: int = MAX_ENTITIES,
         stats_window_size: int = 100,
@@ -110,6 +112,7 @@ class RecurrentSAC(RecurrentOffPolicyAlgorithm):
         self.refresh_states = refresh_states
         self.memory_rate_share = memory_rate_share
         self.max_grad_norm = max_grad_norm
+        self.average_weights = average_weights
         if _init_setup_model:
             if self.env is not None:  # They are saved with the model, so that a later release builds the same network.
                 self.policy_kwargs = sac_policy_options(self.env, policy_class, self.policy_kwargs)
@@ -146,19 +149,21 @@ class RecurrentSAC(RecurrentOffPolicyAlgorithm):
 
         # One pass of the target critics serves twice: it judges the actor, and it values what each transition led to.
         values, entropy, log_probs, option_values = policy.values_of_policy(latent.detach(), batch.action_masks)
-        values = values.amin(0)
         if log_probs is None:
-            actor_loss = soft_policy_loss(values, entropy, temperature)
+            actor_loss = soft_policy_loss(values.mean(0), entropy, temperature)
         else:
             actor_loss = soft_choice_loss(log_probs, option_values, temperature)
-        with torch.no_grad():
-            discounts, traces = self.gamma * ~batch.is_terminal, self.td_lambda * batch.goes_on
-            bonus = discounts * temperature * scale.std * (entropy - entropy.mean())[batch.after]
-            rewards, next_values = torch.stack([batch.rewards + bonus, batch.rewards]), scale(values)[batch.after]
-            targets, without_bonus = lambda_targets(rewards, next_values, discounts, traces, self.sequence_length)
 
         latent = latent.index_select(0, batch.before)
-        critic_loss = bellman_loss(policy.values_of_actions(latent, batch.actions), scale.standardized(targets))
+        taken_values = policy.values_of_actions(latent, batch.actions)
+        with torch.no_grad():
+            # The lower critic keeps errors from growing. For the actor it would only keep it from trying new things.
+            guesses, next_values = scale(taken_values.mean(0)), scale(values.amin(0))[batch.after]
+            discounts, traces = self.gamma * ~batch.is_terminal, self.td_lambda * batch.goes_on
+            bonus = discounts * temperature * scale.std * (entropy - entropy.mean())[batch.after]
+            rewards = torch.stack([batch.rewards + bonus, batch.rewards])
+            targets, without_bonus = lambda_targets(rewards, guesses, next_values, discounts, traces, self.sequence_length)
+        critic_loss = bellman_loss(taken_values, scale.standardized(targets))
         prediction_loss = policy.prediction_loss(features, latent, batch)
         self._gradient_steps.take(critic_loss + prediction_loss + actor_loss, policy.optimizer, self.max_grad_norm)
 
@@ -210,7 +215,7 @@ class RecurrentSAC(RecurrentOffPolicyAlgorithm):
         )
 
     def train(self, gradient_steps: int, batch_size: int) -> None:
-        with self._gradient_steps.checking_once():
+        with self._gradient_steps.checking_once(), self._averaging(gradient_steps, self._n_updates + gradient_steps):
             super().train(gradient_steps, batch_size)
 
     def _build_policy(self) -> RecurrentSACPolicy:

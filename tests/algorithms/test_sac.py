@@ -135,6 +135,8 @@ def test_the_targets_are_the_soft_values_of_the_smaller_target_critic(monkeypatc
         probabilities = policy.action_net(policy.mlp_extractor.policy_net(latent)).softmax(1)
         values = torch.stack([(probabilities * scale(critic(latent))).sum(1) for critic in policy.target_critics]).amin(0)
         entropy = -(probabilities * probabilities.log()).sum(1)
+        taken = torch.stack([scale(critic(latent[batch.before])) for critic in policy.critics]).mean(0)
+        taken = taken.gather(1, batch.actions.long())
         bonuses = 0.3 * (entropy - entropy.mean())
     monkeypatch.setattr(sac, "bellman_loss", lambda values, targets: seen.append(scale(targets)) or values.sum())
     model.update(batch)
@@ -142,10 +144,25 @@ def test_the_targets_are_the_soft_values_of_the_smaller_target_critic(monkeypatc
     expected = [0.0]
     for step in reversed(range(len(batch.rewards))):
         future = values[batch.after[step]].item()
-        future = 0.3 * future + 0.7 * expected[0] if batch.goes_on[step] else future
+        future += 0.7 * (expected[0] - taken[step + 1].item()) if batch.goes_on[step] else 0
         future = 0 if batch.is_terminal[step] else future + bonuses[batch.after[step]].item()
         expected.insert(0, batch.rewards[step].item() + 0.9 * future)
     assert seen[0].tolist() == pytest.approx(expected[:-1], abs=1e-5)
+
+
+def test_training_ends_with_the_running_mean_and_goes_on_from_the_latest_weights():
+    def trained(span):
+        model, seen = small_sac(Scripted([100]), average_weights=span, learning_starts=8, gradient_steps=2), []
+        train = model.train
+        model.train = lambda *args: (train(*args), seen.append(model.policy.action_net.weight.detach().clone()))
+        return model.learn(80).learn(40, reset_num_timesteps=False).policy.action_net.weight, torch.stack(seen)
+
+    (last, plain), (left, averaged) = trained(0), trained(3)
+    mean = plain[7]  # Until then an eighth of all updates is at most one round of two.
+    for latest, span in zip(plain[8:], [18 / 8, 20 / 8, 22 / 8, 3, 3, 3, 3], strict=True):
+        mean = mean + (latest - mean) * 2 / span
+    assert torch.equal(averaged, plain) and torch.equal(last, plain[-1]) and not torch.allclose(mean, last)
+    torch.testing.assert_close(left, mean)
 
 
 def test_the_actors_loss_trains_only_the_actor():

@@ -173,7 +173,7 @@ def test_the_baselines_of_compare_are_sac_with_the_same_small_memories(command):
     root = Path("logs/compare/CueRecall-v0")
     models = [RecurrentSAC.load(root / agent / "seed_0/CueRecall-v0.zip") for agent in ("memory", "no_memory", "4_frames")]
     options = [[model.policy_kwargs[name] for name in ("memory", "previous_action", "clock")] for model in models]
-    assert options == [["gru", True, True], ["none", True, True], ["none", True, True]]
+    assert options == [[["gru", "sums"], True, True], ["none", True, True], ["none", True, True]]
     assert "All three agents see their last action and the time" in printed
 
 
