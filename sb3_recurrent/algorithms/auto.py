@@ -36,7 +36,7 @@ N_ENVS = 16
 _BATCH_SIZE, _EARLY_STEPS = 512, 16_384
 _MOST_INPUTS_WITH_CHANGE = 128
 _MANY = range(5, 257)  # Of fewer actions the memory keeps track by itself, and more would take long.
-_WIDTH, _WINDOW = 64, 128
+_WIDTH, _WINDOW, _N_SAC_MAXIMA = 64, 128, 16
 _LEAST_ENV_BYTES, _LEAST_STEP_BYTES = 4096, 32
 _STOCK_EXTRACTORS = (
     FlattenExtractor,
@@ -159,10 +159,13 @@ def sac_policy_options(env: VecEnv, policy: type, policy_kwargs: Any) -> dict[st
     given = dictionary("policy_kwargs", policy_kwargs)
     options = _input_options(env, policy, given) | {"scale_actions": "log"}
     cell = "lstm" if given.get("lstm_kwargs") else "gru"
-    # On few episodes a cell alone learns each one by heart, where maxima find the event that a later choice depends on.
-    options["memory"] = given.get("memory", cell if isinstance(env.action_space, spaces.Box) else [cell, "sums"])
+    # On few episodes a cell alone misses the event that a later choice depends on, and a few maxima find it.
+    # Many maxima, or any sums, tell the episodes apart, and the critics learn each one's outcome by heart.
+    has_maxima = "memory" not in given and not isinstance(env.action_space, spaces.Box)
+    options["memory"] = given.get("memory", [cell, "sums"] if has_maxima else cell)
     del options["action_history"]
-    memory_kwargs = _usual_size(options["memory"], given) | dictionary("memory_kwargs", given.get("memory_kwargs"))
+    memory_kwargs = _usual_size(options["memory"], given) | ({"n_sums": 0, "n_maxima": _N_SAC_MAXIMA} if has_maxima else {})
+    memory_kwargs |= dictionary("memory_kwargs", given.get("memory_kwargs"))
     return options | given | {"memory_kwargs": memory_kwargs}
 
 

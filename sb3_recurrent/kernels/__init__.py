@@ -3,10 +3,11 @@
 A recurrence runs on packed steps, and so never touches padding. A single step is a sequence of length 1. Its module has two
 functions over NumPy arrays, the first of `inputs` being the real steps `[N, F]`. `forward` checks their shapes.
 
-    forward(order, rows, sizes, *inputs, *kept) -> (*outputs, *saved)
-    backward(order, rows, sizes, needs_dx, *inputs, *saved, *output_gradients) -> a gradient for each input
+    forward(order, rows, sizes, *settings, *inputs, *kept) -> (*outputs, *saved)
+    backward(order, rows, sizes, *settings, needs_dx, *inputs, *saved, *output_gradients) -> a gradient for each input
 
-`kept` holds each weight matrix as `products.panels_of` lays it out, if the caller has kept that, and otherwise `NOT_KEPT`.
+`settings` are whole numbers, and most kernels have none. `kept` holds each weight matrix as `products.panels_of` lays it out,
+if the caller has kept that, and otherwise `NOT_KEPT`.
 
 `layers.py` puts kernels together into networks, and `autograd.py` gives those to torch. Neither compiles anything.
 """

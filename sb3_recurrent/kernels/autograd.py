@@ -12,7 +12,6 @@ from torch import Tensor
 
 from sb3_recurrent.kernels import NOT_KEPT, load_compiled, run_jobs
 from sb3_recurrent.kernels.layers import Pass, Stage
-from sb3_recurrent.sequences import Packing
 
 # In multiplications: a minibatch's steps times the weights that they pass.
 _WORK_WORTH_A_THREAD, _WORK_WORTH_HALVING = 1_000_000, 5_000_000
@@ -187,18 +186,21 @@ def _joined(results: list[dict[str, ndarray]], name: str, is_halved: bool) -> An
     return np.concatenate(shares) if is_halved else sum(shares)
 
 
-def run_kernel(kernel: Any, packing: Packing, inputs: Sequence[Tensor], n_outputs: int) -> tuple[Tensor, ...]:
-    """Return the first outputs of a recurrent kernel's `forward`, differentiable in all inputs, states included."""
-    return _Kernel.apply(kernel, packing, n_outputs, *inputs)
+def run_kernel(kernel: Any, constants: Sequence[Any], inputs: Sequence[Tensor], n_outputs: int) -> tuple[Tensor, ...]:
+    """Return the first outputs of a recurrent kernel's `forward`, differentiable in all inputs, states included.
+
+    `constants` are the packing and the kernel's settings.
+    """
+    return _Kernel.apply(kernel, constants, n_outputs, *inputs)
 
 
 class _Kernel(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, kernel: Any, packing: Packing, n_outputs: int, *inputs: Tensor) -> tuple[Tensor, ...]:
-        kept = [NOT_KEPT] * (len(kernel.forward.signatures[0]) - len(packing) - len(inputs))
-        results = list(map(torch.from_numpy, kernel.forward(*packing, *as_arrays(inputs), *kept)))
+    def forward(ctx: Any, kernel: Any, constants: Sequence[Any], n_outputs: int, *inputs: Tensor) -> tuple[Tensor, ...]:
+        kept = [NOT_KEPT] * (len(kernel.forward.signatures[0]) - len(constants) - len(inputs))
+        results = list(map(torch.from_numpy, kernel.forward(*constants, *as_arrays(inputs), *kept)))
         saved = [*inputs, *results[n_outputs:]]
-        ctx.kernel, ctx.packing, ctx.shapes = kernel, packing, [tensor.shape for tensor in saved]
+        ctx.kernel, ctx.constants, ctx.shapes = kernel, constants, [tensor.shape for tensor in saved]
         ctx.save_for_backward(*saved)
         return tuple(results[:n_outputs])
 
@@ -208,7 +210,7 @@ class _Kernel(torch.autograd.Function):
         needs, saved = ctx.needs_input_grad[3:], ctx.saved_tensors
         if [tensor.shape for tensor in saved] != ctx.shapes:  # Autograd does not notice an assignment to `.data`.
             raise ValueError("A weight changed its shape between the forward and the backward pass. Replace it after both.")
-        gradients = ctx.kernel.backward(*ctx.packing, needs[0], *as_arrays(saved), *as_arrays(output_gradients))
+        gradients = ctx.kernel.backward(*ctx.constants, needs[0], *as_arrays(saved), *as_arrays(output_gradients))
         wanted = (torch.from_numpy(gradient) if needed else None for gradient, needed in zip(gradients, needs, strict=True))
         return None, None, None, *wanted
 

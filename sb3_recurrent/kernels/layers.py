@@ -208,24 +208,24 @@ class Layers:
 
         return forward
 
-    def recurrence(self, name: str, weights: Sequence[Tensor], parts: range, depth: int) -> Layer:
+    def recurrence(self, name: str, settings: Sequence[int], weights: Sequence[Tensor], parts: range, depth: int) -> Layer:
         """Return the layer of a recurrent kernel, whose state lies in these `parts` of the pass's, at this `depth`."""
         arrays = [weight_view(weight, *[-1] * getattr(weight, "ndim", 0)) for weight in weights]
         kernel, matrices = self.kernel(name), [array for array in arrays if array.ndim == 2]
-        n_axes = [argument.ndim for argument in kernel.forward.signatures[0][4 + len(parts) :]]
+        n_axes = [argument.ndim for argument in kernel.forward.signatures[0][4 + len(settings) + len(parts) :]]
         require([array.ndim for array in arrays] + [3] * len(matrices) == n_axes)
 
         def forward(x: ndarray, run: Pass) -> tuple[ndarray, Backward]:
             check_width(x, matrices[0].shape[1])
             state, needs_dx = [np.ascontiguousarray(run.state[part][depth]) for part in parts], x is not run.constant
-            y, *others = kernel.forward(*run.packing, x, *state, *arrays, *map(run.kept, matrices))
+            y, *others = kernel.forward(*run.packing, *settings, x, *state, *arrays, *map(run.kept, matrices))
             if run.rollout:
                 for part, final in zip(parts, others, strict=False):
                     run.next_state[part] = np.concatenate([run.next_state[part], final[None]]) if depth else final[None]
 
             def backward(dy: ndarray) -> ndarray:
                 saved, d_final = others[len(parts) :], [np.zeros(state[0].shape, np.float32)] * len(parts)
-                dx, *gradients = kernel.backward(*run.packing, needs_dx, x, *state, *arrays, *saved, dy, *d_final)
+                dx, *gradients = kernel.backward(*run.packing, *settings, needs_dx, x, *state, *arrays, *saved, dy, *d_final)
                 run.note(weights, gradients[len(parts) :])
                 return dx
 

@@ -1,4 +1,4 @@
-"""One layer of running sums and maxima. Every array stays in the caller's order.
+"""One layer of `n_sums` running sums, and then maxima. Every array stays in the caller's order.
 
 a, b = W x + bias
 sums' = sums + a
@@ -21,12 +21,13 @@ _SUM_SCALE = np.float32(0.25)
 _INPUTS = (MATRIX, MATRIX, MATRIX, VECTOR)
 
 
-@compiled(*PACKING, *_INPUTS, BLOCKS)
+@compiled(*PACKING, numba.int64, *_INPUTS, BLOCKS)
 def forward(
-    order: ndarray, rows: ndarray, sizes: ndarray, x: ndarray, first: ndarray, weight: ndarray, bias: ndarray, kept: ndarray
-) -> tuple[ndarray, ...]:
-    hidden, n_sums = first.shape[1], (first.shape[1] + 1) // 2
-    check_fit(len(x) == len(rows) and len(first) == len(order))
+    order: ndarray, rows: ndarray, sizes: ndarray, n_sums: int,
+    x: ndarray, first: ndarray, weight: ndarray, bias: ndarray, kept: ndarray,
+) -> tuple[ndarray, ...]:  # fmt: skip
+    hidden = first.shape[1]
+    check_fit(len(x) == len(rows) and len(first) == len(order) and 0 <= n_sums <= hidden)
     check_fit(weight.shape == (hidden, x.shape[1]) and len(bias) == hidden)
     y, running = affine(x, weight, bias, kept), gather(first, order)
     slopes = np.empty((len(x), hidden), np.float32)  # Of a sum's output; for a maximum, 1 where this step set it.
@@ -47,12 +48,12 @@ def forward(
     return y, scatter(running, order), slopes
 
 
-@compiled(*PACKING, numba.boolean, *_INPUTS, MATRIX, MATRIX, MATRIX)
+@compiled(*PACKING, numba.int64, numba.boolean, *_INPUTS, MATRIX, MATRIX, MATRIX)
 def backward(
-    order: ndarray, rows: ndarray, sizes: ndarray, needs_dx: bool,
+    order: ndarray, rows: ndarray, sizes: ndarray, n_sums: int, needs_dx: bool,
     x: ndarray, first: ndarray, weight: ndarray, bias: ndarray, slopes: ndarray, dy: ndarray, d_final: ndarray,
 ) -> tuple[ndarray, ...]:  # fmt: skip
-    hidden, n_sums = first.shape[1], (first.shape[1] + 1) // 2
+    hidden = first.shape[1]
     d_features, d_running = np.empty((len(x), hidden), np.float32), gather(d_final, order)
     n = len(x)
     for time in range(len(sizes) - 1, -1, -1):

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -19,7 +20,7 @@ from sb3_recurrent.stock import require
 
 INITS = ("long", "torch")
 # Beyond these, even working out how much room a memory needs would overflow, or take minutes.
-_LARGEST = {"hidden_size": 10**6, "n_layers": 1000, "window": 10**9}
+_LARGEST = {"hidden_size": 10**6, "n_sums": 10**6, "n_maxima": 10**6, "n_layers": 1000, "window": 10**9}
 WRONG_TYPE = (
     "The memory's input is float32, so its weights and its state must be too, on the same device and with their usual axes. "
     "If you changed their type, go back with `policy.float()`. If you replaced one, make it like the old one."
@@ -67,11 +68,11 @@ class StackedMemory(Memory):
         if not kernel:
             return self._unroll_in_torch(x, state, lengths)
         self._check_shapes(x, state, lengths)
-        packing, layer_states = pack(lengths), []
+        constants, layer_states = (*pack(lengths), *self._kernel_settings()), []
         for layer in range(self.n_layers):
             inputs = self._layer_input(x, layer), *_layer_of(state, layer), *self.layer_weights(layer)
             try:
-                x, *layer_state = run_kernel(kernel, packing, inputs, n_outputs=1 + self.n_parts)
+                x, *layer_state = run_kernel(kernel, constants, inputs, n_outputs=1 + self.n_parts)
             except TypeError as error:  # numba's own error only lists the types that it got.
                 raise TypeError(WRONG_TYPE) from error
             layer_states.append(tuple(layer_state))
@@ -82,8 +83,12 @@ class StackedMemory(Memory):
 
     def _compiled(self, layers: Layers, first_part: int) -> Layer:
         require(not (self.training and self._dropout() and self.n_layers > 1))
-        parts, name = range(first_part, first_part + self.n_parts), self.kernel_name
-        return chain(*(layers.recurrence(name, self.layer_weights(layer), parts, layer) for layer in range(self.n_layers)))
+        parts = range(first_part, first_part + self.n_parts)
+        recurrence = partial(layers.recurrence, self.kernel_name, self._kernel_settings())
+        return chain(*(recurrence(self.layer_weights(layer), parts, layer) for layer in range(self.n_layers)))
+
+    def _kernel_settings(self) -> tuple[int, ...]:
+        return ()
 
     def _kernel_for(self, x: Tensor) -> Any:
         return load_compiled(self.kernel_name) if x.is_cpu and x.dtype == torch.float32 else None

@@ -1,13 +1,14 @@
 """Sums, the clock, the delay, and memories side by side."""
 
 import math
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
 
-from sb3_recurrent.memory import MEMORY_KINDS
+from sb3_recurrent.memory import MEMORY_KINDS, Memory
 from sb3_recurrent.memory.composite import CompositeMemory
 from sb3_recurrent.memory.inputs import Change, Clock, Delay
 from tests.memory.oracle import N_INPUTS, assert_equals_plain, assert_same, join, used_state
@@ -31,6 +32,23 @@ def test_sums_add_up_one_feature_and_keep_the_maximum_of_another():
     expected = [[math.asinh(total / 4), top] for total, top in [(-1, 0), (4, 5), (8, 5), (2, 2)]]
     np.testing.assert_allclose(y.detach(), expected, atol=1e-6)
     assert state.tolist() == [[[8, 5], [2, 2]]]
+
+
+@pytest.mark.parametrize(("n_sums", "n_maxima"), [(0, 3), (3, 0), (1, 2)])
+def test_the_numbers_of_sums_and_maxima_can_be_given(n_sums, n_maxima):
+    memory = MEMORY_KINDS["sums"](1, n_sums=n_sums, n_maxima=n_maxima)
+    memory.load_state_dict({"layers.0.weight": torch.ones(3, 1), "layers.0.bias": torch.zeros(3)})
+    x = torch.tensor([[-1.0], [5], [4]])
+    for unroll in memory.unroll, partial(Memory.unroll, memory):
+        _, (state,) = unroll(x, memory.initial_state(1), [3])
+        assert state.flatten().tolist() == [8] * n_sums + [5] * n_maxima
+        # A sum's bias counts at each of the three steps, and a maximum's at one.
+        assert torch.autograd.grad(state.sum(), memory.layers[0].bias)[0].tolist() == [3] * n_sums + [1] * n_maxima
+
+
+def test_sums_without_a_unit_are_refused():
+    with pytest.raises(ValueError, match="both 0"):
+        MEMORY_KINDS["sums"](1, n_sums=0, n_maxima=0)
 
 
 @pytest.mark.parametrize("time", [0, 1, 37, 512, 10**9 + 3])
