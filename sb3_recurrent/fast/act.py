@@ -1,6 +1,7 @@
 """The policy's part in collection, on arrays and with kernels. It draws the same random numbers."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from torch import Tensor, from_numpy
 
 from sb3_recurrent.batches import RNNStates, map_parts
 from sb3_recurrent.fast.network import Actor, ArrayMemory, Arrays, Critic, as_features
-from sb3_recurrent.kernels import load_compiled
+from sb3_recurrent.kernels import load_compiled, run_jobs
 from sb3_recurrent.kernels.layers import Layers, Rollout
 from sb3_recurrent.memory import State
 from sb3_recurrent.policies.convolutions import convolved_features
@@ -23,6 +24,7 @@ from sb3_recurrent.spaces.distributions import Noise
 from sb3_recurrent.stock import Watch, is_ours, is_stock
 
 _CPU = torch.device("cpu")
+_WORK_WORTH_A_THREAD = 1_000_000  # In multiplications.
 
 
 class Move(NamedTuple):
@@ -90,11 +92,15 @@ class FastActing:
             pi = self._reset(0, actor.memory, pi, envs)
             vf = self._reset(1, critic.memory, vf, envs) if critic.has_own_memory else pi
 
-        sampled, log_probs, next_pi, memory_output = actor.step(features[0], pi, masks, noise, rollout)
-        next_vf = next_pi
+        choose = partial(actor.step, features[0], pi, masks, noise, rollout)
         if critic.has_own_memory:
-            memory_output, next_vf = critic.memory.step(features[1], vf, rollout)
+            jobs: list[Any] = [choose, partial(critic.memory.step, features[1], vf, rollout)]
+            is_worth_threads = critic.memory.is_compiled and n_envs * critic.memory.n_weights > _WORK_WORTH_A_THREAD
+            (sampled, log_probs, next_pi, _), (memory_output, next_vf) = run_jobs(jobs, is_worth_threads)
             next_vf = (*next_vf[:-1], next_pi[-1]) if actor.remembers_action else next_vf
+        else:
+            sampled, log_probs, next_pi, memory_output = choose()
+            next_vf = next_pi
         values, next_states = critic.values(features[1], memory_output, rollout), _tensors(next_pi, next_vf)
         actions = actor.actions.shaped(sampled), actor.actions.to_env(sampled)
 

@@ -35,6 +35,7 @@ class ArrayMemory:
         stage = memory_stage(memory, layers)
         self._memory, self._layer = memory, stage.layer if stage else None
         self.is_compiled, self.caches = stage is not None, memory._cache_parts() if stage else []
+        self.n_weights = sum(weight.numel() for weight in memory.parameters())
         initial = memory.initial_state(1)
         require(all(part.is_cpu and part.dtype in _STATE_TYPES for part in initial))
         self._initial = [part.numpy(force=True).copy() for part in initial]
