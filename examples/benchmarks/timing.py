@@ -8,8 +8,10 @@ import tempfile
 import time
 import timeit
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from functools import partial
+from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -27,9 +29,11 @@ from examples.benchmarks.workloads import (
     AUTO,
     EPISODE_PATTERNS,
     RECIPE,
+    REPLAY,
     SIMULATORS,
     WORKLOADS,
     build,
+    replay_memory,
 )
 from sb3_recurrent import Agent, RecurrentPPO, distributed, export_onnx
 from sb3_recurrent.memory import MEMORY_KINDS
@@ -64,7 +68,7 @@ def simulators(options: Options) -> Iterator[Record]:
         n_workers = workload.n_envs if name.startswith("waits") else 2
         contestants = {f"{n_workers} workers": (OURS, replace(workload, n_workers=n_workers)), "one process": (OURS, workload)}
         if workload.policy == "sac":
-            contestants = {"RecurrentSAC": (OURS, workload), "SB3's SAC": ("sac", workload)}
+            contestants = {"RecurrentSAC": (OURS, workload), "SB3's SAC": ("sac", replace(workload, settings={}))}
         yield from training(name, contestants, options, with_memory=False)  # It would leave out the workers'.
 
 
@@ -98,6 +102,14 @@ def growth(options: Options) -> Iterator[Record]:
         yield from training(task, contestants, options)
 
 
+def replay(options: Options) -> Iterator[Record]:
+    """MiB of RAM at the peak, above the cost of imports, as SAC's buffer of images fills and then goes round."""
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        for n_steps, sizes in pool.submit(replay_memory).result().items():
+            contestants = {name: partial(dict, value=size, settings=REPLAY.describe()) for name, size in sizes.items()}
+            yield from in_turn(f"{n_steps:,} steps", contestants, 1)
+
+
 def startup(options: Options) -> Iterator[Record]:
     """Seconds from launching Python to the end of the first update, with an empty cache of kernels and then a full one."""
 
@@ -110,7 +122,8 @@ def startup(options: Options) -> Iterator[Record]:
 
     plain = 'RecurrentPPO("MlpLstmPolicy", "CartPole-v1", seed=0, device="cpu")'
     models = {OURS: (ROOT, plain), "auto": (ROOT, 'RecurrentPPO.auto("CartPole-v1", seed=0, device="cpu")')}
-    models |= {CHECKOUT: (options.checkout, plain)} if options.checkout else {}
+    if options.checkout:
+        models |= {f"{CHECKOUT}, {name}": (options.checkout, model) for name, (_, model) in models.items()}
     for _ in range(options.repeats):
         with tempfile.TemporaryDirectory() as caches:
             launches = {name: partial(launch, *pair, f"{caches}/{name}") for name, pair in models.items()}
@@ -206,7 +219,7 @@ def scaling_on_this_rank(repeats: int) -> None:
 
 TIMINGS = {
     suite.__name__: suite
-    for suite in (speed, simulators, pufferlib, race, gpu, growth, breakdown, startup, inference, vector, scaling)
+    for suite in (speed, simulators, pufferlib, race, gpu, growth, replay, breakdown, startup, inference, vector, scaling)
 }
 
 if __name__ == "__main__":

@@ -149,7 +149,7 @@ RECIPE = Workload(
     {"n_steps": 256, "batch_size": 512, "n_epochs": 4, "gae_lambda": 0.8, "ent_coef": 0.2, "normalize_value": True},
     {"lstm_hidden_size": 64, "net_arch": [64]},
 )
-"""The settings that release 0.1 advised for a new task, which `auto`'s cost is compared with."""
+"""Plain settings for the same task, which `auto`'s cost is compared with."""
 
 SIMULATORS = {
     "Hopper-V": Workload(partial(benchmark_task, "Hopper-V"), 16, policy="auto"),
@@ -158,7 +158,14 @@ SIMULATORS = {
     "computes for 5 ms": Workload(partial(Slow, computing=0.005), 16, {"n_steps": 32}, policy="auto"),
     "waits for 20 ms": Workload(partial(Slow, waiting=0.02), 16, {"n_steps": 32}, policy="auto"),
     "cheetah": Workload(partial(benchmark_task, "cheetah"), 1, policy="sac"),
+    # The updates that `gradient_steps="auto"` takes from an age of 20,000.
+    "cheetah, later": Workload(partial(benchmark_task, "cheetah"), 1, {"gradient_steps": 2}, policy="sac"),
 }
+
+# Few updates, which only make the buffer fill sooner.
+REPLAY = Workload(
+    partial(Frames, log_uniform), 16, {"buffer_size": 100_000, "train_freq": 64, "gradient_steps": 1}, policy="CnnLstmPolicy"
+)
 
 EPISODE_PATTERNS = {
     "episodes of 16 steps": _pixels(even, n_envs=1, n_steps=256),
@@ -218,6 +225,18 @@ class Timer:
         self._process.join()
 
 
+def replay_memory() -> dict[int, dict[str, float]]:
+    """Return the MiB of the stored images and of the peak, after each of several numbers of steps."""
+    algorithm, size, sizes = import_module("sb3_recurrent").RecurrentSAC, REPLAY.settings["buffer_size"], {}
+    algorithm("MlpLstmPolicy", "CartPole-v1", buffer_size=1000).learn(600)
+    fixed, model = _start_counting_memory(), build(algorithm, REPLAY)
+    for n_steps in size // 10, size, 2 * size:
+        model.learn(n_steps - model.num_timesteps, reset_num_timesteps=False)
+        stored = min(model.replay_buffer.experience.end, size) * model.observation_space.sample().nbytes / 2**20
+        sizes[n_steps] = {"stored images": stored, "peak": _peak_mib() - fixed}
+    return sizes
+
+
 def _serve(pipe: Connection, library: str, workload: Workload) -> None:
     if library not in ("sb3_recurrent", "sb3-contrib", "ppo", "sac", "skrl"):
         sys.path.insert(0, library)
@@ -226,9 +245,7 @@ def _serve(pipe: Connection, library: str, workload: Workload) -> None:
     if library != "sac":
         learner(library, replace(WORKLOADS["pendulum"], settings={"n_steps": 8, "batch_size": 32, "n_epochs": 1}))(1)
     workload.make_env()
-    fixed = psutil.Process().memory_info().rss / 2**20
-    with suppress(OSError):  # Linux can forget the peak so far.
-        Path("/proc/self/clear_refs").write_text("5")
+    fixed = _start_counting_memory()
 
     learn = learner(library, workload)
     rate = _steps_per_second(learn, workload.rollout_size)
@@ -244,6 +261,13 @@ def _steps_per_second(learn: Callable[[int], Any], n_steps: int) -> float:
     start = time.perf_counter()
     learn(n_steps)
     return n_steps / (time.perf_counter() - start)
+
+
+def _start_counting_memory() -> float:
+    """Return the MiB that the process holds now."""
+    with suppress(OSError):  # Linux can forget the peak so far.
+        Path("/proc/self/clear_refs").write_text("5")
+    return psutil.Process().memory_info().rss / 2**20
 
 
 def _peak_mib() -> float:

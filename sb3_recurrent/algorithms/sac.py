@@ -87,7 +87,7 @@ class RecurrentSAC(RecurrentOffPolicyAlgorithm):
         sequence_length: int = 8,
         context_length: int = 64,
         refresh_states: bool = True,
-        memory_rate_share: float = 0.3,
+        memory_rate_share: float = 1.0,
         max_grad_norm: float = 10.0,
         average_weights: int = 256,
         ignore_keys: Sequence[str] = (),
