@@ -83,6 +83,13 @@ def test_replay_gives_what_a_plain_loop_does_also_at_a_time_limit(memory, reset_
     assert_replays(small_sac(scripted_envs(LONG_SCRIPTS), options, learning_starts=250).learn(200))
 
 
+@pytest.mark.parametrize(("options", "n_sums", "width"), [({}, 0, 16), ({"memory": ["gru", "sums"]}, 32, 64)])
+def test_only_the_default_memory_for_discrete_actions_has_a_few_maxima_and_no_sums(options, n_sums, width):
+    model = RecurrentSAC.auto(CueRecall, buffer_size=100, policy_kwargs=options)
+    cell, beside = reloaded(model).policy.actor_memory.memories
+    assert (cell.output_size, beside.n_sums, beside.output_size) == (64, n_sums, width)
+
+
 def test_refreshed_states_are_those_of_the_present_weights():
     model = small_sac(scripted_envs(LONG_SCRIPTS), learning_rate=0.05).learn(200)
     with pytest.raises(AssertionError):

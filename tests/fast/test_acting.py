@@ -3,6 +3,7 @@
 import copy
 import inspect
 import math
+import threading
 from functools import partial
 
 import numpy as np
@@ -14,6 +15,8 @@ from torch import nn
 
 from sb3_recurrent import RecurrentPPO, RecurrentRolloutBuffer, RNNStates
 from sb3_recurrent.fast.act import FastActing
+from sb3_recurrent.fast.network import ArrayMemory
+from sb3_recurrent.kernels import load_compiled
 from sb3_recurrent.memory import MEMORY_KINDS
 from sb3_recurrent.policies import Categorical, Gaussian, Joint
 from tests.fast.networks import (
@@ -290,6 +293,22 @@ def test_a_rollout_is_the_same_bit_for_bit_with_a_callback_and_without(name, n_e
 
     expected = rollout(EachStep(id))
     torch.testing.assert_close(rollout(None), expected, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("memory", ["lstm", "transformer"])
+def test_a_critic_on_a_second_thread_gives_the_same_rollout(memory, set_threads, monkeypatch):
+    def rollout():
+        model = small_model(memory=memory)
+        model.update = lambda: None
+        buffer = model.learn(1).rollout_buffer
+        return buffer.actions, buffer.values, buffer.returns, buffer._states.records
+
+    expected, threads, step = rollout(), set(), ArrayMemory.step
+    set_threads(2)
+    monkeypatch.setattr("sb3_recurrent.fast.act._WORK_WORTH_A_THREAD", 0)
+    monkeypatch.setattr(ArrayMemory, "step", lambda *args: threads.add(threading.get_ident()) or step(*args))
+    torch.testing.assert_close(rollout(), expected, atol=0, rtol=0)
+    assert len(threads) == 1 + load_compiled("threads").can_borrow()
 
 
 @pytest.mark.parametrize(("callback", "expected"), [(None, False), (lambda *_: True, True), (EachStep(id), True)])
