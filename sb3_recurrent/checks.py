@@ -105,7 +105,9 @@ def warn_user(text: str, category: type[Warning] = UserWarning) -> None:
     A filter that makes warnings errors only shows it, since advice must not end a run. Some packages set one on import.
     """
     modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(inspect.currentframe()))
-    inside = itertools.takewhile(lambda name: name.partition(".")[0] in (__package__, "stable_baselines3"), modules)
+    inside = itertools.takewhile(
+        lambda name: name.partition(".")[0] in (__package__, "stable_baselines3", "contextlib"), modules
+    )
     depth = len(list(inside))
     try:
         warnings.warn(text, category, stacklevel=1 + depth)

@@ -26,18 +26,14 @@ _RACE_SCORE, _RACE_SECONDS = 0.9, 120
 
 
 def pufferlib(options: Options) -> Iterator[Record]:
-    """Steps a second beside PufferLib, with its network and the same gradient steps."""
+    """Steps a second beside PufferLib, with a network of the same size and the same gradient steps."""
     network = {"encoder_size": 128, "lstm_hidden_size": 128, "net_arch": [], "critic_memory": "shared"}
     workload = replace(WORKLOADS["popgym"], policy_kwargs=network)
     same = {"optimizer": "adam", "learning_rate": 3e-4, "bptt_horizon": 128, "minibatch_size": 2048, "update_epochs": 4}
     flags = "--envs", workload.n_envs, "--settings", json.dumps(same), "--seconds", options.seconds
-    theirs = partial(_run_pufferlib, options, "RepeatPreviousEasy", *flags)
+    theirs = partial(_run_pufferlib, _python(options), "RepeatPreviousEasy", *flags)
     with closing(Timer(OURS, workload)) as timer:
-        contestants = {
-            OURS: partial(timer.sample, options.seconds, with_memory=False),
-            "PufferLib": theirs,
-            "PufferLib, 2 workers": partial(theirs, "--workers", 2),
-        }
+        contestants = {OURS: partial(timer.sample, options.seconds, with_memory=False), "PufferLib": theirs}
         yield from in_turn("popgym", contestants, options.repeats)
 
 
@@ -52,17 +48,22 @@ def race(options: Options) -> Iterator[Record]:
             returns = [-np.inf, *(episode["r"] for episode in model.ep_info_buffer or ())][-100:]
         return {"value": time.perf_counter() - start if np.mean(returns) >= _RACE_SCORE else None, "settings": "auto"}
 
-    for task in "RepeatPreviousEasy", "PositionOnlyCartPoleEasy":
+    python = _python(options)
+    for task in options.workloads or ("RepeatPreviousEasy", "PositionOnlyCartPoleEasy"):
         RecurrentPPO.auto(partial(popgym_task, task), device="cpu").learn(1)  # Start-up has a suite of its own.
         for seed in range(options.repeats):
             flags = "--score", _RACE_SCORE, "--seconds", _RACE_SECONDS
-            theirs = partial(_run_pufferlib, options, task, *flags, seed=seed)
+            theirs = partial(_run_pufferlib, python, task, *flags, seed=seed)
             yield from in_turn(task, {"auto": partial(ours, task, seed), "PufferLib": theirs}, 1)
 
 
-def _run_pufferlib(options: Options, task: str, *flags: Any, seed: int = 0) -> Record:
+def _python(options: Options) -> Path:
     if options.pufferlib is None:
         sys.exit("Give --pufferlib the Python of an environment that has pufferlib-core, popgym and heavyball<2.2.")
+    return options.pufferlib
+
+
+def _run_pufferlib(python: Path, task: str, *flags: Any, seed: int = 0) -> Record:
     script, arguments = Path(__file__).with_name("puffer_peer.py"), [f"popgym:popgym-{task}-v0", *map(str, flags)]
-    output = subprocess.check_output([options.pufferlib, script, *arguments, "--seed", str(seed)], text=True)
+    output = subprocess.check_output([python, script, *arguments, "--seed", str(seed)], text=True)
     return {"value": json.loads(output.splitlines()[-1]), "settings": " ".join(arguments)}

@@ -41,8 +41,8 @@ def make_env(env_id: str, buf: Any = None, seed: int = 0) -> gym.Env:
 
 def new_trainer(args: argparse.Namespace, folder: str) -> Any:
     torch.manual_seed(args.seed)
-    backend = {"backend": "Multiprocessing", "num_workers": args.workers} if args.workers else {"backend": "Serial"}
-    env = vector.make(partial(make_env, args.env), num_envs=args.envs, seed=args.seed, **backend)
+    # Its workers wait busily, so on two cores they would only take time from torch's threads.
+    env = vector.make(partial(make_env, args.env), num_envs=args.envs, seed=args.seed, backend="Serial")
     policy = models.LSTMWrapper(env.driver_env, models.Default(env.driver_env))
     return pufferl.PuffeRL(DEFAULTS | args.settings | {"env": args.env, "seed": args.seed, "data_dir": folder}, env, policy)
 
@@ -73,7 +73,6 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("env")
     parser.add_argument("--envs", type=int, default=256)
-    parser.add_argument("--workers", type=int, default=0)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--settings", type=json.loads, default={}, help="changes to the defaults, as JSON")
     parser.add_argument("--seconds", type=float, default=3)

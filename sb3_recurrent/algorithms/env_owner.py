@@ -45,6 +45,7 @@ from sb3_recurrent.vec_env.wrapping import (
     ignored_paths,
     is_maker,
     make_env,
+    n_workers_of,
     refuse_other_count,
     transposed_keys,
     wrap_env,
@@ -122,9 +123,14 @@ class EnvOwner(Savable):
         self.action_space, self.n_envs, self._vec_normalize_env = env.action_space, env.num_envs, unwrap_vec_normalize(env)
 
     def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
-        """Go on in another environment, or another number of them. Of a function, as many are made as the model has."""
+        """Go on in another environment, or another number of them.
+
+        Of a function, as many are made as the model has, in as many workers.
+        """
         flattening = Flattening.of(vars(self))
-        env = wrap_env(copies_of(env, self.n_envs, flattening) if is_maker(env) else env, flattening, self.verbose)
+        if is_maker(env):
+            env = copies_of(env, self.n_envs, flattening, n_workers=n_workers_of(self.env))
+        env = wrap_env(env, flattening, self.verbose)
         check_for_correct_spaces(env, flat_space(self.observation_space), self.action_space)
         if not force_reset:
             refuse_other_count(env.num_envs, self.n_envs)

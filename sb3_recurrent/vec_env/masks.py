@@ -62,7 +62,7 @@ def _which_have_masks(env: VecEnv) -> list[bool]:
     if isinstance(env, SubprocVecEnv):
         return [_worker_has_masks(remote) for remote in env.remotes]
     if isinstance(env, WorkerVecEnv):
-        return env.env_method("has_wrapper_attr", EXPECTED_METHOD_NAME)
+        return env.from_each_worker(_which_have_masks)
     singles = env.envs if isinstance(env, DummyVecEnv) else []
     has_masks = [single.has_wrapper_attr(EXPECTED_METHOD_NAME) for single in singles]
     if any(has_masks) and not callable(env.get_attr(EXPECTED_METHOD_NAME, has_masks.index(True))[0]):

@@ -52,9 +52,11 @@ class TimedCopies(Copies):
         self._has_judged, total = True, self._total
         n_workers, gain = best_workers(self.num_envs, count_cores(), self._n_steps, total, self._stepping, self._computing)
         if gain >= _LEAST_GAIN:
+            # A simulator that seems to wait may compute in a process of its own, and then the cores limit the gain.
+            how_near = "up to" if n_workers > count_cores() else "about"
             warn_user(
                 f"The environments take {self._stepping / total:.0%} of the time. With `auto(..., n_workers={n_workers})` "
-                f"training would be about {gain:.1f} times as fast. The script must then build the "
+                f"training would be {how_near} {gain:.1f} times as fast. The script must then build the "
                 'model under `if __name__ == "__main__":`. `n_workers=0` keeps one process, without this advice.'
             )
 

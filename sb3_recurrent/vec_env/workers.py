@@ -86,7 +86,15 @@ class WorkerVecEnv(VecEnv):
         self._end_workers()
 
     def get_images(self) -> Sequence[np.ndarray | None]:
-        return list(itertools.chain(*self._ask_each("call", [("get_images", (), {})] * len(self._shares))))
+        return self.from_each_worker(Copies.get_images)
+
+    @property
+    def n_workers(self) -> int:
+        return len(self._shares)
+
+    def from_each_worker(self, function: Callable[[Copies], Sequence[Any]]) -> list[Any]:
+        """Call a function on each worker's environments, in that worker, and join the lists that it returns."""
+        return list(itertools.chain(*self._ask_each("apply", [(function,)] * self.n_workers)))
 
     def has_attr(self, attr_name: str) -> bool:
         return all(self.env_method("has_wrapper_attr", attr_name))
@@ -146,7 +154,7 @@ class WorkerVecEnv(VecEnv):
     def _death_of(self, worker: int) -> EOFError:
         process, share = self._processes[worker], self._shares[worker]
         process.join(1)
-        advice = "The weights are intact: `save` them, or go on after `set_env` with new environments."
+        advice = "The weights are intact: `save` them, or give `set_env` a function that makes the environment."
         if not self._has_started:
             advice = 'Each worker imports your script, so it must build the model under `if __name__ == "__main__":`.'
         return EOFError(
@@ -189,6 +197,9 @@ class _Worker:
 
     def call(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return getattr(self.env, method)(*args, **kwargs)
+
+    def apply(self, function: Callable[[Copies], Any]) -> Any:
+        return function(self.env)
 
     def echo(self, text: str) -> str:
         return text
@@ -249,18 +260,22 @@ def _error_from(pickled: bytes, text: str) -> Exception:
         return RuntimeError(text)
 
 
-class _ReplyPickler(pickle.Pickler):
+class _ReplyPickler(cloudpickle.Pickler):
     """Names a class of the user's script, so that it arrives as the script's own. The worker has only a copy of it."""
 
     def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, type) and value.__module__ in ("__main__", "__mp_main__"):
+        if (
+            isinstance(value, type)
+            and value.__module__ in ("__main__", "__mp_main__")
+            and "<locals>" not in value.__qualname__
+        ):
             return pkgutil.resolve_name, (f"__main__:{value.__qualname__}",)
-        return NotImplemented
+        return super().reducer_override(value)
 
 
 def _pickled(value: Any) -> bytes:
     stream = io.BytesIO()
-    _ReplyPickler(stream).dump(value)
+    _ReplyPickler(stream, pickle.DEFAULT_PROTOCOL).dump(value)  # As `skip_to_answer` expects.
     return stream.getvalue()
 
 

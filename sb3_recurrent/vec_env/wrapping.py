@@ -94,6 +94,14 @@ def copies_of(
     return make_vec_env(lambda: next(copies), n_envs, vec_env_cls=TimedCopies if n_workers is None else Copies)
 
 
+def n_workers_of(env: VecEnv | None) -> int | None:
+    """Return the `n_workers` with which `copies_of` makes environments like these."""
+    copies = None if env is None else env.unwrapped
+    if isinstance(copies, WorkerVecEnv):
+        return copies.n_workers
+    return 0 if type(copies) is Copies else None
+
+
 def _copies_in_workers(maker: Any, n_envs: int, flattening: Flattening, env_kwargs: dict[str, Any], n_workers: int) -> VecEnv:
     spec = gym.registry.get(maker) if isinstance(maker, str) else None
 

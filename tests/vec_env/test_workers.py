@@ -4,10 +4,12 @@ import copy
 import gc
 import os
 import random
+import re
 import signal
 import subprocess
 import sys
 import time
+from collections import defaultdict
 from contextlib import closing
 from functools import partial
 from types import SimpleNamespace
@@ -20,6 +22,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import SubprocVecEnv
 
 from sb3_recurrent import RecurrentPPO
+from sb3_recurrent.vec_env.masks import offers_masks
 from sb3_recurrent.vec_env.worker_choice import best_workers, choose_workers
 from tests.deploy.helpers import VECTOR, MaskedNoise, Noise
 
@@ -55,6 +58,12 @@ def test_workers_give_the_same_run_and_outlast_errors_and_interrupts():
     env = spread.get_env()
     env.env_method("set_wrapper_attr", "fault", "broken", indices=[3])
     assert env.get_attr("fault", [3, 0, -2, 4]) == ["broken", None, "broken", None]
+    env.set_attr("counts", defaultdict(lambda: 7))  # Plain pickles hold no lambda.
+    assert env.get_attr("counts", 4)[0]["new"] == 7
+    env.set_attr("action_masks", np.ones(3, bool), indices=2)
+    with pytest.raises(TypeError, match="must be a method"):
+        offers_masks(env)
+    env.env_method("__delattr__", "action_masks", indices=2)
     with pytest.raises(TypeError, match="`save` and `load` it"):
         copy.deepcopy(spread)
     with pytest.raises(AttributeError):
@@ -72,7 +81,9 @@ def test_workers_give_the_same_run_and_outlast_errors_and_interrupts():
     second.kill()
     with pytest.raises(EOFError, match=r"environments 2 to 4 has ended, with the exit code -9.*weights are intact"):
         spread.learn(40)
-    del env, spread
+    spread.set_env(make)
+    assert spread.learn(40).get_env().unwrapped.n_workers == 2
+    del env
     gc.collect()
     assert first.exitcode == 0
 
@@ -177,9 +188,14 @@ class Waiting(Noise):
         return super().step(action)
 
 
-@pytest.mark.parametrize(("n_workers", "n_warnings"), [(None, 1), (0, 0)])
-def test_learn_advises_workers_once(n_workers, n_warnings, monkeypatch, recwarn):
+@pytest.mark.parametrize(("n_workers", "n_cores", "gains"), [(None, 4, ["about"]), (None, 2, ["up to"]), (0, 4, [])])
+def test_learn_advises_workers_once(n_workers, n_cores, gains, monkeypatch, recwarn):
+    monkeypatch.setattr("sb3_recurrent.vec_env.worker_choice.count_cores", lambda: n_cores)
     monkeypatch.setattr("sb3_recurrent.vec_env.worker_choice._SECONDS_TO_JUDGE", 0.01)
     monkeypatch.setattr("sb3_recurrent.vec_env.worker_choice.best_workers", lambda *_: (4, 2.5))
-    RecurrentPPO.auto(Waiting, 2, n_workers=n_workers, **QUICK).learn(48).learn(32)
-    assert np.sum(["n_workers=4)` training would be about 2.5" in str(it.message) for it in recwarn]) == n_warnings
+    model = RecurrentPPO.auto(Waiting, 2, n_workers=n_workers, **QUICK)
+    model.set_env(Waiting)
+    model.learn(48).learn(32)
+    advice = [it for it in recwarn if "n_workers=4" in str(it.message)]
+    assert [re.search(r"would be (.*) 2\.5 times", str(it.message))[1] for it in advice] == gains
+    assert all(it.filename == __file__ for it in advice)
