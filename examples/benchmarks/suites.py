@@ -41,7 +41,7 @@ ABLATIONS = {
     "average_weights=0": (InPython({"average_weights": 0}), ["hopper", "long cartpole"]),
     "rewind_memory=False": (auto_with(rewind_memory=False), ["long cartpole", "long twoback"]),
     "clock=False": (auto_with(clock=False), ["autoencode", "tmaze"]),
-    "encoder_size=None": (auto_with(encoder_size=None), ["minigrid"]),
+    "encoder_size=None": (auto_with(encoder_size=None), ["minigrid", "ConcentrationEasy"]),
     "no gru": (auto_with(memory=["transformer", "sums"]), ["switch"]),
     "no transformer": (auto_with(memory=["gru", "sums"]), ["previous"]),
     "no sums, n_steps=1024": (InPython({"n_steps": 1024, "policy_kwargs": {"memory": ["gru", "transformer"]}}), ["cue500"]),
