@@ -8,7 +8,7 @@ import sb3_contrib
 from stable_baselines3 import PPO
 
 from examples.benchmarks import __main__ as command
-from examples.benchmarks import report, suites, tasks, timing, training, workloads
+from examples.benchmarks import breakdown, report, suites, tasks, timing, training, workloads
 from examples.benchmarks.records import Records
 from sb3_recurrent import RecurrentPPO
 from sb3_recurrent.envs import ActionSequence
@@ -136,3 +136,10 @@ def test_every_library_is_timed_on_the_same_work(library, algorithm):
     model = workloads.learner(library, workloads.WORKLOADS["pendulum"]).func.__self__
     assert type(model) is algorithm
     assert (model.n_envs, model.n_steps, model.batch_size, model.n_epochs, model.use_sde) == (4, 1024, 128, 10, True)
+
+
+def test_the_breakdown_finds_each_part_within_the_whole():
+    model = RecurrentPPO("MlpLstmPolicy", "CartPole-v1", n_steps=16, batch_size=16, policy_kwargs={"lstm_hidden_size": 8})
+    spent = breakdown.time_parts(model, seconds=1e-9)
+    assert len(spent) == 5 and min(spent.values()) > 0
+    assert spent["network and loss"] + spent["optimizer"] < spent["update"] < spent["total"] - spent["environment"]

@@ -13,13 +13,11 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from examples.benchmarks.records import Record
 from examples.benchmarks.rounds import Options, chosen_workloads
-from examples.benchmarks.workloads import (
-    build,
-)
+from examples.benchmarks.workloads import build
 from sb3_recurrent import RecurrentPPO, RNNStates
 from sb3_recurrent.fast.optimizers import CompiledStep
 from sb3_recurrent.spaces.distributions import Noise
-from sb3_recurrent.training import learner
+from sb3_recurrent.training import gradient_steps
 
 
 def breakdown(options: Options) -> Iterator[Record]:
@@ -46,7 +44,10 @@ def time_parts(model: RecurrentPPO, seconds: float) -> Counter[str]:
         "environment": [(model.env, "step")],
         "update": [(model, "train")],
         "network and loss": [(model.learner, "evaluate"), (torch.Tensor, "backward")],
-        "optimizer": [(learner, "compiled_step"), *((CompiledStep, name) for name in ("renew", "gradient_norm", "take"))],
+        "optimizer": [
+            (gradient_steps, "compiled_step"),
+            *((CompiledStep, name) for name in ("renew", "gradient_norm", "take")),
+        ],
     }
 
     def timed(function: Callable[..., Any], part: str) -> Callable[..., Any]:

@@ -81,7 +81,7 @@ class _Discrete(Actions):
         self._borders = np.cumsum(part.choices)[:-1].tolist()
         self._columns = np.repeat(np.arange(part.width), part.choices)
         self._options = np.concatenate([np.arange(n) for n in part.choices])
-        self._categorical, self._one_hot = layers.kernel("distributions").sample_categorical, layers.kernel("inputs").one_hot
+        self._categorical, self._one_hot = layers.kernel("categorical").sample_categorical, layers.kernel("inputs").one_hot
 
     def choose(
         self, outputs: ndarray, latent: ndarray, masks: ndarray | None, noise: Noise | None, rollout: Rollout
@@ -153,9 +153,11 @@ class _Squashed(_Box):
 class _Gaussian(_Box):
     """For independent normals, whose `log_std` has the shape `std_shape`. It is a matrix under gSDE."""
 
+    _kernel_name = "gaussian"
+
     def __init__(self, policy: Any, layers: Layers, *std_shape: int) -> None:
         super().__init__(policy)
-        self._log_std, self._kernel = weight_view(policy.log_std, *std_shape), layers.kernel("distributions")
+        self._log_std, self._kernel = weight_view(policy.log_std, *std_shape), layers.kernel(self._kernel_name)
 
     def choose(
         self, outputs: ndarray, latent: ndarray, masks: ndarray | None, noise: Noise | None, rollout: Rollout
@@ -165,6 +167,8 @@ class _Gaussian(_Box):
 
 class _StateDependent(_Gaussian):
     """For gSDE."""
+
+    _kernel_name = "state_dependent"
 
     def __init__(self, policy: Any, layers: Layers, width: int) -> None:
         super().__init__(policy, layers, -1, width)

@@ -9,6 +9,11 @@ functions over NumPy arrays, the first of `inputs` being the real steps `[N, F]`
 `settings` are whole numbers, and most kernels have none. `kept` holds each weight matrix as `products.panels_of` lays it out,
 if the caller has kept that, and otherwise `NOT_KEPT`.
 
+A distribution's sample comes from noise that the caller has drawn, and even noise gives the likeliest action. It also has:
+
+    NAME(*parameters, actions) -> log_prob, entropy, *saved
+    NAME_backward(..., *saved, d_log_prob, d_entropy) -> a gradient for each parameter
+
 `layers.py` puts kernels together into networks, and `autograd.py` gives those to torch. Neither compiles anything.
 """
 

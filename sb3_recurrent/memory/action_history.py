@@ -58,7 +58,7 @@ class ActionHistory(Memory):
         return outputs[:, self.options].sum(1) + GAIN * (weights @ features.unflatten(1, (N_FEATURES, -1))).squeeze(1)
 
     def _compiled(self, layers: Layers, first_part: int) -> Layer:
-        options, kernel = view(self.options, -1, self.n_actions, dtype=torch.int64), layers.kernel("inputs")
+        options, kernel = view(self.options, -1, self.n_actions, dtype=torch.int64), layers.kernel("action_history")
 
         def forward(x: np.ndarray, run: Pass) -> tuple[np.ndarray, Backward]:
             state = np.ascontiguousarray(run.state[first_part][0])

@@ -105,14 +105,14 @@ def distribution_stage(policy: ActorCriticBase, layers: Layers) -> Stage:
     kind, n_outputs = distribution_kind(policy), policy.action_adapter.code_size
     require(kind is not Joint)
     if kind is Categorical:
-        return _categorical(layers.kernel("distributions"))
+        return _categorical(layers.kernel("categorical"))
     if kind is Combinations:
-        return _combinations(policy.action_adapter.choices, layers.kernel("distributions"))
+        return _combinations(policy.action_adapter.choices, layers.kernel("categorical"))
     if kind is Gaussian:
-        return _gaussian(policy.log_std, weight_view(policy.log_std, n_outputs), layers.kernel("distributions"))
+        return _gaussian(policy.log_std, weight_view(policy.log_std, n_outputs), layers.kernel("gaussian"))
     epsilon = float(policy.action_dist.epsilon)  # type: ignore[attr-defined]
     return _state_dependent(
-        policy.log_std, weight_view(policy.log_std, -1, n_outputs), epsilon, layers.kernel("distributions")
+        policy.log_std, weight_view(policy.log_std, -1, n_outputs), epsilon, layers.kernel("state_dependent")
     )
 
 

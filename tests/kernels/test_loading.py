@@ -24,7 +24,7 @@ def trained_weights():
     return torch.from_numpy(small_model(device="cpu", n_epochs=2).learn(1).policy.parameters_to_vector())
 
 
-@pytest.mark.parametrize("name", ["lstm", "dense", "distributions", "inputs", "adam"])
+@pytest.mark.parametrize("name", ["lstm", "dense", "categorical", "inputs", "adam"])
 def test_training_goes_on_with_one_warning(name, forget_loaded_kernels, monkeypatch):
     def import_module(path, real=importlib.import_module):
         if path == f"sb3_recurrent.kernels.{name}":

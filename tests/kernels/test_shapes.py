@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from sb3_recurrent.kernels import NOT_KEPT, attention, dense, distributions, inputs, normalization
+from sb3_recurrent.kernels import NOT_KEPT, attention, categorical, dense, gaussian, inputs, normalization, state_dependent
 
 KERNELS = {
     "dense.forward": (lambda *arrays: dense.forward(*arrays, NOT_KEPT, dense.TANH), [(2, 3), (4, 3), (4,)]),
@@ -15,11 +15,11 @@ KERNELS = {
         lambda projected, strip, *tables: attention.attend(projected, strip, 5, np.int64([1, 4]), *tables),
         [(2, 18), (2, 5, 12), (2, 3, 4), (2, 3, 4), (2, 1, 4)],
     ),
-    "sample_categorical": (distributions.sample_categorical, [(2, 3), (2, 3)]),
-    "gaussian": (distributions.gaussian, [(3, 2), (3, 2), (3, 2)]),
-    "sample_gaussian": (distributions.sample_gaussian, [(2, 3), (3,), (2, 3)]),
+    "sample_categorical": (categorical.sample_categorical, [(2, 3), (2, 3)]),
+    "gaussian": (gaussian.gaussian, [(3, 2), (3, 2), (3, 2)]),
+    "sample_gaussian": (gaussian.sample_gaussian, [(2, 3), (3,), (2, 3)]),
     "sample_state_dependent": (
-        lambda mean, std, latent, exploration: distributions.sample_state_dependent(mean, std, latent, 1e-6, exploration),
+        lambda mean, std, latent, exploration: state_dependent.sample_state_dependent(mean, std, latent, 1e-6, exploration),
         [(2, 3), (4, 3), (2, 4), (2, 4, 3)],
     ),
 }

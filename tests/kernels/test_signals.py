@@ -77,13 +77,13 @@ def test_a_signal_while_threads_start_or_end(set_threads):
 
 def test_no_python_code_runs_inside_a_kernel():
     """Only Python code handles signals."""
-    dense, distributions, adam = map(load_compiled, ("dense", "distributions", "adam"))
+    dense, categorical, adam = map(load_compiled, ("dense", "categorical", "adam"))
     matrix, table, called = np.full((2, 2), 0.5, np.float32), np.zeros((0, 6), np.int64), []
 
     def call_kernels():
         y = dense.forward(matrix, matrix, matrix[0], NOT_KEPT, dense.TANH)
         dense.backward(matrix, matrix, y, matrix, dense.TANH, True, False)
-        distributions.sample_categorical(matrix, matrix)
+        categorical.sample_categorical(matrix, matrix)
         adam.step(table, adam.gradient_norm(table), 0.1, 0.9, 0.9, 0.1)
 
     call_kernels()
@@ -93,7 +93,7 @@ def test_no_python_code_runs_inside_a_kernel():
     finally:
         sys.setprofile(None)
     # On some Pythons, numba reports each kernel to the profiler as a call of its source.
-    assert {__file__} <= set(called) <= {__file__, dense.__file__, distributions.__file__, adam.__file__}
+    assert {__file__} <= set(called) <= {__file__, dense.__file__, categorical.__file__, adam.__file__}
 
 
 @needs_timers
