@@ -81,5 +81,5 @@ class Recall(gym.Env):
 def test_a_task_that_needs_memory_is_learnt(form, policy):
     env = make_vec_env(lambda: Recall(form), 8, seed=SEED)
     options = {"lstm_hidden_size": 16} | ({"features_extractor_kwargs": {"features_dim": 16}} if form == "image" else {})
-    model = RecurrentPPO(policy, env, 1e-3 if form == "image" else 1e-2, policy_kwargs=options, seed=SEED, **SETTINGS)
+    model = RecurrentPPO(policy, env, 1e-3 if form == "image" else 3e-3, policy_kwargs=options, seed=SEED, **SETTINGS)
     assert evaluate_policy(model.learn(2500), env, 200)[0] > 0.95  # The last observation is the same for both bits.

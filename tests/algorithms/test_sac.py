@@ -464,7 +464,7 @@ def test_an_exported_file_acts_as_predict_does(tmp_path):
 
 
 def test_a_copy_and_a_file_with_its_buffer_go_on_learning(tmp_path):
-    model = small_sac(Scripted(), learning_rate=DecaySchedule(0.01, halved_at=40)).learn(40)
+    model = small_sac(Scripted(), learning_rate=DecaySchedule(0.01, halved_at=40), memory_rate_share=0.3).learn(40)
     model.save_replay_buffer(tmp_path / "buffer")
     twin, loaded = copy.deepcopy(model), reloaded(model, Scripted())
     loaded.load_replay_buffer(tmp_path / "buffer")

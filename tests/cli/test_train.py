@@ -21,7 +21,7 @@ from sb3_recurrent.cli.registration import ALGORITHMS, is_our_off_policy
 TRAIN = "train --conf-file tiny.yml --seed 0"
 # Its copies share a connection and the global generator, and its `info` cannot leave the process.
 SIMULATOR = """
-import gymnasium as gym, numpy as np
+import gymnasium as gym, numpy as np, weakref
 from sb3_recurrent.envs import CueRecall
 MADE = []
 
@@ -33,7 +33,7 @@ class Sharing(CueRecall):
 
     def step(self, action):
         assert self.is_open
-        return *super().step(action)[:4], {"noise": np.random.rand(), "function": lambda: 0}
+        return *super().step(action)[:4], {"noise": np.random.rand(), "unpicklable": weakref.ref(self)}
 
     def close(self):
         Sharing.is_open = False
