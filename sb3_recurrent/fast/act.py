@@ -13,7 +13,7 @@ from torch import Tensor, from_numpy
 
 from sb3_recurrent.batches import RNNStates, map_parts
 from sb3_recurrent.fast.network import Actor, ArrayMemory, Arrays, Critic, as_features
-from sb3_recurrent.kernels import load_compiled, run_jobs
+from sb3_recurrent.kernels import WORK_WORTH_A_THREAD, load_compiled, run_jobs
 from sb3_recurrent.kernels.layers import Layers, Rollout
 from sb3_recurrent.memory import State
 from sb3_recurrent.policies.convolutions import convolved_features
@@ -24,7 +24,6 @@ from sb3_recurrent.spaces.distributions import Noise
 from sb3_recurrent.stock import Watch, is_ours, is_stock
 
 _CPU = torch.device("cpu")
-_WORK_WORTH_A_THREAD = 1_000_000  # In multiplications.
 
 
 class Move(NamedTuple):
@@ -95,7 +94,7 @@ class FastActing:
         choose = partial(actor.step, features[0], pi, masks, noise, rollout)
         if critic.has_own_memory:
             jobs: list[Any] = [choose, partial(critic.memory.step, features[1], vf, rollout)]
-            is_worth_threads = critic.memory.is_compiled and n_envs * critic.memory.n_weights > _WORK_WORTH_A_THREAD
+            is_worth_threads = critic.memory.is_compiled and n_envs * critic.memory.n_weights > WORK_WORTH_A_THREAD
             (sampled, log_probs, next_pi, _), (memory_output, next_vf) = run_jobs(jobs, is_worth_threads)
             next_vf = (*next_vf[:-1], next_pi[-1]) if actor.remembers_action else next_vf
         else:

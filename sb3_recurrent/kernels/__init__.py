@@ -31,6 +31,8 @@ from sb3_recurrent.checks import warn_user
 
 T = TypeVar("T")
 NOT_KEPT = np.empty((0, 0, 0), np.float32)
+WORK_WORTH_A_THREAD = 1_000_000
+"""In multiplications. Less is done sooner than a second thread starts."""
 LOADED: dict[str, Any] = {}
 """The modules that are at hand, by name."""
 

@@ -10,11 +10,11 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-from sb3_recurrent.kernels import NOT_KEPT, load_compiled, run_jobs
+from sb3_recurrent.kernels import NOT_KEPT, WORK_WORTH_A_THREAD, load_compiled, run_jobs
 from sb3_recurrent.kernels.layers import Pass, Stage
 
 # In multiplications: a minibatch's steps times the weights that they pass.
-_WORK_WORTH_A_THREAD, _WORK_WORTH_HALVING = 1_000_000, 5_000_000
+_WORK_WORTH_HALVING = 5_000_000
 _MOST_BYTES_HELD = 2**22
 _NOTHING = np.empty(0, np.float32)
 
@@ -138,7 +138,7 @@ class _RunNode(torch.autograd.Function):
             for branch, links in node.parts.items():
                 run = Pass(lengths[sequences], layout, [part.numpy()[:, sequences] for part in states[branch]])
                 jobs.append(_Job(links, rows, run, needs_gradient))
-        ctx.node, ctx.is_halved, ctx.has_threads = node, is_halved, work > _WORK_WORTH_A_THREAD
+        ctx.node, ctx.is_halved, ctx.has_threads = node, is_halved, work > WORK_WORTH_A_THREAD
         results = run_jobs([partial(job.forward, inputs) for job in jobs], ctx.has_threads)
         first_outputs = [result[job.links[0].targets[0]] for job, result in zip(jobs, results, strict=True)]
         node.last_outputs = [output for output in first_outputs if output.nbytes <= _MOST_BYTES_HELD]

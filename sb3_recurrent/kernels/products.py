@@ -140,6 +140,16 @@ def add_outer_sum(out: np.ndarray, left: np.ndarray, right: np.ndarray) -> None:
                 out[i, j] += total[j, i]
 
 
+@compiled(STRIDED)
+def gram(matrix: np.ndarray) -> np.ndarray:
+    """Return `matrix @ matrix.T`. It is symmetric, so the blocks beyond the diagonal are copies."""
+    out, panels = np.zeros((len(matrix), len(matrix)), np.float32), to_panels(matrix.T)
+    for first in range(0, len(matrix), PANEL):
+        add_step_product(out[first : first + PANEL], matrix[first : first + PANEL], panels[: first // PANEL + 1], 0)
+        _copy_into(out[:first, first:], out[first : first + PANEL, :first].T)
+    return out
+
+
 @compiled(MATRIX)
 def transposed(matrix: np.ndarray) -> np.ndarray:
     """Return a contiguous copy of `matrix.T`."""

@@ -10,7 +10,7 @@ from numpy import ndarray
 
 from sb3_recurrent.kernels.adam import TABLE, floats_at
 from sb3_recurrent.kernels.compiler import MATRIX, STRIDED, compiled
-from sb3_recurrent.kernels.products import add_product
+from sb3_recurrent.kernels.products import add_product, gram
 from sb3_recurrent.kernels.vectors import lanes
 
 
@@ -23,7 +23,7 @@ def _product(left: ndarray, right: ndarray) -> ndarray:
 
 @compiled(MATRIX, STRIDED, numba.float32, numba.float32)
 def _update_covariance(covariance: ndarray, side: ndarray, decay: float, rate: float) -> None:
-    square = _product(side, side.T)
+    square = gram(side)
     for i in range(len(square)):
         for j in lanes(len(square)):
             covariance[i, j] = decay * covariance[i, j] + rate * square[i, j]

@@ -109,6 +109,6 @@ def refresh_bases(state: dict[str, Any]) -> None:
         product = state[f"{SIDES[axis]}_covariance"] @ basis
         order = (basis * product).sum(0).argsort(descending=True, stable=True)
         # On the CPU, since some versions of torch have no QR decomposition for Apple's GPUs.
-        state[f"{SIDES[axis]}_basis"] = torch.linalg.qr(product[:, order].cpu()).Q.contiguous().to(basis.device)
+        state[f"{SIDES[axis]}_basis"] = torch.linalg.qr(product.index_select(1, order).cpu()).Q.contiguous().to(basis.device)
         state["mean_square"] = state["mean_square"].index_select(axis, order)
     state["mean"] = rotate(mean, state)

@@ -14,6 +14,7 @@ import traceback
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from operator import methodcaller
 from typing import Any, NoReturn
 from unittest.mock import patch
 
@@ -116,7 +117,7 @@ class WorkerVecEnv(VecEnv):
         everyone = range(self._shares[-1].stop)
         wanted = list(everyone) if indices is None else [everyone[index] for index in self._get_indices(indices)]
         asked = [[index - share.start for index in wanted if index in share] for share in self._shares]
-        replies = self._ask_each("call", [(method, args, kwargs | {"indices": own}) for own in asked])
+        replies = self._ask_each("apply", [(methodcaller(method, *args, **kwargs, indices=own),) for own in asked])
         remaining = {share: iter(reply or itertools.repeat(None)) for share, reply in zip(self._shares, replies, strict=True)}
         return [next(results) for index in wanted for share, results in remaining.items() if index in share]
 
@@ -194,9 +195,6 @@ class _Worker:
         for index in dones.nonzero()[0].tolist():
             restore_small_return(self.env, index, infos[index])
         return obs, rewards, dones, infos, self.env.reset_infos
-
-    def call(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return getattr(self.env, method)(*args, **kwargs)
 
     def apply(self, function: Callable[[Copies], Any]) -> Any:
         return function(self.env)

@@ -305,7 +305,7 @@ def test_a_critic_on_a_second_thread_gives_the_same_rollout(memory, set_threads,
 
     expected, threads, step = rollout(), set(), ArrayMemory.step
     set_threads(2)
-    monkeypatch.setattr("sb3_recurrent.fast.act._WORK_WORTH_A_THREAD", 0)
+    monkeypatch.setattr("sb3_recurrent.fast.act.WORK_WORTH_A_THREAD", 0)
     monkeypatch.setattr(ArrayMemory, "step", lambda *args: threads.add(threading.get_ident()) or step(*args))
     torch.testing.assert_close(rollout(), expected, atol=0, rtol=0)
     assert len(threads) == 1 + load_compiled("threads").can_borrow()

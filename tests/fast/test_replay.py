@@ -401,7 +401,7 @@ def test_an_action_outside_the_options_is_refused(action):
 @pytest.mark.parametrize("critic", ["shared", "separate"])
 def test_two_threads_give_what_torch_does(critic, set_threads):
     set_threads(2)
-    with patch("sb3_recurrent.kernels.autograd._WORK_WORTH_A_THREAD", -1):
+    with patch("sb3_recurrent.kernels.autograd.WORK_WORTH_A_THREAD", -1):
         assert_compiled_and_same(small_model(policy_kwargs=LIKE_AUTO | {"critic_memory": critic}))
 
 

@@ -7,7 +7,7 @@ import pytest
 from sb3_recurrent.kernels import NOT_KEPT, activations
 from sb3_recurrent.kernels.arrays import gather, layout, scatter
 from sb3_recurrent.kernels.dense import affine, affine_gradients
-from sb3_recurrent.kernels.products import add_outer_sum, add_product, transposed
+from sb3_recurrent.kernels.products import add_outer_sum, add_product, gram, transposed
 from sb3_recurrent.kernels.vectors import lanes
 
 # Below, at and above the sizes of a tile, a panel and a block.
@@ -42,6 +42,13 @@ def test_outer_sum(n_rows, depth, n_columns):
     out = np.ones((n_rows, n_columns), np.float32)
     add_outer_sum(out, left, right)
     assert_close(out, 1 + left.T.astype(float) @ right)
+
+
+@pytest.mark.parametrize("n_rows", [1, 7, 32, 33, 100])
+@pytest.mark.parametrize("order", "CF")
+def test_gram_is_the_product_with_the_transpose(n_rows, order):
+    matrix = np.asarray(random(n_rows, 19), order=order)
+    assert_close(gram(matrix), matrix.astype(float) @ matrix.T)
 
 
 @sizes
