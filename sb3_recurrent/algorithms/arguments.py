@@ -145,7 +145,6 @@ OFF_POLICY_CHECKS: dict[str, Check] = CHECKS | {
     "target_entropy": _or_word("auto", number),
     "sequence_length": count,
     "context_length": partial(count, low=0),
-    "memory_rate_share": _non_negative,
 }
 
 

@@ -160,7 +160,7 @@ def sac_policy_options(env: VecEnv, policy: type, policy_kwargs: Any) -> dict[st
     options = _input_options(env, policy, given) | {"scale_actions": "log"}
     cell = "lstm" if given.get("lstm_kwargs") else "gru"
     # On few episodes a cell alone misses the event that a later choice depends on, and a few maxima find it.
-    # Many maxima, or any sums, tell the episodes apart, and the critics learn each one's outcome by heart.
+    # With many maxima, or any sums, it learns to steer a body more slowly.
     has_maxima = "memory" not in given and not isinstance(env.action_space, spaces.Box)
     options["memory"] = given.get("memory", [cell, "sums"] if has_maxima else cell)
     del options["action_history"]

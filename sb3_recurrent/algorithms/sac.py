@@ -55,7 +55,6 @@ class RecurrentSAC(RecurrentOffPolicyAlgorithm):
         sequence_length: How many consecutive transitions of a batch come from one place in the buffer.
         context_length: The most steps before those that the memory reads with a gradient.
         refresh_states: Keep the buffer's stored states up to date with the weights.
-        memory_rate_share: The share of the learning rate that the extractor and the memory get.
         average_weights: `learn` leaves in the policy the mean weights of about this many updates, and goes on from the latest.
         ignore_keys: The parts of a Dict or Tuple observation to leave out.
         max_entities: The most things that a `Sequence` in the observation may list.
@@ -77,7 +76,7 @@ class RecurrentSAC(RecurrentOffPolicyAlgorithm):
         batch_size: int = 256,
         tau: float = 0.05,
         gamma: float = 0.99,
-        train_freq: int | tuple[int, str] = 8,
+        train_freq: int | tuple[int, str] = 16,
         gradient_steps: int | str = "auto",
         *,
         ent_coef: float | str = "auto",
@@ -87,7 +86,6 @@ class RecurrentSAC(RecurrentOffPolicyAlgorithm):
         sequence_length: int = 8,
         context_length: int = 64,
         refresh_states: bool = True,
-        memory_rate_share: float = 1.0,
         max_grad_norm: float = 10.0,
         average_weights: int = 256,
         ignore_keys: Sequence[str] = (),
@@ -110,7 +108,6 @@ class RecurrentSAC(RecurrentOffPolicyAlgorithm):
         self.sequence_length = sequence_length
         self.context_length = context_length
         self.refresh_states = refresh_states
-        self.memory_rate_share = memory_rate_share
         self.max_grad_norm = max_grad_norm
         self.average_weights = average_weights
         if _init_setup_model:
@@ -199,10 +196,6 @@ class RecurrentSAC(RecurrentOffPolicyAlgorithm):
         scale.update(mean.item(), variance.item(), weight, *heads)
         if self._n_updates % self.target_update_interval == 0:
             get_ema_multi_avg_fn(1 - self.tau)(list(policy.target_critics.parameters()), list(policy.critics.parameters()), 0)
-
-    def _update_learning_rate(self, optimizers: Any) -> None:
-        super()._update_learning_rate(optimizers)
-        self.policy.optimizer.param_groups[-1]["lr"] *= self.memory_rate_share
 
     @cached_property
     def _gradient_steps(self) -> GradientSteps:

@@ -121,10 +121,9 @@ class RecurrentSACPolicy(RecurrentActor):
         # It starts high, until the critics know something; but not so that many columns' entropy drowns the rewards.
         self.register_buffer("log_temperature", torch.tensor(-math.log(self.action_values.n_columns)))
 
-        trunk = [*self.features_extractor.parameters(), *self.actor_memory.parameters()]
-        heads = [weight for weight in self.parameters() if weight.requires_grad and weight not in set(trunk)]
-        groups: Any = [{"params": heads}, {"params": trunk}]
-        self.optimizer = self.optimizer_class(groups, lr=lr_schedule(1), **self.optimizer_kwargs)  # type: ignore[call-arg]
+        targets = set(self.target_critics.parameters())
+        weights = [weight for weight in self.parameters() if weight not in targets]
+        self.optimizer = self.optimizer_class(weights, lr=lr_schedule(1), **self.optimizer_kwargs)  # type: ignore[call-arg]
 
     def _build_actor(self, widths: list[int], activation: type[nn.Module]) -> None:
         n_inputs, actions = self.actor_memory.output_size, self.action_adapter

@@ -41,6 +41,7 @@ LONG_SCRIPTS = ((40, -3, 1), (-2, -50), (1, 20))
 
 def small_sac(env=None, policy_kwargs=None, **settings):
     defaults = {"buffer_size": 1000, "learning_starts": 20, "batch_size": 16, "gradient_steps": 1, "seed": 0, "device": "cpu"}
+    defaults |= {"train_freq": 8}
     return RecurrentSAC.auto(env or scripted_envs(), policy_kwargs=SMALL | (policy_kwargs or {}), **defaults | settings)
 
 
@@ -464,13 +465,13 @@ def test_an_exported_file_acts_as_predict_does(tmp_path):
 
 
 def test_a_copy_and_a_file_with_its_buffer_go_on_learning(tmp_path):
-    model = small_sac(Scripted(), learning_rate=DecaySchedule(0.01, halved_at=40), memory_rate_share=0.3).learn(40)
+    model = small_sac(Scripted(), learning_rate=DecaySchedule(0.01, halved_at=40)).learn(40)
     model.save_replay_buffer(tmp_path / "buffer")
     twin, loaded = copy.deepcopy(model), reloaded(model, Scripted())
     loaded.load_replay_buffer(tmp_path / "buffer")
     for each in model, twin, loaded:
         each.learn(40, reset_num_timesteps=False)
-        assert [group["lr"] for group in each.policy.optimizer.param_groups] == pytest.approx([0.01 / 3, 0.001])
+        assert [group["lr"] for group in each.policy.optimizer.param_groups] == pytest.approx([0.01 / 3])
         assert each._n_updates == 3 + 5
     assert torch.equal(weights(model), weights(twin))
 

@@ -29,6 +29,7 @@ default:
   learning_starts: 24
   batch_size: 8
   gradient_steps: 1
+  train_freq: 8
   policy_kwargs: dict(lstm_hidden_size=8, net_arch=[8])
 """
 SAC = "--algo sac_lstm -conf small.yml"
