@@ -6,18 +6,16 @@ from collections.abc import Iterable, Sequence
 from statistics import geometric_mean, mean, median
 
 import numpy as np
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from examples.benchmarks.records import ROOT, Record, Records
 from examples.benchmarks.rounds import CHECKOUT
-from examples.benchmarks.suites import ABLATIONS, CARTPOLE, NEW_SEEDS, PENDULUM, SUITES
-from examples.benchmarks.tasks import POPGYM_EASY, POPGYM_HARDER
+from examples.benchmarks.suites import ABLATIONS, NEW_SEEDS, SAC_ABLATIONS, SUITES
+from examples.benchmarks.tasks import MINATAR, POPGYM_EASY, POPGYM_MEDIUM, PYBULLET, REAL, SAC_BUDGETS
 from examples.benchmarks.timing import TIMINGS
 from examples.benchmarks.workloads import WORKLOADS
 
 PAGES, IMAGES = (ROOT / "docs" / "benchmarks.md", ROOT / "docs" / "ablations.md"), ROOT / "docs" / "images"
-BSUITE_PASS_MARK = 0.625
 LOST = 0.1
 _SECTION = re.compile(r"(<!-- (\w+) -->).*?\1", re.DOTALL)
 Cells = dict[tuple[str, str], list[Record]]
@@ -55,9 +53,21 @@ def scores(runs: list[Record], field: str = "score") -> str:
     return f"**{number(mean(values))}**" + (f" ({each})" if len(values) > 1 else "")
 
 
+def mean_score(runs: list[Record]) -> float:
+    return mean(run["score"] for run in runs)
+
+
+def seconds(runs: list[Record]) -> str:
+    return f"{median(run['cpu_seconds'] for run in runs):,.0f}" if runs else ""
+
+
+def budget(runs: list[Record]) -> str:
+    return f"{runs[0]['settings']['n_timesteps'] / 1000:,.0f}k" if runs else ""
+
+
 def means(cells: Cells) -> dict[str, float] | None:
     """Return each task's mean score, if all have one."""
-    return {task: mean(run["score"] for run in runs) for (task, _), runs in cells.items()} if all(cells.values()) else None
+    return {task: mean_score(runs) for (task, _), runs in cells.items()} if all(cells.values()) else None
 
 
 def popgym(cells: Cells, _: Records) -> str:
@@ -73,17 +83,40 @@ def popgym(cells: Cells, _: Records) -> str:
     )
 
 
-def popgym_harder(cells: Cells, _: Records) -> str:
-    rows = ([task, scores(runs), number(POPGYM_HARDER[task])] for (task, _), runs in cells.items())
-    return table(["Task", "`auto`, 2M steps", "Paper's best, 15M"], rows)
+def popgym_medium(cells: Cells, _: Records) -> str:
+    columns = {task: [cells[task, it] for it in ("auto", "auto, no memory", "random play")] for task in POPGYM_MEDIUM}
+    rows = ([task + "†" * (task == "RepeatPreviousMedium"), *map(scores, row)] for task, row in columns.items())
+    text = table(["Task", "`auto`, 1M steps", '`memory="none"`', "Random play"], rows)
+    if not all(cells.values()):
+        return text
+    n_above = sum(mean_score(ours) > mean_score(without) for ours, without, _ in columns.values())
+    return f"{text}\n\nThe memory gives the higher mean on {n_above} of {len(columns)} tasks."
 
 
-def bsuite(cells: Cells, _: Records) -> str:
-    def passed(runs: list[Record]) -> str:
-        return f"{sum(run['training_score'] > BSUITE_PASS_MARK for run in runs)} of {len(runs)}"
+def pybullet(cells: Cells, records: Records) -> str:
+    cells = cells_of("real", records) | cells_of("sac", records) | cells
+    ours = {task: [cells[task, "auto"], cells[task, "SAC"]] for task in PYBULLET}
+    rows = [[task + "†" * (task in REAL), *map(scores, ours[task]), *map(number, PYBULLET[task])] for task in PYBULLET]
+    our_means = [
+        f"**{number(mean(map(mean_score, column)))}**" if all(column) else "" for column in zip(*ours.values(), strict=True)
+    ]
+    rows.append(["Mean", *our_means, *map(number, np.mean(list(PYBULLET.values()), axis=0))])
+    return table(["Task", "`auto`, 1M", "SAC, 200k", "PPO with a GRU, 1.5M", "Ni et al., 1.5M", "RESeL, 1.5M"], rows)
 
-    rows = ([task, scores(runs, "training_score"), passed(runs), scores(runs)] for (task, _), runs in cells.items())
-    return table(["Task", "Right in training", "Seeds that pass", "Right at the end"], rows)
+
+def minatar(cells: Cells, _: Records) -> str:
+    rows = ([task, scores(runs), str(MINATAR[task])] for (task, _), runs in cells.items())
+    return table(["Game", "`auto`, 2M steps", "gymnax's PPO, 10M"], rows)
+
+
+def sac(cells: Cells, _: Records) -> str:
+    rows = []
+    for task, n_steps in SAC_BUDGETS.items():
+        ours, ppo = cells[task, "SAC"], cells[task, "auto, with SAC's budget"]
+        rows.append([task, f"{n_steps // 1000}k", scores(ours), seconds(ours), scores(ppo), seconds(ppo)])
+    longer = cells["cartpole", "SAC, for longer"]
+    rows.append(["cartpole", budget(longer), scores(longer), seconds(longer), "", ""])
+    return table(["Task", "Steps", "SAC", "Seconds", "PPO's `auto`", "Seconds"], rows)
 
 
 def tuning(cells: Cells, _: Records) -> str:
@@ -99,28 +132,32 @@ def tuning(cells: Cells, _: Records) -> str:
 
 
 def ablation(cells: Cells, records: Records) -> str:
-    def average_and_fall(runs: list[Record]) -> list[str]:
-        curves = [np.array([point for point in run["curve"] if point is not None]) for run in runs]
-        falls = [(np.maximum.accumulate(curve) - curve).max() for curve in curves]
-        return [number(mean(map(mean, curves))), number(mean(falls))] if runs else ["", ""]
-
     baselines = [cell for suite in ("tuning", "delayed", "popgym", "real") for cell in cells_of(suite, records).items()]
-    whole, rows = {task: runs for (task, learner), runs in [*baselines, *cells.items()] if learner not in ABLATIONS}, []
+    return changes(cells, {task: runs for (task, learner), runs in [*baselines, *cells.items()] if learner not in ABLATIONS})
+
+
+def sac_ablation(cells: Cells, records: Records) -> str:
+    return changes(cells, {task: runs for (task, it), runs in (cells_of("sac", records) | cells).items() if it == "SAC"})
+
+
+def changes(cells: Cells, whole: dict[str, list[Record]]) -> str:
+    """Return each task's runs with one ingredient changed, under those of the `whole` agent."""
+    rows = []
     for task in dict.fromkeys(task for task, _ in cells):
-        changed = {learner: runs for (theirs, learner), runs in cells.items() if theirs == task and learner in ABLATIONS}
+        changed = {it: runs for (theirs, it), runs in cells.items() if theirs == task and it in ABLATIONS | SAC_ABLATIONS}
         for change, runs in {"None": whole[task], **changed}.items():
-            rows.append([task if change == "None" else "", change, scores(runs), *average_and_fall(runs)])
-    return table(["Task", "Change to `auto`", "Score", "Curve's mean", "Deepest fall"], rows)
+            curves = [mean(point for point in run["curve"] if point is not None) for run in runs]
+            names = task if change == "None" else "", change.removeprefix("SAC, ")
+            rows.append([*names, scores(runs), number(mean(curves)) if runs else ""])
+    return table(["Task", "Change", "Score", "Curve's mean"], rows)
 
 
 def learning(cells: Cells, _: Records) -> str:
-    def budget_and_time(runs: list[Record]) -> list[str]:
-        if not runs:
-            return ["", ""]
-        return [f"{runs[0]['settings']['n_timesteps'] / 1000:,.0f}k", f"{median(run['cpu_seconds'] for run in runs):,.0f}"]
-
-    rows = ([task, learner, scores(runs), *budget_and_time(runs)] for (task, learner), runs in cells.items())
-    return table(["Task", "Learner", "Score", "Steps", "Seconds"], rows)
+    rows = [[task, learner, scores(runs), budget(runs), seconds(runs)] for (task, learner), runs in cells.items()]
+    heading = ["Task", "Learner", "Score", "Steps", "Seconds"]
+    if all(learner == "auto" for _, learner in cells):
+        return table([heading[0], "`auto`", *heading[3:]], ([task, *rest] for task, _, *rest in rows))
+    return table(heading, rows)
 
 
 def leads(cells: Cells, task: str, learner: str) -> list[float]:
@@ -154,10 +191,10 @@ def speed(cells: Cells, records: Records) -> str:
 
 
 def race(cells: Cells, _: Records) -> str:
-    def seconds(runs: list[Record]) -> str:
+    def times(runs: list[Record]) -> str:
         return ", ".join("not reached" if run["value"] is None else f"{run['value']:.0f}" for run in runs)
 
-    return table(["Task", "Contestant", "Seconds of each seed"], ([*key, seconds(runs)] for key, runs in cells.items()))
+    return table(["Task", "Contestant", "Seconds of each seed"], ([*key, times(runs)] for key, runs in cells.items()))
 
 
 def grid(cells: Cells, _: Records) -> str:
@@ -170,7 +207,8 @@ def grid(cells: Cells, _: Records) -> str:
 LAYOUTS = {
     **dict.fromkeys(SUITES, learning),
     **dict.fromkeys(TIMINGS, grid),
-    **{layout.__name__: layout for layout in (popgym, popgym_harder, bsuite, tuning, ablation, speed, race)},
+    **{layout.__name__: layout for layout in (popgym, popgym_medium, pybullet, minatar, sac, tuning)},
+    **{layout.__name__: layout for layout in (ablation, sac_ablation, speed, race)},
     **dict.fromkeys(["simulators", "pufferlib", "gpu", "growth", "scaling"], rates),
 }
 
@@ -184,7 +222,7 @@ def section(suite: str, records: Records) -> str:
     machines = " or ".join(dict.fromkeys(re.sub(r"\(R\)| Processor| @ \S+", "", run["machine"]) for run in runs))
     n_warned = sum(bool(run.get("warnings")) for run in runs)
     warned = f" `learn` gave a warning in {n_warned} of {len(runs)} runs." if n_warned else ""
-    mark = "†" if any(cell.seeds.start == NEW_SEEDS.start for cell in SUITES.get(suite, [])) else ""
+    mark = "†" if any(cell.seeds[0] == NEW_SEEDS.start for cell in SUITES.get(suite, [])) else ""
     return f"{LAYOUTS[suite](cells, records)}\n\n*Suite `{suite}`{mark}, at commit {commits}, on {machines}.{warned}*"
 
 
@@ -193,36 +231,34 @@ def with_tables(page: str, records: Records) -> str:
     return _SECTION.sub(lambda found: f"{found[1]}\n\n{section(found[2], records)}\n\n{found[1]}", page)
 
 
-def draw(panel: Axes, title: str, curves: dict[str, list[Record]], by_time: bool) -> None:
-    """Draw each seed's training curve faintly, and their mean boldly."""
-    for index, (label, runs) in enumerate(curves.items()):
-        if not runs:
-            continue
-        y, seconds = (np.array([run[field] for run in runs], float) for field in ("curve", "curve_seconds"))
-        steps = np.linspace(0, runs[0]["settings"]["n_timesteps"] / 1000, y.shape[1] + 1)[1:]
-        known = ~np.isnan(y).any(axis=0)
-        x, y = (seconds / 60 if by_time else np.broadcast_to(steps, y.shape))[:, known], y[:, known]
-        panel.plot(x.T, y.T, color=f"C{index}", alpha=0.25, linewidth=0.7)
-        panel.plot(x.mean(axis=0), y.mean(axis=0), color=f"C{index}", linewidth=2.2, label=label)
-    panel.set(title=title, xlabel="Minutes on one core" if by_time else "Thousands of steps", xlim=(0, None))
-    panel.spines[["top", "right"]].set_visible(False)
-
-
-def picture(name: str, cells: Cells, panels: list[tuple[str, bool]]) -> None:
-    """Draw a panel for each task, against time or against steps, once every learner has a run."""
-    if not all(cells.values()):
+def draw_cheetah(records: Records) -> None:
+    """Draw each seed's training curve faintly and their mean boldly, once every learner has a run."""
+    cells = cells_of("sac", records) | cells_of("real", records) | cells_of("cheetah", records)
+    learners = {
+        "RecurrentSAC": "SAC",
+        "RecurrentPPO.auto": "auto",
+        "sb3-contrib": "sb3-contrib, for robots",
+        "auto without memory": "auto, no memory",
+    }
+    curves = {label: cells["cheetah", learner] for label, learner in learners.items()}
+    if not all(curves.values()):
         return
-    figure = Figure(figsize=(9, 3.4), layout="constrained")
-    for panel, (task, by_time) in zip(figure.subplots(1, len(panels)), panels, strict=True):
-        curves = {learner: runs for (theirs, learner), runs in cells.items() if theirs == task}
-        draw(panel, re.sub(r"NoVel.*", " without velocities", task), curves, by_time)
-    figure.axes[0].set_ylabel("Return in training")
-    figure.legend(*figure.axes[0].get_legend_handles_labels(), frameon=False, loc="outside lower center", ncols=3)
-    figure.savefig(IMAGES / f"{name}.png", dpi=100)
+    figure = Figure(figsize=(8, 3.2), layout="constrained")
+    panel = figure.subplots()
+    for index, (label, runs) in enumerate(curves.items()):
+        returns = np.array([run["curve"] for run in runs], float)
+        steps = np.linspace(0, runs[0]["settings"]["n_timesteps"] / 1000, returns.shape[1] + 1)[1:]
+        known = ~np.isnan(returns).any(axis=0)
+        label += f", {median(run['cpu_seconds'] for run in runs) / 60:.0f} min"
+        panel.plot(steps[known], returns[:, known].T, color=f"C{index}", alpha=0.25, linewidth=0.7)
+        panel.plot(steps[known], returns[:, known].mean(0), color=f"C{index}", linewidth=2.2, label=label)
+    panel.set(title="HalfCheetah without velocities", xlabel="Thousands of steps", ylabel="Return in training", xlim=(0, None))
+    panel.spines[["top", "right"]].set_visible(False)
+    figure.legend(frameon=False, loc="outside right center")
+    figure.savefig(IMAGES / "cheetah.png", dpi=100)
 
 
 def rewrite_manual(records: Records) -> None:
     for page in PAGES:
         page.write_text(with_tables(page.read_text(encoding="utf-8"), records), encoding="utf-8")
-    picture("zoo", cells_of("zoo", records), [(CARTPOLE, True), (PENDULUM, True)])
-    picture("algorithms", cells_of("algorithms", records), [(CARTPOLE, False), (CARTPOLE, True)])
+    draw_cheetah(records)

@@ -1,11 +1,13 @@
 """The suites of learning runs: which learner meets which task, on how many seeds."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import sb3_contrib
 import torch
 
-from examples.benchmarks.tasks import BSUITE, POPGYM_EASY, POPGYM_HARDER, REAL, SAC_BUDGETS, SHAPES, TUNING
-from examples.benchmarks.training import Command, InPython
+from examples.benchmarks.tasks import MINATAR, POPGYM_EASY, POPGYM_MEDIUM, PYBULLET, REAL, SAC_BUDGETS, SHAPES, TUNING
+from examples.benchmarks.training import Command, InPython, RandomPlay
 from sb3_recurrent import RecurrentSAC
 
 KINDS = ("lstm", "gru", "ln_lstm", "linear", "transformer")
@@ -16,7 +18,7 @@ NEW_SEEDS = range(30, 33)  # Settings are tuned on seeds below 30, and from 100.
 class Cell(NamedTuple):
     task: str
     learner: str
-    seeds: range = range(3)
+    seeds: Sequence[int] = range(3)
 
 
 def on_new_seeds(task: str, learner: str) -> Cell:
@@ -52,8 +54,29 @@ ABLATIONS = {
 }
 
 
-def sac(budgets: dict[str, int] = SAC_BUDGETS) -> InPython:
-    return InPython(n_envs=1, algorithm=RecurrentSAC, budgets=budgets)
+def sac(**arguments: Any) -> InPython:
+    return InPython(arguments, n_envs=1, algorithm=RecurrentSAC, budgets=dict.fromkeys(PYBULLET, 200_000) | SAC_BUDGETS)
+
+
+SAC_ABLATIONS = {
+    "SAC, predict_step=False": (sac(policy_kwargs={"predict_step": False}), ["pendulum_v"]),
+    "SAC, refresh_states=False": (sac(refresh_states=False), ["pendulum_v"]),
+    "SAC, Adam for Soap": (sac(policy_kwargs={"optimizer_class": torch.optim.Adam}), ["pendulum_v"]),
+    "SAC, observation_change=False": (sac(policy_kwargs={"observation_change": False}), ["pendulum"]),
+    "SAC, normalize_observations=False": (sac(policy_kwargs={"normalize_observations": False}), ["inventory"]),
+    "SAC, previous_action=False": (sac(policy_kwargs={"previous_action": False}), ["inventory"]),
+    "SAC, average_weights=0": (sac(average_weights=0), ["inventory"]),
+    "SAC, td_lambda=0": (sac(td_lambda=0), ["short cue20"]),
+    "SAC, context_length=0": (sac(context_length=0), ["short cue20"]),
+    "SAC, no maxima": (sac(policy_kwargs={"memory": "gru"}), ["short cue20"]),
+}
+
+
+def peer_for_robots() -> InPython:
+    """Return sb3-contrib with rl-zoo's settings for PyBullet's HalfCheetah."""
+    network = {"ortho_init": False, "activation_fn": torch.nn.ReLU, "net_arch": [], "lstm_hidden_size": 128}
+    settings = {"policy": "MlpLstmPolicy", "n_steps": 256, "gae_lambda": 0.9, "policy_kwargs": network}
+    return InPython(settings, auto=False, normalizes=True, algorithm=sb3_contrib.RecurrentPPO)
 
 
 def one_memory(memory: str = "lstm", sequence_length: int | None = None, **memory_kwargs: Any) -> InPython:
@@ -70,19 +93,21 @@ def algorithm(name: str, n_timesteps: int, **settings: Any) -> Command:
     return Command(f"sb3_recurrent train --algo {name}", shared | {"n_timesteps": n_timesteps} | settings)
 
 
-LEARNERS: dict[str, InPython | Command] = {
+LEARNERS: dict[str, InPython | Command | RandomPlay] = {
     "auto": InPython(),
+    "auto, no memory": auto_with(memory="none"),
+    "random play": RandomPlay(),
+    "sb3-contrib, for robots": peer_for_robots(),
     "auto, one environment": InPython(n_envs=1),
     "auto, in calls of 10,000 steps": InPython(steps_per_call=10_000),
     "auto, then loaded for 10,000 steps in one environment": InPython(further_steps=10_000),
     "SAC": sac(),
-    "SAC, for longer": sac({"cartpole": 60_000}),
+    "SAC, for longer": InPython(n_envs=1, algorithm=RecurrentSAC, budgets={"cartpole": 60_000}),
     "auto, with SAC's budget": InPython(budgets=SAC_BUDGETS),
     "auto, n_steps=1024": InPython({"n_steps": 1024}),
-    **{name: learner for name, (learner, _) in ABLATIONS.items()},
+    **{name: learner for name, (learner, _) in (ABLATIONS | SAC_ABLATIONS).items()},
     "sb3_recurrent": Command("rl_zoo3.train --algo ppo_lstm --gym-packages sb3_recurrent.zoo"),
     "sb3-contrib": Command("rl_zoo3.train --algo ppo_lstm"),
-    "no memory": Command("sb3_recurrent train --memory none"),
     **{kind: one_memory(kind) for kind in KINDS},
     "transformer": one_memory("transformer", window=256),
     'lstm, init="torch"': one_memory(init="torch"),
@@ -90,10 +115,7 @@ LEARNERS: dict[str, InPython | Command] = {
     "A2C": algorithm("a2c_lstm", 150_000, n_steps=16, gae_lambda=0.9, learning_rate="lin_0.002"),
     "ACKTR": algorithm("acktr_lstm", 150_000, n_steps=16, gae_lambda=0.9, kfac_update=10),
     "TRPO": algorithm("trpo_lstm", 50_000, n_steps=64, sequence_length=16, batch_size=512, gae_lambda=0.8),
-    **{name: Command(f"sb3_recurrent train --algo {name}") for name in ("ppo_lstm", "a2c_lstm", "trpo_lstm", "acktr_lstm")},
 }
-
-_BUNDLED = ("CueRecall", "NBack", "ActionSequence", "PassiveTMaze", "TwoArmedBandit", "PendulumHiddenVelocity")
 
 SUITES = {
     "real": [on_new_seeds(task, "auto") for task in REAL],
@@ -108,12 +130,16 @@ SUITES = {
         on_new_seeds("cartpole", "SAC, for longer"),
     ],
     "popgym": [on_new_seeds(task, "auto") for task in POPGYM_EASY],
-    "popgym_harder": [Cell(task, "auto") for task in POPGYM_HARDER],
-    "bsuite": [Cell(task, "auto") for task in BSUITE],
+    "popgym_medium": [
+        Cell(task, learner, range(2)) for task in POPGYM_MEDIUM for learner in ("auto", "auto, no memory", "random play")
+    ],
+    "pybullet": [Cell(task, learner, range(2)) for task in PYBULLET if task not in REAL for learner in ("auto", "SAC")],
+    "minatar": [Cell(task, "auto", range(2)) for task in MINATAR],
+    "cheetah": [on_new_seeds("cheetah", learner) for learner in ("sb3-contrib, for robots", "auto, no memory")],
     "zoo": [
-        Cell(task, learner, range(n_seeds))
-        for task in (CARTPOLE, PENDULUM)
-        for learner, n_seeds in (("sb3_recurrent", 10), ("sb3-contrib", 5), ("no memory", 3))
+        Cell(task, learner, seeds)
+        for task, seeds in ((CARTPOLE, [*range(5), *range(100, 105)]), (PENDULUM, range(5)))
+        for learner in ("sb3_recurrent", "sb3-contrib")
     ],
     "tuning": [on_new_seeds(task, "auto") for task in TUNING],
     "delayed": [
@@ -128,6 +154,10 @@ SUITES = {
             for task in ("switch", "long cartpole", "long twoback", "short twoback", "short pendulum", "short inventory")
         ),
     ],
+    "sac_ablation": [
+        *(on_new_seeds(task, name) for name, (_, tasks) in SAC_ABLATIONS.items() for task in tasks),
+        on_new_seeds("short cue20", "SAC"),
+    ],
     "memories": [
         *(Cell("delay 200", learner) for learner in (*KINDS, 'lstm, init="torch"')),
         Cell("delay 200, no flag", "lstm"),
@@ -138,10 +168,6 @@ SUITES = {
         ),
     ],
     "algorithms": [Cell(CARTPOLE, name, range(5)) for name in ("A2C", "ACKTR", "TRPO")],
-    "entries": [
-        *(Cell(f"{name}-v0", "ppo_lstm", range(1)) for name in _BUNDLED),
-        *(Cell("CartPoleHiddenVelocity-v0", name, range(1)) for name in ("ppo_lstm", "a2c_lstm", "trpo_lstm", "acktr_lstm")),
-    ],
 }
 
 

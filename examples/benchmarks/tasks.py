@@ -129,26 +129,6 @@ class NearestThing(gym.Env):
         return self.things, float(action == self.things[nearest, 2]), True, False, {}
 
 
-class MemoryLength(gym.Env):
-    """bsuite's `memory_len` as a Gymnasium environment: repeat the first observation's bit after `length` steps, for ±1."""
-
-    observation_space, action_space = spaces.Box(-np.inf, np.inf, (1, 3)), spaces.Discrete(2)
-
-    def __init__(self, length: int) -> None:
-        self.length = length
-
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
-        from bsuite.environments.memory_chain import MemoryChain
-
-        if seed is not None or not hasattr(self, "chain"):
-            self.chain = MemoryChain(self.length, num_bits=1, seed=seed)
-        return self.chain.reset().observation, {}
-
-    def step(self, action: int) -> Step:
-        step = self.chain.step(action)
-        return step.observation, step.reward, step.last(), False, {}
-
-
 def showing(env_id: str, entries: list[int]) -> gym.Env:
     """Return a Gymnasium task of whose observation only these entries are shown."""
     space = spaces.Box(-np.inf, np.inf, (len(entries),))
@@ -176,12 +156,13 @@ def minatar_game(name: str) -> gym.Env:
     return BaseEnv(name, use_minimal_action_set=True)
 
 
-def occluded(robot: str, n_joints: int, shows_velocities: bool) -> gym.Env:
-    """Return a PyBullet robot as in Ni et al. (2022, arXiv:2110.05038): with only its velocities, or with all but those."""
-    env_id = f"pybullet_envs_gymnasium:{robot}BulletEnv-v0"
+def occluded(name: str) -> gym.Env:
+    """Return a PyBullet robot as in Ni et al. (2022, arXiv:2110.05038). `V` shows only its velocities, and `P` the rest."""
+    robot, shown = name.split("-")
+    env = gym.make(f"pybullet_envs_gymnasium:{robot}BulletEnv-v0", disable_env_checker=True)
+    n_joints = spaces.flatdim(env.action_space)
     velocities = [3, 4, 5, *range(9, 8 + 2 * n_joints, 2)]  # The body's, and then each joint's, which follows its angle.
-    env = gym.make(env_id, disable_env_checker=True)
-    entries = [entry for entry in range(spaces.flatdim(env.observation_space)) if (entry in velocities) == shows_velocities]
+    entries = [entry for entry in range(spaces.flatdim(env.observation_space)) if (entry in velocities) == (shown == "V")]
     return TransformObservation(env, lambda obs: obs[entries], spaces.Box(-np.inf, np.inf, (len(entries),)))
 
 
@@ -235,8 +216,7 @@ REAL = {
     "cheetah": Task(partial(showing, "HalfCheetah-v5", list(range(8))), n_test_episodes=50),
     "lunar": Task(partial(showing, "LunarLander-v3", [0, 1, 4, 6, 7]), 500_000, n_test_episodes=100),
     "fetch": Task(fetch_reach, 30_000, n_test_episodes=100, scores_success=True),
-    "Hopper-V": Task(partial(occluded, "Hopper", 3, shows_velocities=True), 1_000_000, n_test_episodes=50),
-    "Walker2D-P": Task(partial(occluded, "Walker2D", 6, shows_velocities=False), 1_000_000, n_test_episodes=50),
+    **{name: Task(partial(occluded, name), 1_000_000, n_test_episodes=50) for name in ("Hopper-V", "Walker2D-P")},
 }
 SHAPES = {
     "neighbour": Task(Neighbour, 50_000, n_test_episodes=2000),
@@ -268,11 +248,22 @@ POPGYM_EASY = {
     "RepeatFirstEasy": (1, 1),
     "RepeatPreviousEasy": (1, 1),
 }
-POPGYM_HARDER = {"RepeatPreviousHard": 0.191, "AutoencodeMedium": -0.420, "CountRecallMedium": -0.519}
-"""The paper's best model."""
+POPGYM_MEDIUM = [name.replace("Easy", "Medium") for name in POPGYM_EASY]
 
-# bsuite's budget is 10,000 episodes.
-BSUITE = {f"length {n}": Task(partial(MemoryLength, n), 10_000 * (n + 1), low=-1) for n in (1, 3, 10, 30, 100)}
+# After 1.5M steps: PPO with a GRU, Ni et al.'s agent, and RESeL. From the README of FanmingL/Recurrent-Offpolicy-RL.
+PYBULLET = {
+    "Ant-P": (2103, 352, 2829),
+    "Ant-V": (690, 1137, 1971),
+    "HalfCheetah-P": (1460, 2802, 2900),
+    "HalfCheetah-V": (1072, 2073, 2678),
+    "Hopper-P": (1592, 2234, 2769),
+    "Hopper-V": (438, 1003, 2480),
+    "Walker2D-P": (651, 940, 2505),
+    "Walker2D-V": (423, 160, 1901),
+}
+MINATAR = {"asterix": 15, "freeway": 58, "space_invaders": 131}
+"""The PPO of the library gymnax, after about 10M steps."""
+
 CUES = {
     "delay 32": Task(partial(CueRecall, 32), 150_000),
     "delay 200": Task(partial(CueRecall, 200), 200_000),
@@ -290,11 +281,13 @@ TASKS = {
     "switch": Task(Switch, low=5 / 6),
     "long cartpole": Task(_CARTPOLE, 100_000, n_test_episodes=10, make_test_env=partial(_CARTPOLE, max_episode_steps=10_000)),
     "short twoback": TUNING["twoback"]._replace(n_steps=20_000),
+    "short cue20": TUNING["cue20"]._replace(n_steps=20_000),
     "short pendulum": TUNING["pendulum"]._replace(n_steps=40_000),
     "short inventory": TUNING["inventory"]._replace(n_steps=100_000),
     "long twoback": Task(partial(NBack, length=50), 100_000, -2495, 0, n_test_episodes=50, make_test_env=NBack),
     **{name: Task(partial(popgym_task, name), 1_000_000, n_test_episodes=1000) for name in POPGYM_EASY},
-    **{name: Task(partial(popgym_task, name), 2_000_000) for name in POPGYM_HARDER},
-    **BSUITE,
+    **{name: Task(partial(popgym_task, name), 1_000_000) for name in POPGYM_MEDIUM},
+    **{name: Task(partial(occluded, name), 1_000_000, n_test_episodes=50) for name in PYBULLET},
+    **{name: Task(partial(minatar_game, name), 2_000_000, n_test_episodes=50) for name in MINATAR},
     **CUES,
 }

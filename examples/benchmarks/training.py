@@ -17,6 +17,7 @@ import numpy as np
 import torch
 import yaml
 from stable_baselines3.common.monitor import load_results
+from stable_baselines3.common.vec_env import VecNormalize
 
 from examples.benchmarks.tasks import TASKS, Task
 from sb3_recurrent import RecurrentPPO, RecurrentSAC, TrainingWarning, evaluate_policy
@@ -33,6 +34,7 @@ class InPython:
         budgets: The steps for each task, in place of its own.
         steps_per_call: Train in several calls of `learn`, each of which starts new episodes.
         further_steps: Then save the model, load it with one environment, and train it for this many more.
+        normalizes: Train under `VecNormalize`, as rl-zoo does.
     """
 
     arguments: dict[str, Any] = field(default_factory=dict)
@@ -40,6 +42,7 @@ class InPython:
     auto: bool = True
     steps_per_call: int | None = None
     further_steps: int = 0
+    normalizes: bool = False
     algorithm: Any = RecurrentPPO
     budgets: dict[str, int] = field(default_factory=dict)
 
@@ -48,6 +51,7 @@ class InPython:
         task = TASKS[name]._replace(n_steps=self.budgets.get(name, TASKS[name].n_steps))
         given = self.arguments | ({"ignore_keys": task.ignore_keys} if task.ignore_keys else {})
         env = auto_env(task.make_env, self.n_envs, given={"ignore_keys": task.ignore_keys})
+        env = VecNormalize(env) if self.normalizes else env
         if self.algorithm is RecurrentSAC:
             arguments = {"policy": policy_name_for(env.observation_space)} | given
         else:
@@ -56,8 +60,9 @@ class InPython:
         model, start = self.algorithm(env=env, seed=seed, device="cpu", **arguments), time.process_time()
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", TrainingWarning)
-            while model.age < task.n_steps:
-                model.learn(self.steps_per_call or task.n_steps)
+            n_steps = 0
+            while n_steps < task.n_steps:
+                n_steps += model.learn(self.steps_per_call or task.n_steps).num_timesteps
             if self.further_steps:
                 model.save(file := io.BytesIO())
                 model = self.algorithm.load(file, task.make_env(), device="cpu").learn(self.further_steps)
@@ -106,10 +111,29 @@ class Command:
         }
 
 
+class RandomPlay:
+    """Takes each action at random, and learns nothing."""
+
+    def run(self, name: str, seed: int) -> dict[str, Any]:
+        task, total = TASKS[name], 0.0
+        env = task.make_env()
+        env.action_space.seed(seed)
+        for episode in range(task.n_test_episodes):
+            env.reset(seed=TEST_SEED + episode)
+            terminated = truncated = False
+            while not (terminated or truncated):
+                _, reward, terminated, truncated, _ = env.step(env.action_space.sample())
+                total += float(reward)
+        return {"score": round((total / task.n_test_episodes - task.low) / (task.high - task.low), 3), "settings": {}}
+
+
 def score(model: RecurrentPPO | RecurrentSAC, task: Task) -> float:
     n_envs, successes = min(N_TEST_ENVS, task.n_test_episodes), []
     env = auto_env(task.make_test_env or task.make_env, n_envs, given={"ignore_keys": task.ignore_keys})
     env.seed(TEST_SEED)
+    if normalizer := model.get_vec_normalize_env():
+        env = VecNormalize(env, training=False, norm_reward=False)
+        env.obs_rms = normalizer.obs_rms
 
     def note_success(variables: dict[str, Any], _: Any) -> None:
         if variables["done"]:
