@@ -11,7 +11,7 @@ import torch
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.type_aliases import MaybeCallback, RolloutReturn, TrainFreq, TrainFrequencyUnit
-from stable_baselines3.common.utils import should_collect_more_steps
+from stable_baselines3.common.utils import configure_logger, should_collect_more_steps
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_recurrent.algorithms.averaging import AveragingModel
@@ -44,7 +44,6 @@ class RecurrentOffPolicyAlgorithm(AveragingModel, OffPolicyAlgorithm):
     """Collects steps with a recurrent policy, and replays them as sequences. A subclass supplies `update`."""
 
     policy: RecurrentSACPolicy
-    replay_buffer: RecurrentReplayBuffer  # type: ignore[assignment]
     sequence_length: int
     context_length: int
     refresh_states: bool
@@ -138,7 +137,9 @@ class RecurrentOffPolicyAlgorithm(AveragingModel, OffPolicyAlgorithm):
         """Call `update` on `gradient_steps` batches from the buffer."""
         policy, buffer, scale = self.policy, self.replay_buffer, self._scaler().apply
         if not buffer.size():
-            raise ValueError("The replay buffer is empty. Call `learn` first.")
+            raise ValueError("The replay buffer is empty. Call `learn` or `add_episodes` first.")
+        if not hasattr(self, "_logger"):  # SB3 makes it in `learn`.
+            self._logger = configure_logger(self.verbose)
         statistics = self._replay_statistics
         if buffer.experience.end >= statistics.n_rows_seen + _UPKEEP_EVERY or not statistics.n_rows_seen:
             self._diagnose(statistics.take_in_new_rows(policy, scale))
@@ -181,12 +182,13 @@ class RecurrentOffPolicyAlgorithm(AveragingModel, OffPolicyAlgorithm):
     def load_replay_buffer(self, path: File, truncate_last_traj: bool = True) -> None:
         """Replace the buffer by a saved one. It may come from another network, or from another number of environments.
 
+        A trained model keeps its running statistics, since they have mostly seen these steps already.
         `truncate_last_traj` is SB3's, and changes nothing: an episode in progress always ends where it was saved.
         """
         buffer = self._new_buffer()
         read_experience_file(path, buffer.experience, self.policy.observation_adapter, self.policy.action_adapter)
         self._use_buffer(buffer)
-        self._adopt_rows(first_row=0)
+        self._adopt_rows(first_row=0, keeps_moments=self._n_updates > 0)
 
     def add_episodes(self, episodes: Iterable[Any]) -> None:
         """Put recorded episodes into the buffer.
@@ -199,20 +201,23 @@ class RecurrentOffPolicyAlgorithm(AveragingModel, OffPolicyAlgorithm):
         first_row, recorded = experience.end, read_experience(episodes, self.policy)
         n_rows = sum(len(fields["rewards"]) for fields in recorded)
         if n_rows > experience.capacity:
-            raise ValueError(f"The episodes have {n_rows:,} steps, but `buffer_size` is {experience.capacity:,}. Raise it.")
+            raise ValueError(
+                f"The episodes have {n_rows:,} observations, but `buffer_size` is {experience.capacity:,}. Raise it."
+            )
         for fields in recorded:
             experience.append(fields)
         self._adopt_rows(first_row)
 
-    def _adopt_rows(self, first_row: int) -> None:
+    def _adopt_rows(self, first_row: int, keeps_moments: bool = False) -> None:
         if self.env is not None:
             self._restore_normalizer()
         if self._vec_normalize_env is not None and self._vec_normalize_env.training and not self._n_updates:
             self._replay_statistics.teach(self._vec_normalize_env, first_row)  # Or it would clip them all alike.
-        self._replay_statistics.take_in_new_rows(self.policy, self._scaler().apply)
-        with evaluation_mode(self.policy), without_tf32(self.device):
-            self.replay_buffer.compute_states(first_row, self.policy.final_state, self._scaler().apply)
-        self.policy.requires_masks |= self.replay_buffer.experience.masks is not None
+        policy, scale = self.policy, self._scaler().apply
+        self._replay_statistics.take_in_new_rows(policy, scale, keeps_moments)
+        with evaluation_mode(policy), without_tf32(self.device):
+            self.replay_buffer.compute_states(first_row, policy.final_state, policy.empty_state, scale)
+        policy.requires_masks |= self.replay_buffer.experience.masks is not None
 
     # Building.
 
@@ -220,7 +225,17 @@ class RecurrentOffPolicyAlgorithm(AveragingModel, OffPolicyAlgorithm):
         if connection.size > 1:
             raise ValueError(f"{type(self).__name__} trains in one process. Start the script without `torchrun`.")
         super()._setup_model()
-        self._use_buffer(self._new_buffer())
+        if self.replay_buffer is None:  # As SB3's constructor leaves it.
+            del self.replay_buffer
+
+    @cached_property
+    def replay_buffer(self) -> RecurrentReplayBuffer:  # type: ignore[override]
+        """A loaded model makes it when it is first needed, and so can play on a machine that is too small for it."""
+        return self._new_buffer()
+
+    @cached_property
+    def _replay_statistics(self) -> ReplayStatistics:
+        return ReplayStatistics(self.replay_buffer)
 
     def _use_buffer(self, buffer: RecurrentReplayBuffer) -> None:
         self.replay_buffer, self._replay_statistics = buffer, ReplayStatistics(buffer)
@@ -249,9 +264,11 @@ class RecurrentOffPolicyAlgorithm(AveragingModel, OffPolicyAlgorithm):
         if self._replay_statistics.buffer is not self.replay_buffer:  # A script has assigned one.
             self._use_buffer(self.replay_buffer)
         check_autoreset(self.env, self.policy)
-        least_size = 4 * STATE_EVERY * self.n_envs
+        least_size = max(4 * STATE_EVERY, 2 * min(self.sequence_length, self.batch_size)) * self.n_envs
         if self.replay_buffer.buffer_size < least_size:
-            raise ValueError(f"`buffer_size` must be at least {least_size:,} for {self.n_envs} environment(s).")
+            raise ValueError(
+                f"`buffer_size` must be at least {least_size:,} for {self.n_envs} environment(s) and this `sequence_length`."
+            )
         if self._n_updates and not self.replay_buffer.size():
             warn_user(
                 "The model has been trained, but its replay buffer is empty, since `save` leaves that out. It will collect "
@@ -261,7 +278,8 @@ class RecurrentOffPolicyAlgorithm(AveragingModel, OffPolicyAlgorithm):
 
     def _start_new_episodes(self) -> None:
         super()._start_new_episodes()
-        self.replay_buffer.experience.break_off()
+        if "replay_buffer" in vars(self):
+            self.replay_buffer.experience.break_off()
 
     def _prepare_for(self, env: VecEnv) -> None:
         super()._prepare_for(env)

@@ -34,10 +34,6 @@ from sb3_recurrent.training.gradient_steps import GradientSteps
 SelfSAC = TypeVar("SelfSAC", bound="RecurrentSAC")
 
 _POLICIES = {"Mlp": RecurrentSACPolicy, "Cnn": RecurrentSACCnnPolicy, "MultiInput": RecurrentSACMultiInputPolicy}
-_SHARED_ARGUMENTS = (
-    *("learning_rate", "buffer_size", "learning_starts", "batch_size", "tau", "gamma", "train_freq", "gradient_steps"),
-    *("stats_window_size", "tensorboard_log", "policy_kwargs", "verbose", "seed", "device", "ignore_keys", "max_entities"),
-)
 _TEMPERATURE_RATE, _LOG_TEMPERATURES = 0.01, (math.log(1e-4), math.log(10))
 
 
@@ -53,7 +49,7 @@ class RecurrentSAC(RecurrentOffPolicyAlgorithm):
         target_entropy: `"auto"` is -0.5 for each continuous action, or 0.3 of the entropy of random discrete ones.
         td_lambda: How much a target takes in the critics' errors at the later steps of its sequence. 0 gives one-step targets.
         sequence_length: How many consecutive transitions of a batch come from one place in the buffer.
-        context_length: The most steps before those that the memory reads with a gradient.
+        context_length: The most steps that the memory reads before those, apart from the steps back to a stored state.
         refresh_states: Keep the buffer's stored states up to date with the weights.
         average_weights: `learn` leaves in the policy the mean weights of about this many updates, and goes on from the latest.
         ignore_keys: The parts of a Dict or Tuple observation to leave out.
@@ -99,8 +95,28 @@ class RecurrentSAC(RecurrentOffPolicyAlgorithm):
         _init_setup_model: bool = True,
     ) -> None:
         policy_class = _resolve_policy_class(policy, self.policy_aliases)
-        shared = {name: value for name, value in locals().items() if name in _SHARED_ARGUMENTS}
-        super().__init__(policy_class, env, support_multi_env=True, sde_support=False, **shared)
+        super().__init__(
+            policy_class,
+            env,
+            learning_rate=learning_rate,
+            buffer_size=buffer_size,
+            learning_starts=learning_starts,
+            batch_size=batch_size,
+            tau=tau,
+            gamma=gamma,
+            train_freq=train_freq,
+            gradient_steps=gradient_steps,
+            ignore_keys=ignore_keys,
+            max_entities=max_entities,
+            stats_window_size=stats_window_size,
+            tensorboard_log=tensorboard_log,
+            policy_kwargs=policy_kwargs,
+            verbose=verbose,
+            seed=seed,
+            device=device,
+            support_multi_env=True,
+            sde_support=False,
+        )
         self.ent_coef = ent_coef
         self.target_update_interval = target_update_interval
         self.target_entropy = target_entropy
@@ -116,6 +132,7 @@ class RecurrentSAC(RecurrentOffPolicyAlgorithm):
                 if device == "auto":
                     self.device = torch.device(faster_device(self.observation_space, self.policy_kwargs, policy_class))
             self._setup_model()
+            self._use_buffer(self._new_buffer())  # At once, to refuse a size that does not fit.
             recommend_cpu(self.device, self.observation_space, self.policy_kwargs, self.policy_class)
 
     @classmethod
@@ -157,7 +174,9 @@ class RecurrentSAC(RecurrentOffPolicyAlgorithm):
             # The lower critic keeps errors from growing. For the actor it would only keep it from trying new things.
             guesses, next_values = scale(taken_values.mean(0)), scale(values.amin(0))[batch.after]
             discounts, traces = self.gamma * ~batch.is_terminal, self.td_lambda * batch.goes_on
+            # Only the excess over the mean entropy is paid, or the bonus would be a reward for staying alive.
             bonus = discounts * temperature * scale.std * (entropy - entropy.mean())[batch.after]
+            # The values' scale follows the targets without the bonus, which grows with the scale and would inflate it.
             rewards = torch.stack([batch.rewards + bonus, batch.rewards])
             targets, without_bonus = lambda_targets(rewards, guesses, next_values, discounts, traces, self.sequence_length)
         critic_loss = bellman_loss(taken_values, scale.standardized(targets))
@@ -165,7 +184,7 @@ class RecurrentSAC(RecurrentOffPolicyAlgorithm):
         self._gradient_steps.take(critic_loss + prediction_loss + actor_loss, policy.optimizer, self.max_grad_norm)
 
         self._follow_entropy(entropy.detach(), batch.action_masks)
-        self._follow_critics(without_bonus)  # The bonus grows with the scale, and would inflate it in turn.
+        self._follow_critics(without_bonus)
         losses = {"actor": actor_loss, "critic": critic_loss, "prediction": prediction_loss}
         for name, loss in losses.items():
             self.logger.record_mean(f"train/{name}_loss", float(torch.as_tensor(loss).detach()))
@@ -192,7 +211,7 @@ class RecurrentSAC(RecurrentOffPolicyAlgorithm):
         variance, mean = torch.var_mean(targets.double(), correction=0)
         # Untrained critics have no values worth keeping, and start best at the mean.
         heads = [critic[-1] for critic in (*policy.critics, *policy.target_critics)] if scale.count > 0 else []
-        weight = len(targets) // 8 + 1  # So the scale spans some hundreds of updates.
+        weight = len(targets) // 8 + 1  # `ValueScale` spans 10,000 returns. This makes that some hundreds of batches.
         scale.update(mean.item(), variance.item(), weight, *heads)
         if self._n_updates % self.target_update_interval == 0:
             get_ema_multi_avg_fn(1 - self.tau)(list(policy.target_critics.parameters()), list(policy.critics.parameters()), 0)

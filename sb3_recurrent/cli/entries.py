@@ -22,6 +22,8 @@ from sb3_recurrent.cli.registration import ALGORITHMS, auto_defaults, chosen_mem
 from sb3_recurrent.cli.trust import OWN, Trust
 from sb3_recurrent.cli.values import evaluated, merged, tidied, with_memory
 from sb3_recurrent.cli.yaml_file import Section, read_yaml
+from sb3_recurrent.policies.sac_policy import SAC_POLICY_OPTIONS
+from sb3_recurrent.policies.sb3_base import POLICY_OPTIONS
 
 _ZOO_KEYS = {"n_timesteps", "n_envs", "normalize", "frame_stack", "env_wrapper", "vec_env_wrapper", "callback"}
 _ZOO_KEYS |= {"env_kwargs", "monitor_kwargs"}
@@ -99,7 +101,7 @@ class Entry:
                 if key in _FLAGS:
                     raise ValueError(f"`{key}` is not a hyperparameter. Give it on the command line, as {_FLAGS[key]}.")
                 if algo in ALGORITHMS:
-                    refuse_policy_options([key], known)
+                    refuse_policy_options([key], known, SAC_POLICY_OPTIONS if algo == "sac_lstm" else POLICY_OPTIONS)
                 known_names("key", [key], known)
         if self.is_auto:
             left_out = {key: value for key, value in auto_defaults(algo).items() if key not in self.values}

@@ -14,6 +14,7 @@ from sb3_recurrent.checks import warn_user
 from sb3_recurrent.envs.lists import PaddedList
 from sb3_recurrent.envs.paths import flatten, leaves, unknown_paths
 from sb3_recurrent.policies.actor import RecurrentActor
+from sb3_recurrent.rollouts.experience import episode_rows
 from sb3_recurrent.spaces.actions import ActionAdapter
 from sb3_recurrent.spaces.masks import are_legal, check_masks
 from sb3_recurrent.vec_env.normalization import ObservationScaler, observation_statistics
@@ -73,14 +74,19 @@ def _read_rows(episode: Any, policy: RecurrentActor) -> dict[str, np.ndarray]:
     if fault := adapter.find_fault(adapter.from_parts(observations)):
         raise ValueError(f"At step {fault[0]}, {fault[1]}.")
     for key, space in adapter.part_spaces().items():
-        if np.dtype(space.dtype).kind != "f" and observations[key].dtype.kind == "f" and (observations[key] % 1).any():
-            raise ValueError(f"{_label('observations', key)} has fractions, but {space} holds whole numbers.")
-    times = np.arange(n_rows)
+        _require_fit(_label("observations", key), observations[key], np.dtype(space.dtype))
     per_step = {"actions": actions, "rewards": rewards} | ({} if masks is None else {"masks": masks})
-    rows = {name: field[times.clip(max=n_steps - 1)] for name, field in per_step.items()}  # The last row repeats.
-    rows |= {f"observations/{key}": part for key, part in observations.items()}
-    links = {"times": times, "back": times > 0, "ahead": times < n_rows - 1}
-    return rows | links | {"is_first": times == 0, "is_terminal": (times == n_steps - 1) & is_terminal}
+    return episode_rows(observations, per_step, is_terminal)
+
+
+def _require_fit(label: str, values: np.ndarray, dtype: np.dtype) -> None:
+    """Raise an error for finite values that would become others in the buffer, by more than a float's rounding."""
+    with np.errstate(all="ignore"):
+        stored = values.astype(dtype, copy=False)
+    is_kept = np.isfinite(stored) if dtype.kind == "f" else stored == values
+    if not is_kept.all():
+        place = tuple(np.argwhere(~is_kept)[0])
+        raise ValueError(f"At step {place[0]}, {label} has {values[place]}, which its type {dtype} cannot hold.")
 
 
 def _read_outcome(episode: Any, n_steps: int) -> tuple[np.ndarray, bool]:
@@ -93,6 +99,9 @@ def _read_outcome(episode: Any, n_steps: int) -> tuple[np.ndarray, bool]:
     rewards = _array("`rewards`", given, spaces.Box(-np.inf, np.inf, ()))
     if len(rewards) != n_steps or not np.isfinite(rewards).all():
         raise ValueError(f"`rewards` must be {n_steps} finite numbers, one for each action.")
+    _require_fit("`rewards`", rewards, np.dtype(np.float32))
+    if not np.isin(terminations, (0, 1)).all():
+        raise ValueError(f"`terminations` must hold only True and False, got {terminations!r}.")
     for endings in np.ravel(terminations), np.ravel(_field(episode, ("truncations",))):
         if len(endings) not in (1, n_steps) or endings[:-1].any():
             raise ValueError(

@@ -29,7 +29,9 @@ from sb3_recurrent.checks import count, flag, known_names
 from sb3_recurrent.kernels import load_compiled
 from sb3_recurrent.kernels.layers import Layers
 from sb3_recurrent.memory import State
-from sb3_recurrent.memory.inputs import Change
+from sb3_recurrent.memory.composite import CompositeMemory
+from sb3_recurrent.memory.inputs import Change, Clock
+from sb3_recurrent.memory.rewinding import StepCounter
 from sb3_recurrent.optimizers.soap import Soap
 from sb3_recurrent.policies.actor import RecurrentActor
 from sb3_recurrent.policies.critics import BoxValues, ChoiceValues, PolicyValues, Run, new_critic
@@ -204,6 +206,13 @@ class RecurrentSACPolicy(RecurrentActor):
     def final_state(self, batch: SequenceBatch) -> State:
         """Return the state after each sequence's last step."""
         return self.unroll_memories([self.extract_features(batch.observations)], batch)[0][1]
+
+    def empty_state(self, time: int) -> State:
+        """Return the state of a memory that holds nothing, but knows that its episode has had `time` steps."""
+        memory = self.actor_memory
+        members = memory.members if isinstance(memory, CompositeMemory) else [memory]
+        parts = [(member, part) for member in members for part in member.initial_state(1)]
+        return tuple(part + time if isinstance(member, Clock | StepCounter) else part for member, part in parts)
 
     def _compiled(self) -> _Compiled:
         def build(watch: Watch) -> _Compiled:

@@ -71,7 +71,7 @@ def _checked_net_arch(net_arch: Any) -> list[int] | dict[str, Any]:
         known_names("`net_arch` key", net_arch, ("pi", "vf", "qf"))  # Scripts share one with SAC, and SB3 passes over `qf`.
         return {head: _checked_net_arch(widths) for head, widths in net_arch.items()}
     if not isinstance(net_arch, list | tuple):
-        raise TypeError(f"`net_arch` must be a list of widths or `dict(pi=[...], vf=[...])`, got {net_arch!r}.")
+        raise TypeError(f"`net_arch` must be a list of widths, or a dict with such a list for each head; got {net_arch!r}.")
     return [count("net_arch", width) for width in net_arch]
 
 

@@ -37,6 +37,18 @@ class Step(NamedTuple):
     """Where an episode was cut off, its final observation."""
 
 
+def episode_rows(
+    observations: Mapping[str, np.ndarray], per_step: Mapping[str, np.ndarray], is_terminal: bool
+) -> dict[str, np.ndarray]:
+    """Lay out a whole episode for `Experience.append`. Unless it terminated, it has one more observation than steps."""
+    n_steps = len(per_step["rewards"])
+    times = np.arange(n_steps + (not is_terminal))
+    rows = {name: field[times.clip(max=n_steps - 1)] for name, field in per_step.items()}  # The last row repeats.
+    rows |= {f"observations/{key}": part for key, part in observations.items()}
+    links = {"times": times, "back": times > 0, "ahead": times < times[-1]}
+    return rows | links | {"is_first": times == 0, "is_terminal": (times == n_steps - 1) & is_terminal}
+
+
 class Experience:
     """The latest `capacity` rows. Row `n` lies at `n % capacity` in each field.
 
@@ -162,6 +174,11 @@ class Experience:
         """Return the rows from `first_row` on that have an action."""
         rows = np.arange(max(first_row, self.first), self.end)
         return rows[self.has_action(rows)]
+
+    def present_rows(self) -> np.ndarray:
+        """Return the rows that the environments' last steps led to. The next steps may give them their actions."""
+        last = np.array([row for row in self._last_rows.values() if row >= self.first], np.int64)
+        return (last + self.ahead[last % self.capacity])[self.ahead[last % self.capacity] > 0]
 
     def starts_run(self, rows: np.ndarray, length: int) -> np.ndarray:
         """Return whether each row begins a *run*. Episodes are cut into runs at every `length` steps of the memory."""

@@ -17,6 +17,7 @@ from sb3_recurrent.spaces.observations import ObservationAdapter
 STATE_EVERY = 16
 """The steps of an episode between two stored states."""
 _MOST_DRAWS = 100
+_CONTEXT_SKEW = 4  # Half of all contexts ask for under a sixteenth of `context_length`.
 _MOST_STATES_AT_ONCE, _MOST_BYTES_AT_ONCE = 64, 2**20
 
 Scale = Callable[[str, np.ndarray], np.ndarray]
@@ -84,12 +85,18 @@ class RecurrentReplayBuffer:
             numbers = self._number_states(rows[needs_state])
             self._states.write(numbers, select_states(state, envs[needs_state]))
 
-    def compute_states(self, first_row: int, advance: Callable[[SequenceBatch], State], scale: Scale) -> None:
-        """Give states to the rows from `first_row` on, which came without any. Each is computed from the one before it."""
+    def compute_states(
+        self, first_row: int, advance: Callable[[SequenceBatch], State], empty_at: Callable[[int], State], scale: Scale
+    ) -> None:
+        """Give states to the rows from `first_row` on, which came without any. Each is computed from the one before it.
+
+        Where the ring has lost an episode's start, the oldest state is `empty_at` its time.
+        """
         rows = self.experience.steps_from(first_row)
         rows = rows[self._has_state(rows)]
-        self._number_states(rows)
-        times = self.experience.times[rows % self.buffer_size]
+        numbers, times = self._number_states(rows), self.experience.times[rows % self.buffer_size]
+        for index in np.flatnonzero(~self._steps_into(rows)[1]):
+            self._states.write(numbers[[index]], empty_at(int(times[index])))
         in_time = np.argsort(times, kind="stable")
         for alike in np.split(rows[in_time], np.flatnonzero(np.diff(times[in_time])) + 1):
             self._recompute(alike, advance, scale)
@@ -109,11 +116,15 @@ class RecurrentReplayBuffer:
         numbers = self._state_numbers[rows % self.buffer_size] = self._states.reserve(rows)
         return numbers
 
+    def _steps_into(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the rows `[B, STATE_EVERY]` from the state before each row's own, and whether those are all there."""
+        earlier, is_there = self.experience.rows_before(rows, np.full(len(rows), STATE_EVERY))
+        return earlier, (is_there.sum(1) == STATE_EVERY) & self._can_start(earlier[:, 0])
+
     @torch.no_grad()
     def _recompute(self, rows: np.ndarray, advance: Callable[[SequenceBatch], State], scale: Scale) -> None:
         rows = rows[rows >= self.experience.first]
-        earlier, is_there = self.experience.rows_before(rows, np.full(len(rows), STATE_EVERY))
-        is_whole = (is_there.sum(1) == STATE_EVERY) & self._can_start(earlier[:, 0])
+        earlier, is_whole = self._steps_into(rows)
         rows, earlier = rows[is_whole], earlier[is_whole]
         # Large batches of images would leave the heap in pieces.
         bytes_per_state = STATE_EVERY * sum(part[0].nbytes for part in self.experience.observations.values())
@@ -161,18 +172,19 @@ class RecurrentReplayBuffer:
 
     def _draw(self, batch_size: int, sequence_length: int, context_length: int, rng: np.random.Generator) -> _Draw:
         experience, firsts = self.experience, np.zeros(0, np.int64)
+        n_rows = 3 * batch_size // 2 + sequence_length  # Each brings one transition on average, so one draw mostly suffices.
         for _ in range(_MOST_DRAWS):
             # Episodes are cut into runs at fixed steps. With runs that start anywhere, an episode's first steps would be rare.
-            rows = rng.integers(experience.first, experience.end, 3 * batch_size // 2 + sequence_length)
+            rows = rng.integers(experience.first, experience.end, n_rows)
             firsts = np.append(firsts, rows[experience.starts_run(rows, sequence_length)])
             times = experience.times[firsts % self.buffer_size]
-            least_lengths = (context_length * rng.random(len(firsts)) ** 4).astype(np.int64)
+            least_lengths = (context_length * rng.random(len(firsts)) ** _CONTEXT_SKEW).astype(np.int64)
             times_of_states = (times - least_lengths).clip(0) // STATE_EVERY * STATE_EVERY
             context, in_context = experience.rows_before(firsts, times - times_of_states)
-            run, is_trained = experience.runs_from(firsts, sequence_length)
-            is_trained &= self._can_start(np.hstack([context, run])[:, 0])[:, None]
-            if is_trained.sum() >= batch_size:
-                is_trained &= is_trained.cumsum().reshape(run.shape) <= batch_size
+            run, is_step = experience.runs_from(firsts, sequence_length)
+            is_usable = is_step & self._can_start(np.hstack([context, run])[:, 0])[:, None]
+            if is_usable.sum() >= batch_size:
+                is_trained = is_usable & (is_usable.cumsum().reshape(run.shape) <= batch_size)
                 in_run = is_trained.copy()
                 in_run[:, 1:] |= (is_trained & ~experience.is_terminal[run % self.buffer_size])[:, :-1]
                 return _Draw(*(part[is_trained[:, 0]] for part in (context, in_context, run, in_run, is_trained)))

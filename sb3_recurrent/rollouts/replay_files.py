@@ -46,7 +46,7 @@ def read_experience_file(file: File, experience: Experience, observations: Obser
         raise ValueError(f"{name} is from a model with `reset_memory={arrays['reset_memory']}`. Give this model the same.")
     oldest, n_rows = int(arrays["oldest"]), arrays["rewards"].size
     if n_rows > experience.capacity:
-        raise ValueError(f"{name} holds {n_rows:,} steps, but `buffer_size` is {experience.capacity:,}. Raise it.")
+        raise ValueError(f"{name} holds {n_rows:,} observations, but `buffer_size` is {experience.capacity:,}. Raise it.")
     fields = {key: array for key, array in arrays.items() if key not in _HEADER}
     for key, space in lists_in(observations.space).items():  # `max_entities` may have been raised since.
         saved = fields.get(f"observations/{key}", np.empty(0))
@@ -60,7 +60,8 @@ def read_experience_file(file: File, experience: Experience, observations: Obser
     scale = _action_scale(actions)
     if arrays["action_scale"].shape != scale.shape or not np.allclose(arrays["action_scale"], scale, atol=0):
         raise ValueError(
-            f"{name} is from a model with other bounds for its actions, or another `scale_actions`. Give this model the same."
+            f"{name} is from a model with other bounds or options for its actions, or another `scale_actions`. Give this "
+            "model the same."
         )
     for part in slice(oldest, None), slice(oldest):
         experience.append({key: field[part] for key, field in fields.items()})
@@ -69,10 +70,12 @@ def read_experience_file(file: File, experience: Experience, observations: Obser
 
 
 def _action_scale(actions: ActionAdapter) -> np.ndarray:
-    """Return what the stored continuous actions -1, 0.5 and 1 are in the environment's units."""
+    """Return what some stored actions are to the environment: the first and last options, or else -1, 0.5 and 1."""
     if actions.choices:
-        return np.empty(0)
-    return np.asarray(actions.to_env(torch.tensor([[-1.0], [0.5], [1.0]]).repeat(1, actions.code_size)), float)
+        stored = torch.tensor([[0], [1]]) * (torch.tensor(actions.choices) - 1)
+    else:
+        stored = torch.tensor([[-1.0], [0.5], [1.0]]).repeat(1, actions.code_size)
+    return np.asarray(actions.to_env(stored), float)
 
 
 def _arrays(stream: IO[bytes]) -> dict[str, np.ndarray]:

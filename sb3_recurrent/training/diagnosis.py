@@ -189,7 +189,8 @@ class Diagnosis:
         self._warn(
             "variation",
             f"Rewards have not varied in {self._n_steps:,} steps: {figure}. No action looks better than another. Check that "
-            "the reward depends on the actions. If it is only rare, reward progress too, or `pretrain` on demonstrations.",
+            "the reward depends on the actions. If it is only rare, reward progress too, or give demonstrations to "
+            "`pretrain` or to SAC's `add_episodes`.",
         )
 
     def _check_exploration(self, adapter: ActionAdapter, entropy: float, has_new_block: bool, timestep: int) -> None:

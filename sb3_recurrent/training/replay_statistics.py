@@ -21,14 +21,22 @@ class ReplayStatistics:
 
     def __init__(self, buffer: RecurrentReplayBuffer) -> None:
         self.buffer, self.n_rows_seen = buffer, 0
+        self._waiting = np.zeros(0, np.int64)
+        """The rows that have been seen, but had no action yet."""
         self._fence = self._bound = math.inf
 
-    def take_in_new_rows(self, policy: RecurrentSACPolicy, scale: Scale) -> np.ndarray:
-        """Update the statistics, and return the places of the new rows that have an action."""
+    def take_in_new_rows(self, policy: RecurrentSACPolicy, scale: Scale, keeps_moments: bool = False) -> np.ndarray:
+        """Update the statistics, and return the places of the rows that have got an action since the last call."""
         experience = self.buffer.experience
-        rows, self.n_rows_seen = experience.steps_from(self.n_rows_seen), experience.end
-        for first in range(0, len(rows), _ROWS_AT_ONCE):
-            self._take_in(policy, rows[first : first + _ROWS_AT_ONCE], scale)
+        waited = self._waiting[(self._waiting >= experience.first) & experience.has_action(self._waiting)]
+        rows = np.concatenate([waited, experience.steps_from(self.n_rows_seen)])
+        self.n_rows_seen, self._waiting = experience.end, experience.present_rows()
+        if not keeps_moments:
+            for first in range(0, len(rows), _ROWS_AT_ONCE):
+                self._update_moments(policy, rows[first : first + _ROWS_AT_ONCE], scale)
+        counter = policy.stage(StepCounter)
+        if counter is not None:
+            counter.longest.clamp_(min=int(experience.times[rows % experience.capacity].max(initial=-1)) + 1)
         recent = experience.steps_from(experience.end - _RECENT_ROWS) % experience.capacity
         self._fence, self._bound = policy.value_scale.outlier_limits(
             experience.rewards[recent], experience.is_terminal[recent]
@@ -49,15 +57,12 @@ class ReplayStatistics:
         """Return a batch's rewards, with the rare ones that dwarf all usual ones bounded. The buffer keeps them in full."""
         return rewards.where(rewards.abs() <= self._fence, rewards.clamp(-self._bound, self._bound))
 
-    def _take_in(self, policy: RecurrentSACPolicy, rows: np.ndarray, scale: Scale) -> None:
+    def _update_moments(self, policy: RecurrentSACPolicy, rows: np.ndarray, scale: Scale) -> None:
         experience = self.buffer.experience
         places = rows % experience.capacity
         for key in policy.observation_adapter.running_moments():
             policy.observation_adapter.take_in(key, scale(key, experience.observations[key][places]))
         policy.reward_moments.update(experience.rewards[places])
-        counter = policy.stage(StepCounter)
-        if counter is not None:
-            counter.longest.clamp_(min=int(experience.times[places].max()) + 1)
         ahead = experience.ahead[places]
         if policy.stage(Change) is not None and ahead.any():
             pairs = np.stack([rows, rows + ahead], axis=1)[ahead > 0].ravel()

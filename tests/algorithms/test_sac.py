@@ -3,6 +3,7 @@
 import copy
 import io
 import math
+from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
@@ -30,6 +31,7 @@ from sb3_recurrent.algorithms import sac
 from sb3_recurrent.envs import CueRecall
 from sb3_recurrent.fast.actions import Actions
 from sb3_recurrent.kernels.layers import Layers
+from sb3_recurrent.memory.inputs import Change
 from sb3_recurrent.policies import RecurrentSACPolicy, sac_policy
 from sb3_recurrent.spaces.distributions import Gaussian, Noise, Squashed
 from sb3_recurrent.training import acting
@@ -158,6 +160,69 @@ def test_the_targets_are_the_soft_values_of_the_smaller_target_critic(monkeypatc
     assert seen[0].tolist() == pytest.approx(expected[:-1], abs=1e-5)
 
 
+@pytest.mark.parametrize("actions", [ORDERS, ACTION_SPACES["multi_discrete"]], ids=["box", "choices"])
+@pytest.mark.parametrize(("length", "values"), [(2, [1 + 0.5 * 2, 2]), (-2, [1 + 0.5 * (2 + 0.5 * 4), 2 + 0.5 * 4])])
+def test_the_critics_reach_the_true_values(actions, length, values):
+    """The rewards are 1 and 2. A time limit's final observation looks like every second step, and so is worth 2 / 0.5."""
+    env = Scripted([length], spaces.Discrete(2), actions)
+    env = gym.wrappers.TransformObservation(env, lambda _: min(env.unwrapped.time, 1), spaces.Discrete(2))
+    env = gym.wrappers.TransformReward(env, lambda _: float(env.unwrapped.time))
+    options = {"memory": "none", "previous_action": False, "clock": False}
+    model = small_sac(env, options, gamma=0.5, tau=0.5, learning_rate=0.01, gradient_steps=24, average_weights=0).learn(80)
+    policy, batch = model.policy, batch_of(model)
+    learnt = policy.value_scale(policy.values_of_actions(policy.replay(batch)[1][batch.before], batch.actions)).mean(0)
+    assert learnt.tolist() == pytest.approx([values[int(reward) - 1] for reward in batch.rewards], abs=0.15)
+
+
+@pytest.mark.parametrize(
+    ("actions", "target", "change"),
+    [
+        (spaces.Discrete(4), "auto", 0.01 * (0.3 - 1) * math.log(4)),  # An untrained actor is uniform.
+        (spaces.Discrete(4), 1.5, 0.01 * (1.5 - math.log(4))),
+        (spaces.MultiDiscrete([2, 4]), "auto", 0.01 * (0.3 - 1) * math.log(8) / 2),
+        (ORDERS, "auto", -0.01),  # Its entropy is over 1 above the target in each column, and no more than 1 counts.
+        (ORDERS, 10, 0.01),
+    ],
+)
+def test_the_temperature_moves_towards_the_target_entropy(actions, target, change):
+    model = small_sac(Scripted(action_space=actions), target_entropy=target, learning_starts=100, batch_size=512).learn(24)
+    before = model.policy.log_temperature.item()
+    model.train(1, 512)
+    assert model.policy.log_temperature.item() - before == pytest.approx(change, rel=1e-3)
+
+
+def test_the_target_entropy_counts_only_legal_actions():
+    values = small_sac(Scripted(action_space=spaces.MultiDiscrete([2, 3]))).policy.action_values
+    masks = torch.tensor([[1, 1, 1, 1, 1], [1, 0, 1, 1, 0]], dtype=torch.bool)
+    assert values.usual_entropy(masks) == pytest.approx(0.3 * (math.log(2 * 3) + math.log(1 * 2)) / 2)
+
+
+def test_the_target_critics_follow_by_tau_at_every_interval():
+    model = small_sac(learning_rate=0.05, tau=0.25, target_update_interval=2, average_weights=0).learn(120)
+    critic, target = (critics[1][0].weight for critics in (model.policy.critics, model.policy.target_critics))
+    assert model._n_updates == 5
+    expected = 0.75 * target
+    model.train(1, 16)
+    expected += 0.25 * critic
+    model.train(1, 16)
+    torch.testing.assert_close(target, expected)
+    assert not torch.allclose(target, critic)
+
+
+def test_the_prediction_loss_is_the_error_in_the_standardised_reward_and_change():
+    model = small_sac(scripted_envs(observation_space=RAW)).learn(120)
+    policy, batch = model.policy, batch_of(model)
+    torch.nn.init.zeros_(policy.predictor[-1].weight)
+    torch.nn.init.constant_(policy.predictor[-1].bias, 0.5)
+    features, latent = policy.replay(batch)
+    rewards, changes = policy.reward_moments, policy.stage(Change).moments
+    reward_errors = (batch.rewards - rewards.mean) / rewards.std - 0.5
+    change_errors = ((features[batch.after] - features[batch.before] - changes.mean) / changes.std - 0.5)[~batch.is_terminal]
+    expected = reward_errors.square().mean() / 2 + change_errors.square().sum() / (64 * 3)
+    assert policy.prediction_loss(features, latent[batch.before], batch).item() == pytest.approx(expected.item(), rel=1e-3)
+    assert small_sac(policy_kwargs={"predict_step": False}).learn(24).policy.prediction_loss(features, latent, batch) == 0
+
+
 def test_training_ends_with_the_running_mean_and_goes_on_from_the_latest_weights():
     def trained(span):
         model, seen = small_sac(Scripted([100]), average_weights=span, learning_starts=8, gradient_steps=2), []
@@ -267,6 +332,21 @@ def test_short_calls_equal_one_and_each_of_them_trains():
     assert whole._n_updates == restarted._n_updates == 4 * 4
 
 
+def test_auto_takes_half_as_many_updates_from_an_age_of_20000():
+    model, counts = small_sac(Scripted(), gradient_steps="auto"), []
+    model.age, model.train, model._steps_to_start = 19_984, lambda n_updates, _: counts.append(n_updates), lambda: 1
+    model.learn(32)
+    assert counts == [4, 4, 2, 2]
+
+
+@pytest.mark.parametrize("n_envs", [3, 256])
+def test_the_statistics_take_in_each_step_once(n_envs):
+    model = small_sac(scripted_envs([(9, -3, 1)] * n_envs), train_freq=1, gradient_steps=0, buffer_size=20_000).learn(1024)
+    model._replay_statistics.take_in_new_rows(model.policy, model._scaler().apply)
+    rewards, moments = [step[3] for env in model.env.envs for step in env.log], model.policy.reward_moments
+    assert moments.count == len(rewards) and moments.mean.item() == pytest.approx(np.mean(rewards), abs=1e-6)
+
+
 @pytest.mark.parametrize(("train_freq", "gradient_steps", "n_updates"), [(1, -1, 21), ((1, "episode"), 3, 9), (10, 2, 6)])
 def test_train_freq_and_gradient_steps_are_sb3s(train_freq, gradient_steps, n_updates):
     model = small_sac(Scripted([10]), train_freq=train_freq, gradient_steps=gradient_steps).learn(40)
@@ -336,6 +416,37 @@ def test_a_buffer_whose_actions_would_mean_others_is_refused(tmp_path, bound, sc
         other.load_replay_buffer(tmp_path / "buffer")
 
 
+@pytest.mark.parametrize("space", [spaces.Discrete(5, start=-1), spaces.Discrete(3)])
+def test_a_buffer_whose_options_would_mean_others_is_refused(tmp_path, space):
+    small_sac(Scripted(action_space=spaces.Discrete(3, start=-1))).learn(8).save_replay_buffer(tmp_path / "buffer")
+    with pytest.raises(ValueError, match="other bounds or options"):
+        small_sac(Scripted(action_space=space)).load_replay_buffer(tmp_path / "buffer")
+
+
+def test_loading_its_buffer_leaves_a_trained_agent_as_it_is(tmp_path):
+    model = small_sac(Scripted([20], observation_space=RAW)).learn(40)
+    model.save_replay_buffer(tmp_path / "buffer")
+    loaded = reloaded(model)
+    loaded.load_replay_buffer(tmp_path / "buffer")
+    torch.testing.assert_close(loaded.policy.state_dict(), model.policy.state_dict(), atol=0, rtol=0)
+
+
+def test_the_clock_is_right_in_a_loaded_buffer_that_has_lost_the_episodes_start(tmp_path):
+    model = small_sac(Flag(), {"clock": True}, buffer_size=200, gradient_steps=0).learn(400)
+    model.save_replay_buffer(tmp_path / "buffer")
+    model.load_replay_buffer(tmp_path / "buffer")
+    batch = batch_of(model)
+    last_rewards = batch.rewards[~batch.goes_on]  # `Flag` pays the time after the step.
+    counter_and_clock = [part[0] for part in model.policy.final_state(batch.sequences) if part.dtype == torch.int64]
+    assert len(counter_and_clock) == 2
+    assert all(times.tolist() == (last_rewards + 1).tolist() for times in counter_and_clock)
+
+
+def test_a_buffer_that_was_pickled_with_the_model_comes_back_with_allow_code():
+    small_sac(Scripted()).learn(24).save(file := io.BytesIO(), include=["replay_buffer"])
+    assert RecurrentSAC.load(file, Scripted(), allow_code=True).learn(8).replay_buffer.size() == 32
+
+
 def test_late_steps_are_learnt_from_with_sequences_longer_than_a_batch():
     model, rewards = small_sac(Flag(24), sequence_length=64, gradient_steps=30, learning_starts=48), []
     model.update = lambda batch: rewards.extend(batch.rewards.tolist())
@@ -343,10 +454,11 @@ def test_late_steps_are_learnt_from_with_sequences_longer_than_a_batch():
     assert set(rewards) == set(range(1, 25))
 
 
-def test_recorded_fractions_are_not_cut_off():
-    episode = {"observations": np.full((2, 2), 0.5), "actions": [0], "rewards": [1], "terminations": False}
-    with pytest.raises(ValueError, match="whole numbers"):
-        small_sac(Flag()).add_episodes([episode])
+@pytest.mark.parametrize(("dtype", "value"), [(np.int64, 0.5), (np.uint8, 300), (np.uint8, -1), (np.float32, 1e39)])
+def test_recorded_values_that_the_buffer_would_change_are_refused(dtype, value):
+    episode = {"observations": np.array([[0, 0], [1, value]]), "actions": [0], "rewards": [1], "terminations": False}
+    with pytest.raises(ValueError, match=f"At step 1, `observations` has .* {dtype.__name__} cannot hold"):
+        small_sac(Scripted(observation_space=spaces.Box(0, 255, (2,), dtype))).add_episodes([episode])
 
 
 def test_a_saved_buffer_serves_another_network_and_number_of_environments(tmp_path):
@@ -389,7 +501,8 @@ def test_recorded_episodes_are_replayed_like_its_own():
     model.add_episodes(episode for env in teacher.env.envs for episode in recorded(env))
     assert_holds_all_steps(model, teacher.env.envs)
     assert_replays(model)
-    assert model.learn(1)._n_updates == 1
+    model.train(2, 16)
+    assert model.learn(1)._n_updates == 3
 
 
 @pytest.mark.parametrize(
@@ -397,6 +510,9 @@ def test_recorded_episodes_are_replayed_like_its_own():
     [
         ({"rewards": None}, "must give its `rewards`"),
         ({"rewards": [1, np.nan]}, "2 finite numbers"),
+        ({"rewards": [1, 1e39]}, "float32 cannot hold"),
+        ({"terminations": "False"}, "only True and False"),
+        ({"terminations": np.nan}, "only True and False"),
         ({"terminations": [True, False]}, "only the last"),
         ({"observations": np.zeros((2, 3))}, "did not terminate"),
     ],
@@ -417,6 +533,22 @@ def test_the_default_size_fits_the_machine_and_a_larger_one_is_refused(monkeypat
     assert 0.2 < images.nbytes / 2**28 < 0.25
     with pytest.raises(ValueError, match="Lower `buffer_size`"):
         small_sac(env, buffer_size=100_000)
+
+
+def test_a_model_plays_on_a_machine_that_is_too_small_for_its_buffer(monkeypatch):
+    env = Scripted(observation_space=OBSERVATION_SPACES["image"])
+    model = small_sac(env, buffer_size=100_000)
+    monkeypatch.setattr("sb3_recurrent.capacity.host_capacity", lambda: 2**28)
+    loaded, obs = reloaded(model, env), env.reset()[0]
+    assert loaded.predict(obs, deterministic=True)[0] == model.predict(obs, deterministic=True)[0]
+    with pytest.raises(ValueError, match="Lower `buffer_size`"):
+        loaded.learn(1)
+
+
+def test_torchrun_is_refused(monkeypatch):
+    monkeypatch.setattr("sb3_recurrent.algorithms.off_policy.connection", SimpleNamespace(size=2))
+    with pytest.raises(ValueError, match="without `torchrun`"):
+        small_sac()
 
 
 def test_a_rare_huge_reward_stays_in_the_buffer_and_out_of_the_values():
@@ -490,6 +622,7 @@ def test_rewards_that_never_vary_are_pointed_out():
         ({"train_freq": (1, "rollout")}, "'step', 'episode'"),
         ({"tau": 2}, "between 0 and 1"),
         ({"buffer_size": 100}, "at least 192"),
+        ({"buffer_size": 300, "sequence_length": 128, "batch_size": 128}, "at least 768"),
         ({"policy": "LstmPolicy"}, "must be one of"),
     ],
 )
@@ -520,6 +653,19 @@ def score_after(env, n_steps, seed, **options):
 
 def test_it_learns_columns_that_only_pay_together():
     assert score_after(Agree, 800, seed=0) == 1
+
+
+class Aim(Agree):
+    """The action must be 50 on one side, and 150 on the other. The middle earns -1."""
+
+    action_space = spaces.Box(0, 200, (1,))
+
+    def step(self, action):
+        return 0, -abs(action[0] - [50, 150][self.side]) / 50, True, False, {}
+
+
+def test_it_learns_a_continuous_action():
+    assert score_after(Aim, 800, seed=0) > -0.4
 
 
 @pytest.mark.parametrize(("n_actions", "unit"), [(6, 1e-4), (80, 1)])

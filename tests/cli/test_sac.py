@@ -216,3 +216,8 @@ def test_the_zoos_trainer_goes_on_with_our_buffer(command, zoos_train):
     command(START)
     zoos_train(f"-n 8 --save-replay-buffer -i {FINAL}")
     assert len(saved_observations("logs/sac_lstm/CueRecall-v0_2/replay_buffer.pkl")) == 40
+
+
+def test_an_option_of_ppos_policy_is_not_sent_to_sacs(capsys):
+    assert main(f"{START} --hyperparams use_sde:True".split()) != 0
+    assert "Unknown key" in capsys.readouterr().err

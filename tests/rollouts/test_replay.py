@@ -10,7 +10,7 @@ from gymnasium import spaces
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sb3_recurrent.rollouts.experience import Step
+from sb3_recurrent.rollouts.experience import Step, episode_rows
 from sb3_recurrent.rollouts.replay import STATE_EVERY, RecurrentReplayBuffer
 from sb3_recurrent.rollouts.replay_files import read_experience_file, write_experience_file
 from sb3_recurrent.spaces.actions import ActionAdapter
@@ -34,17 +34,18 @@ def reward_of(obs):
     return obs @ [10_000, 100, 1] % 997
 
 
-def filled(scripts, size, n_steps, reset_memory=True):
+def filled(scripts, size, n_steps, reset_memory=True, after_step=lambda buffer, index: None):
     """Episodes have each script's lengths in turn; a negative one is cut off. The state is the sum of the rewards read."""
     buffer, n_envs = empty(size, reset_memory), len(scripts)
     obs, sums = np.array([[env, 0, 0] for env in range(n_envs)]), np.zeros(n_envs)
-    for _ in range(n_steps):
+    for index in range(n_steps):
         lengths = np.array([script[episode % len(script)] for script, episode in zip(scripts, obs[:, 1], strict=True)])
         following, starts = np.add(obs, [0, 0, 1]), obs[:, 2] == 0
         is_over, masks = following[:, 2] == np.abs(lengths), np.arange(4) != (obs[:, 2:] + 1) % 4
         sums = np.where(starts & reset_memory, 0, sums)
         step = Step({"": obs}, starts, masks, obs[:, 2] % 4, reward_of(obs), is_over & (lengths > 0), {"": following})
         buffer.add(step, (torch.tensor(sums).float().reshape(1, -1, 1),), np.arange(n_envs))
+        after_step(buffer, index)
         sums, obs = sums + reward_of(obs), np.where(is_over[:, None], np.add(obs, [0, 1, 0]) * [1, 1, 0], following)
     return buffer
 
@@ -81,6 +82,25 @@ def test_every_batch_is_true_to_the_episodes(scripts, size, n_steps, sequence_le
     assert len(batch.rewards) == 40
     assert_true_to(scripts, batch, reset_memory)
     assert buffer.size() == len(buffer.experience.steps_from(0))
+
+
+@settings(max_examples=30, deadline=None, derandomize=True)
+@given(SCRIPTS, st.integers(1, 300), st.integers(1, 40), st.sets(st.integers(0, 300), max_size=6))
+def test_recordings_and_breaks_between_the_steps_leave_every_batch_true(scripts, n_steps, length, breaks):
+    """A recording is an episode of one more environment. After a break, an episode goes on from the state that it had."""
+    obs = np.array([[len(scripts), 0, time] for time in range(length + 1)])
+    steps = {"actions": obs[:-1, 2:] % 4, "rewards": reward_of(obs[:-1]), "masks": np.arange(4) != (obs[:-1, 2:] + 1) % 4}
+
+    def interfere(buffer, index):
+        if index in breaks and index % 2:
+            buffer.experience.break_off()
+        elif index in breaks:
+            first_row = buffer.experience.end
+            buffer.experience.append(episode_rows({"": obs}, steps, is_terminal=False))
+            buffer.compute_states(first_row, sums_after, None, unscaled)
+
+    buffer = filled(scripts, 300, n_steps, after_step=interfere)
+    assert_true_to([*scripts, [-length]], buffer.sample(100, 4, 30, np.random.default_rng(0), unscaled))
 
 
 def test_each_transition_is_as_likely_as_any_other():
@@ -125,7 +145,7 @@ def saved(buffer):
 def loaded(file, size=400):
     buffer = empty(size)
     read_experience_file(file, buffer.experience, OBSERVATIONS, ACTIONS)
-    buffer.compute_states(0, sums_after, unscaled)
+    buffer.compute_states(0, sums_after, lambda time: (torch.zeros(1, 1, 1),), unscaled)
     return buffer
 
 
@@ -160,7 +180,7 @@ def test_a_file_that_does_not_fit_is_named(change, words):
 
 def test_a_file_with_more_steps_than_fit_or_without_its_end_is_refused():
     file = saved(filled([[50]], 100, 30))
-    with pytest.raises(ValueError, match="holds 31 steps, but `buffer_size` is 20"):
+    with pytest.raises(ValueError, match="holds 31 observations, but `buffer_size` is 20"):
         loaded(file, size=20)
     with pytest.raises(ValueError, match=r"not a whole file|damaged"):
         loaded(io.BytesIO(file.getvalue()[:-100]))
