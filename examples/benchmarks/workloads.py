@@ -159,7 +159,7 @@ SIMULATORS = {
     "waits for 20 ms": Workload(partial(Slow, waiting=0.02), 16, {"n_steps": 32}, policy="auto"),
     "cheetah": Workload(partial(benchmark_task, "cheetah"), 1, policy="sac"),
     # The updates that `gradient_steps="auto"` takes from an age of 20,000.
-    "cheetah, later": Workload(partial(benchmark_task, "cheetah"), 1, {"gradient_steps": 2}, policy="sac"),
+    "cheetah, later": Workload(partial(benchmark_task, "cheetah"), 1, {"train_freq": 16, "gradient_steps": 4}, policy="sac"),
 }
 
 # Few updates, which only make the buffer fill sooner.
