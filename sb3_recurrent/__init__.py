@@ -10,5 +10,5 @@ from sb3_recurrent import envs, moved  # noqa: F401
 
 moved.keep_importable()
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
