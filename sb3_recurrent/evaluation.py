@@ -12,6 +12,8 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import VectorEnv
 from stable_baselines3.common import callbacks, evaluation
+from stable_baselines3.common.env_util import is_wrapped
+from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.type_aliases import PolicyPredictor
 from stable_baselines3.common.vec_env import (
     DummyVecEnv,
@@ -32,12 +34,14 @@ from sb3_recurrent.vec_env.seeding import pending_seed, seed_for_evaluation
 from sb3_recurrent.vec_env.sharing import share_simulators
 from sb3_recurrent.vec_env.slips import slips_named
 from sb3_recurrent.vec_env.step_limit import StepLimit, is_monitored, warn_if_endless
-from sb3_recurrent.vec_env.wrapping import drain_replies, flat_env, flattening_for, make_env, wrap_env
+from sb3_recurrent.vec_env.wrapping import drain_replies, flat_env, flattening_for, is_maker, make_env, wrap_env
+
+AnyEnv = gym.Env | VecEnv | VectorEnv | str | Callable[[], gym.Env]
 
 
 def evaluate_policy(
     model: PolicyPredictor,
-    env: gym.Env | VecEnv | VectorEnv,
+    env: AnyEnv,
     n_eval_episodes: int = 10,
     deterministic: bool = True,
     render: bool = False,
@@ -50,13 +54,13 @@ def evaluate_policy(
 ) -> tuple[float, float] | tuple[list[float], list[int]]:
     """Run SB3's `evaluate_policy`, with the same arguments and results, and also pass the environment's action masks.
 
-    Small returns are exact, where SB3's `Monitor` rounds them to six places.
+    `env` may also be an id, or a function that makes one. Small returns are exact, where SB3's `Monitor` rounds them to six places.
 
     Args:
         max_steps: Where an episode is cut off. It counts with its return so far. A task that never ends needs this.
     """
     max_steps = None if max_steps is None else count("max_steps", max_steps)
-    env = make_env(env)
+    env = _made(env)
     env = _vectorized(env, flattening_for(model, env.observation_space))
     drain_replies(env)
     env = normalized_as_in_training(model, env)
@@ -103,11 +107,9 @@ class EvalCallback(callbacks.EvalCallback):
     _evaluated_at: tuple[int, int] | None = None
     """The model's timesteps and updates at the last evaluation."""
 
-    def __init__(
-        self, eval_env: gym.Env | VecEnv | VectorEnv, *args: Any, max_steps: int | None = None, **kwargs: Any
-    ) -> None:
+    def __init__(self, eval_env: AnyEnv, *args: Any, max_steps: int | None = None, **kwargs: Any) -> None:
         # Only the model knows which parts to leave out, and how to pad lists. Until then, whatever is no array is left out.
-        self._given_env = env = make_env(eval_env)
+        self._given_env = env = _made(eval_env)
         parts = leaves(env.observation_space).items()
         unreadable = [path for path, part in parts if part.shape is None and not isinstance(part, spaces.Sequence)]
         self._first_env = _vectorized(env, Flattening(unreadable))
@@ -266,6 +268,13 @@ def _with_masks(model: Any, env: VecEnv) -> Any:
     if not (wants_masks and has_choices and offers_masks(env)):
         return model
     return _MaskedModel(model, env)
+
+
+def _made(given: AnyEnv) -> Any:
+    """Return the environment. One that is made here gets a `Monitor`, as it would for training."""
+    env = make_env(given() if is_maker(given) else given)  # type: ignore[operator]
+    is_new = isinstance(given, str) or is_maker(given)
+    return Monitor(env) if is_new and isinstance(env, gym.Env) and not is_wrapped(env, Monitor) else env
 
 
 def _vectorized(given: gym.Env | VecEnv | VectorEnv, flattening: Flattening) -> VecEnv:

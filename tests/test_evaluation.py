@@ -1,4 +1,5 @@
 import inspect
+import math
 import warnings
 
 import numpy as np
@@ -15,6 +16,7 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
 
 from sb3_recurrent import EvalCallback, RecurrentPPO, evaluate_policy
+from sb3_recurrent.envs import CueRecall
 from tests.scripted import Scripted, small_model, weights
 from tests.toy_tasks import Everything, MaskedRecall, Recall, many, sharpen, tiny_model
 
@@ -22,6 +24,15 @@ from tests.toy_tasks import Everything, MaskedRecall, Recall, many, sharpen, tin
 def test_the_arguments_are_sb3s():
     ours, theirs = (inspect.signature(function).parameters for function in (evaluate_policy, evaluation.evaluate_policy))
     assert [(name, ours[name].default) for name in ours] == [*((it, theirs[it].default) for it in theirs), ("max_steps", None)]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("env", ["CueRecall-v0", CueRecall])
+def test_an_id_or_a_function_is_evaluated_without_a_warning(env, tmp_path):
+    model = tiny_model(CueRecall())
+    assert evaluate_policy(model, env, 2, return_episode_rewards=True)[1] == [16 + 2] * 2
+    model.learn(1, callback := EvalCallback(env, eval_freq=math.inf, log_path=tmp_path, n_eval_episodes=1, verbose=0))
+    assert callback.evaluations_length == [[16 + 2]]
 
 
 @pytest.mark.parametrize("make_env", [Recall, MaskedRecall, Everything])

@@ -11,7 +11,9 @@ import pytest
 from PIL import Image
 from stable_baselines3.common import evaluation
 from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.env_util import make_vec_env
 
+from sb3_recurrent import RecurrentSAC, evaluate_policy
 from sb3_recurrent.cli import main
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -87,3 +89,9 @@ def test_the_trained_agents_earn_the_best_return(env, n_steps, best, capsys, mon
     options = ["--env", env, "-f", str(EXAMPLES / "agents"), "-n", str(n_steps), "--n-envs", "2", "--no-render"]
     assert main(["enjoy", *options]) == 0
     assert f"Mean reward: {best} +/- 0.00" in capsys.readouterr().out
+
+
+def test_the_trained_sac_agent_swings_the_pendulum_up():
+    (path,) = EXAMPLES.glob("agents/sac_lstm/*/*.zip")
+    env = make_vec_env("PendulumHiddenVelocity-v0", 20, seed=0)
+    assert evaluate_policy(RecurrentSAC.load(path), env, 20)[0] > -300  # Random play has about -1,200.

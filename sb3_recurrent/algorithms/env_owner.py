@@ -9,7 +9,6 @@ import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv
-from stable_baselines3.common.utils import check_for_correct_spaces
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from sb3_recurrent.algorithms.callback_checks import describe_schedules, evaluators_in
@@ -47,6 +46,7 @@ from sb3_recurrent.vec_env.wrapping import (
     make_env,
     n_workers_of,
     refuse_other_count,
+    require_spaces,
     transposed_keys,
     wrap_env,
 )
@@ -131,7 +131,7 @@ class EnvOwner(Savable):
         if is_maker(env):
             env = copies_of(env, self.n_envs, flattening, n_workers=n_workers_of(self.env))
         env = wrap_env(env, flattening, self.verbose)
-        check_for_correct_spaces(env, flat_space(self.observation_space), self.action_space)
+        require_spaces(env, flat_space(self.observation_space), self.action_space)
         if not force_reset:
             refuse_other_count(env.num_envs, self.n_envs)
         elif self._collector is not None:

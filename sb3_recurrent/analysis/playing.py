@@ -7,7 +7,6 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 import torch
-from stable_baselines3.common.utils import check_for_correct_spaces
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, unwrap_vec_normalize
 from torch import Tensor
 
@@ -21,7 +20,7 @@ from sb3_recurrent.vec_env.gymnasium_vector import check_autoreset
 from sb3_recurrent.vec_env.masks import offers_masks, read_masks
 from sb3_recurrent.vec_env.normalization import normalized_as_in_training
 from sb3_recurrent.vec_env.step_limit import give_up_games
-from sb3_recurrent.vec_env.wrapping import flat_env, flattening_for, make_env, wrap_env
+from sb3_recurrent.vec_env.wrapping import flat_env, flattening_for, make_env, require_spaces, wrap_env
 
 MAX_STEPS = 10_000
 
@@ -81,7 +80,7 @@ def playing(model: Any, env: Any, deterministic: bool, n_copies: int = 1) -> Ite
             env = DummyVecEnv([lambda: flat(gym.make(env_id))] * n_copies)
             stack.callback(env.close)
         env = normalized_as_in_training(model, wrap_env(flat(make_env(env)), Flattening(), monitor_wrapper=False))
-        check_for_correct_spaces(env, policy.observation_adapter.space, policy.action_space)
+        require_spaces(env, policy.observation_adapter.space, policy.action_space)
         if normalizer := unwrap_vec_normalize(env):
             stack.callback(vars(normalizer).update, training=normalizer.training, norm_reward=normalizer.norm_reward)
             normalizer.training = normalizer.norm_reward = False

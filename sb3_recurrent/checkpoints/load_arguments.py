@@ -8,7 +8,6 @@ from typing import Any
 
 from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.utils import check_for_correct_spaces
 
 from sb3_recurrent.checkpoints.attributes import Withheld, how_to_supply
 from sb3_recurrent.checks import count, known_names, verbosity
@@ -16,7 +15,7 @@ from sb3_recurrent.contrib.zips import refuse_other_start
 from sb3_recurrent.envs.nested import Flattening, with_max_entities
 from sb3_recurrent.pickles.limits import WAY_OUT
 from sb3_recurrent.spaces.observations import flat_space
-from sb3_recurrent.vec_env.wrapping import copies_of, is_maker, refuse_other_count, wrap_env
+from sb3_recurrent.vec_env.wrapping import copies_of, is_maker, one_of, refuse_other_count, require_spaces, wrap_env
 
 _ESSENTIALS = {"policy_class": object, "observation_space": spaces.Space, "action_space": spaces.Space, "n_envs": object}
 # The parts that SB3 makes. An `env` given as text, for one, would import a module of the file's choosing.
@@ -82,20 +81,24 @@ def merged_attributes(
     }
 
 
-def take_env(data: dict[str, Any], env: Any, force_reset: bool, has_given_count: bool, n_workers: int | None) -> Any:
+def take_env(
+    data: dict[str, Any], env: Any, force_reset: bool, has_given_count: bool, env_kwargs: dict[str, Any], n_workers: int | None
+) -> Any:
     """Return the given environment, checked, and bring the attributes into line with it; or else return any saved one."""
     saved_env = data.pop("env", None)
     is_copied = is_maker(env) or (isinstance(env, str) and (has_given_count or n_workers is not None))
-    if n_workers and not is_copied:
-        raise ValueError("`n_workers` needs an id or a function as `env`.")
+    if (env_kwargs or n_workers) and not (isinstance(env, str) or is_maker(env)):
+        raise ValueError(f"`{'env_kwargs' if env_kwargs else 'n_workers'}` needs an id or a function as `env`.")
     if env is None:
         return saved_env
     flattening = Flattening.of(data)
     if is_copied:
-        env = copies_of(env, data["n_envs"], flattening, n_workers=n_workers)
+        env = copies_of(env, data["n_envs"], flattening, env_kwargs, n_workers=n_workers)
+    elif env_kwargs:
+        env = one_of(env, env_kwargs, flattening)
     env = wrap_env(env, flattening, data["verbose"])
     refuse_other_start(env, data)
-    check_for_correct_spaces(env, flat_space(data["observation_space"]), data["action_space"])
+    require_spaces(env, flat_space(data["observation_space"]), data["action_space"])
     if force_reset:
         data["_last_obs"] = None
     else:

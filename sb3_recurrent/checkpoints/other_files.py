@@ -88,6 +88,11 @@ def saved_flattening(zip_path: File, allow_code: bool = False) -> Flattening:
     return Flattening.of(read_archive(zip_path, allow_code).entries)
 
 
+def saved_algorithm(zip_path: File, allow_code: bool = False) -> Any:
+    """Return the name of our algorithm that saved a zip, or `None` if another library did."""
+    return read_archive(zip_path, allow_code).entries.get("_algorithm")
+
+
 def saved_statistics(zip_path: File, allow_code: bool = False) -> VecNormalize | None:
     """Return the `VecNormalize` of which a model's zip holds a copy, if it does. It has no environment yet."""
     kept = read_archive(zip_path, allow_code).statistics(allow_code).get("_normalization")

@@ -143,6 +143,7 @@ class Savable(BaseAlgorithm):
         force_reset: bool = True,
         *,
         allow_code: bool = False,
+        env_kwargs: dict[str, Any] | None = None,
         n_workers: int | None = None,
         **kwargs: Any,
     ) -> SelfSavable:
@@ -153,6 +154,7 @@ class Savable(BaseAlgorithm):
                 An id gives one, unless you give `n_envs` or `n_workers`.
             force_reset: `False` goes on from the saved observations and memory, for an environment that is still there.
             allow_code: Let the file run code, as SB3's `load` does. For a file that you trust, and that is refused without it.
+            env_kwargs: They go to `gym.make` or to the function, as in `auto`. The file does not hold those of training.
             n_workers: Spread the copies of an id or a function over this many processes, as `auto` does.
             kwargs: Constructor arguments to change, such as `n_steps`.
         """
@@ -170,7 +172,7 @@ class Savable(BaseAlgorithm):
         data = merged_attributes(cls, checkpoint.data, given, kwargs)
         if isinstance(data.get("env"), Withheld):
             aside["env"] = data.pop("env")
-        env = take_env(data, env, force_reset, "n_envs" in given, n_workers)
+        env = take_env(data, env, force_reset, "n_envs" in given, dictionary("env_kwargs", env_kwargs), n_workers)
         if "n_steps" in given:
             data.pop("_auto_n_steps", None)
         run = RunState(*map(data.get, _RUN_ENTRIES))

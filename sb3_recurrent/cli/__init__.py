@@ -72,6 +72,7 @@ def _parser() -> Parser:
 def _describe(error: Exception) -> str:
     if isinstance(error, _USER_ERRORS) and str(error):
         message = _one_line(error).replace("`allow_code=True`", "--allow-code")
+        message = message.replace("with its `env_kwargs`", "with its --env-kwargs")
         return message.replace("import or define it first", "name its module with --gym-packages")
     return f"{type(error).__name__}: {_one_line(error)} (--traceback shows where)"
 

@@ -72,7 +72,7 @@ def add_run_arguments(parser: Parser, several: bool = False) -> None:
     nargs = "*" if several else "?"
     add("run", nargs=nargs, metavar="RUN", help="a run's folder or a model's .zip; without it, --env's latest run")
     add("--env", help="environment id (default: the run's own, or CartPole-v1)")
-    add("--algo", help="algorithm (default: the run's own, or ppo_lstm)")
+    add("--algo", help="algorithm (default: the run's or the zip's own, or ppo_lstm)")
     add("-f", "--folder", default="logs", help="the folder that `train` logged to (default: logs)")
     add("--exp-id", type=int, default=0, metavar="N", help="the run's number (default: 0, the latest; -1: no run folder)")
     add("--gym-packages", nargs="+", default=[], metavar="MODULE", help="modules of yours that the run needs")

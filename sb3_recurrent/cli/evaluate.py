@@ -93,7 +93,7 @@ def _play(name: str, run: Run, args: argparse.Namespace) -> Result:
         def play(way: str) -> Result:
             player.is_deterministic, firsts = way == LIKELIEST, range(0, args.episodes, env.num_envs)
             torch.manual_seed(args.seed)  # Whether or not the other way has been played.
-            with closing(Progress(f"{name}, {way} actions", args.episodes)) as progress:
+            with closing(Progress(f"{name}, {way} actions", args.episodes, sys.stderr.isatty())) as progress:
                 rounds = [player.returns(args.seed, first, n_in_a_row, args.max_steps, progress) for first in firsts]
             return Result(name, run, player.model.num_timesteps, np.concatenate(rounds)[: args.episodes], way)
 

@@ -182,6 +182,10 @@ class Experiment(ExperimentManager):
             model.save_replay_buffer(self._saves.buffer)
         with suppress(OSError):  # The terminal or the pipe may be gone.
             print(f"Saving to {self.save_path}")
+            if model.num_timesteps < self._plan.budget:
+                print(
+                    f"Stopped at step {model.num_timesteps:,} of {self._plan.budget:,}. `train --resume` goes on from there."
+                )
 
     def _has_zoos_buffer(self, model: BaseAlgorithm) -> bool:
         """Return whether the model's replay buffer is SB3's, which is a pickle and saved only on request."""

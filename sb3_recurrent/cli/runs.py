@@ -23,7 +23,13 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecFrameStack, VecNormalize, unwrap_vec_normalize
 
 from sb3_recurrent.analysis.progress import Progress
-from sb3_recurrent.checkpoints.other_files import load_other_model, read_statistics, saved_flattening, saved_statistics
+from sb3_recurrent.checkpoints.other_files import (
+    load_other_model,
+    read_statistics,
+    saved_algorithm,
+    saved_flattening,
+    saved_statistics,
+)
 from sb3_recurrent.checks import choice, warn_user
 from sb3_recurrent.cli.environments import ExactMonitor, OneHotParts
 from sb3_recurrent.cli.registration import ALGORITHMS, DEFAULT_ALGORITHM, register
@@ -99,7 +105,6 @@ class Run:
         if not given.exists():
             raise FileNotFoundError(f"There is no run or model at {given}.")
         self.settings = settings = Settings.of(given, args.env)
-        self._algo = choice("--algo", args.algo or self._flag("algo", DEFAULT_ALGORITHM), rl_zoo3.ALGOS)
         self.env_id = args.env or self._flag("env", None if args.run else _DEFAULT_ENV)
         trained_on = settings.folder.name if settings.folder else EnvironmentName(self.env_id or _DEFAULT_ENV)
         self.model_path = _chosen_model(given, trained_on, args)
@@ -108,6 +113,10 @@ class Run:
 
     def _flag(self, name: str, default: Any) -> Any:
         return self.settings.flags.get(name) or default
+
+    def _algo_in_zip(self) -> str:
+        saved = saved_algorithm(self.model_path, self._args.allow_code)
+        return next((algo for algo in ALGORITHMS if rl_zoo3.ALGOS[algo].__name__ == saved), DEFAULT_ALGORITHM)
 
     def statistics(self, use_zip: bool = True) -> Statistics | None:
         """Return the statistics that the command line chooses, or else the model's own."""
@@ -131,9 +140,10 @@ class Run:
         # As in the zoo: schedules are not needed, and their pickles may be from another version of Python.
         unneeded = {"learning_rate": 0.0, "lr_schedule": lambda _: 0.0, "clip_range": lambda _: 0.0}
         options: dict[str, Any] = {"custom_objects": unneeded, "seed": getattr(args, "seed", 0), "verbose": 0}
-        if issubclass(rl_zoo3.ALGOS[self._algo], OffPolicyAlgorithm):
+        algo = choice("--algo", args.algo or self._flag("algo", None) or self._algo_in_zip(), rl_zoo3.ALGOS)
+        if issubclass(rl_zoo3.ALGOS[algo], OffPolicyAlgorithm):
             options["buffer_size"] = 1
-        model = load_model(self._algo, self.model_path, env, args.device, args.allow_code, options)
+        model = load_model(algo, self.model_path, env, args.device, args.allow_code, options)
         print(f"Loaded {self.model_path} on {model.device}")
         return model
 
@@ -222,9 +232,10 @@ def _model_in(folder: Path, env_name: str, args: argparse.Namespace) -> Path:
         path = folder / ("best_model.zip" if args.load_best else f"{env_name}.zip")
     if not path.is_file():
         found = ", ".join(sorted(model.name for model in folder.glob("*.zip")))
-        raise FileNotFoundError(
-            f"{folder} has no {path.name}. " + (f"It has: {found}." if found else "It has no model at all.")
+        advice = (
+            f"It has: {found}. Give the path of one, or go on with `train --resume`." if found else "It has no model at all."
         )
+        raise FileNotFoundError(f"{folder} has no {path.name}. {advice}")
     return path
 
 

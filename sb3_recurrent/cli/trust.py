@@ -36,7 +36,7 @@ _KNOWN_MODULES |= {"popgym", "popgym.wrappers", "minigrid", "minigrid.wrappers",
 _KNOWN_MODULES |= {"ale_py", "highway_env", "neurogym", "panda_gym", "pybullet_envs_gymnasium"}
 _IMPORTING_ENVS = ("GymV21Environment-v0", "GymV26Environment-v0")
 """Their argument `env_id` names a module to import."""
-_WHERE_TO_RUN = "Run the command in the folder that holds the module's file, or add that folder to PYTHONPATH."
+_WHERE_TO_RUN = "Unless it is installed, run the command in the folder that holds its file, or add that folder to PYTHONPATH."
 
 
 @dataclass(frozen=True)

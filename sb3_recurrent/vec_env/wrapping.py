@@ -10,6 +10,7 @@ from gymnasium import spaces
 from gymnasium.vector.async_vector_env import AsyncState, AsyncVectorEnv
 from stable_baselines3.common.base_class import BaseAlgorithm, maybe_make_env
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.utils import check_for_correct_spaces
 from stable_baselines3.common.vec_env import (
     DummyVecEnv,
     SubprocVecEnv,
@@ -130,6 +131,16 @@ def flat_env(env: Any, flattening: Flattening) -> Any:
 def wrap_env(env: Any, flattening: Flattening, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
     """Make the observations flat, then apply SB3's usual wrappers."""
     return BaseAlgorithm._wrap_env(flat_env(make_env(env, verbose), flattening), verbose, monitor_wrapper)
+
+
+def require_spaces(env: VecEnv, observation_space: spaces.Space, action_space: spaces.Space) -> None:
+    """Raise an error unless the environment has a model's spaces."""
+    try:
+        check_for_correct_spaces(env, observation_space, action_space)
+    except ValueError as error:
+        raise ValueError(
+            f"{error}. The first is the model's. Make the environment as in training, with its `env_kwargs` and wrappers."
+        ) from None
 
 
 def ignored_paths(env: VecEnv) -> list[str]:

@@ -12,6 +12,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from torch import nn
 
 from sb3_recurrent import RecurrentPPO, StepSchedule
+from sb3_recurrent.envs import CueRecall
 from tests.checkpoints.helpers import CHOICE, IMAGE, TORQUE, assert_same_parameters, make_env, make_model, play, saved
 from tests.scripted import small_auto
 
@@ -157,8 +158,16 @@ def test_another_number_of_environments(model):
 
 def test_other_spaces_are_refused(model):
     for env in make_env(IMAGE, TORQUE), make_env(action_space=CHOICE):
-        with pytest.raises(ValueError, match="spaces do not match"):
+        with pytest.raises(ValueError, match=r"spaces do not match.*The first is the model's"):
             RecurrentPPO.load(saved(model), env)
+
+
+@pytest.mark.parametrize(("env", "n_envs"), [("CueRecall-v0", 1), (CueRecall, 2)])
+def test_load_gives_env_kwargs_to_an_id_or_a_function(env, n_envs):
+    file = saved(RecurrentPPO.auto("CueRecall-v0", 2))
+    assert RecurrentPPO.load(file, env, env_kwargs={"delay": 3}).get_env().get_attr("delay") == [3] * n_envs
+    with pytest.raises(ValueError, match="`env_kwargs` needs an id or a function"):
+        RecurrentPPO.load(file, CueRecall(), env_kwargs={"delay": 3})
 
 
 def test_changed_arguments_take_effect(model):

@@ -150,7 +150,7 @@ def test_signals_while_the_handlers_are_put_back():
     assert isinstance(ending, Terminated)
 
 
-def test_signals_during_the_save(train, monkeypatch):
+def test_signals_during_the_save(train, monkeypatch, capsys):
     def signalled(_):
         signal.raise_signal(signal.SIGINT)
         signal.raise_signal(signal.SIGTERM)
@@ -158,6 +158,7 @@ def test_signals_during_the_save(train, monkeypatch):
     monkeypatch.setattr(os, "fsync", signalled)
     assert train(partial(signal.raise_signal, signal.SIGTERM), "--save-freq -1") == 143
     assert saved_timesteps() == 78
+    assert "Stopped at step 78 of" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

@@ -218,6 +218,11 @@ def test_the_zoos_trainer_goes_on_with_our_buffer(command, zoos_train):
     assert len(saved_observations("logs/sac_lstm/CueRecall-v0_2/replay_buffer.pkl")) == 40
 
 
-def test_an_option_of_ppos_policy_is_not_sent_to_sacs(capsys):
-    assert main(f"{START} --hyperparams use_sde:True".split()) != 0
-    assert "Unknown key" in capsys.readouterr().err
+def test_an_option_of_ppos_policy_is_not_sent_to_sacs(command):
+    assert "Unknown key" in command(f"{START} --hyperparams use_sde:True", exit_code=1)
+
+
+def test_a_zip_names_its_own_algorithm(command):
+    assert "Stopped" not in command(START)
+    shutil.copy(FINAL, "moved.zip")
+    assert "Mean reward" in command("enjoy moved.zip --env CueRecall-v0 --no-render -n 40")

@@ -1,6 +1,8 @@
 !!python/object/apply:collections.OrderedDict
 - - - algo
     - ppo_lstm
+  - - allow_code
+    - false
   - - conf_file
     - null
   - - device
@@ -15,6 +17,8 @@
     - 5
   - - eval_freq
     - -1
+  - - eval_max_steps
+    - 100000
   - - gym_packages
     - []
   - - hyperparams
@@ -91,3 +95,5 @@
     - sb3
   - - wandb_tags
     - []
+  - - workers
+    - null

@@ -1,0 +1,99 @@
+!!python/object/apply:collections.OrderedDict
+- - - algo
+    - sac_lstm
+  - - allow_code
+    - false
+  - - conf_file
+    - null
+  - - device
+    - auto
+  - - env
+    - PendulumHiddenVelocity-v0
+  - - env_kwargs
+    - null
+  - - eval_env_kwargs
+    - null
+  - - eval_episodes
+    - 5
+  - - eval_freq
+    - -1
+  - - eval_max_steps
+    - 100000
+  - - gym_packages
+    - []
+  - - hyperparams
+    - null
+  - - log_folder
+    - examples/agents
+  - - log_interval
+    - -1
+  - - max_total_trials
+    - null
+  - - memory
+    - null
+  - - n_eval_envs
+    - 1
+  - - n_evaluations
+    - null
+  - - n_jobs
+    - 1
+  - - n_startup_trials
+    - 10
+  - - n_timesteps
+    - -1
+  - - n_trials
+    - 500
+  - - no_optim_plots
+    - false
+  - - num_threads
+    - -1
+  - - optimization_log_path
+    - null
+  - - optimize_hyperparameters
+    - false
+  - - optimize_memory
+    - null
+  - - progress
+    - false
+  - - pruner
+    - median
+  - - resume
+    - null
+  - - sampler
+    - tpe
+  - - save_freq
+    - null
+  - - save_replay_buffer
+    - false
+  - - seed
+    - 0
+  - - storage
+    - null
+  - - study_name
+    - null
+  - - tensorboard_log
+    - ''
+  - - track
+    - false
+  - - trained_agent
+    - ''
+  - - trial_id
+    - null
+  - - truncate_last_trajectory
+    - true
+  - - uuid
+    - false
+  - - vec_env
+    - dummy
+  - - verbose
+    - 1
+  - - wandb_entity
+    - null
+  - - wandb_group
+    - null
+  - - wandb_project_name
+    - sb3
+  - - wandb_tags
+    - []
+  - - workers
+    - null
