@@ -54,7 +54,8 @@ def evaluate_policy(
 ) -> tuple[float, float] | tuple[list[float], list[int]]:
     """Run SB3's `evaluate_policy`, with the same arguments and results, and also pass the environment's action masks.
 
-    `env` may also be an id, or a function that makes one. Small returns are exact, where SB3's `Monitor` rounds them to six places.
+    `env` may also be an id, or a function that makes one. Small returns are exact, where SB3's `Monitor` rounds them to six
+    places.
 
     Args:
         max_steps: Where an episode is cut off. It counts with its return so far. A task that never ends needs this.
