@@ -12,7 +12,8 @@ import sb3_recurrent
 
 ROOT = Path(__file__).parents[1]
 SECTION = (ROOT / "docs" / "architecture.md").read_text(encoding="utf-8").split("## What is public")[1].split("\n## ")[0]
-PUBLIC_MODULES = re.findall(r"^\| `([\w.]+)` \|", SECTION, re.MULTILINE)
+PACKAGE, *SUBMODULES = re.findall(r"`(\w+)`", SECTION.partition("`__all__`")[0])
+PUBLIC_MODULES = [PACKAGE, *(f"{PACKAGE}.{name}" for name in SUBMODULES)]
 
 
 def test_only_the_public_modules_have_a_list_of_names():

@@ -24,7 +24,9 @@ class RecurrentACKTR(AdvantageActorCritic):
     """ACKTR with a memory: A2C's losses, minimised by `Kfac`. The defaults follow Stable Baselines 2's `ACKTR`.
 
     The other arguments are those of `RecurrentA2C`. `optimizer_kwargs` in `policy_kwargs` takes `Kfac`'s `damping`,
-    `momentum`, `decay` and `max_size`.
+    `momentum`, `decay` and `max_size`. The factors come from a second pass that loops over the memory's `step`, whatever
+    overrides `evaluate_sequences`. Unlike in the original there are no first steps of plain SGD, and a number as
+    `learning_rate` stays constant.
 
     Args:
         learning_rate: `None` is `DecaySchedule(0.25, 50_000, floor=0.01)`. The original's falls to 0 within each `learn`.

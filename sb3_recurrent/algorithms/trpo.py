@@ -45,6 +45,10 @@ class RecurrentTRPO(RecurrentOnPolicyAlgorithm):
     `learning_rate`, `batch_size` and `n_critic_updates` concern the critic alone. `sub_sampling_factor=k` estimates the Fisher
     matrix from sequences that hold one step in `k`; the gradient and the KL bound always use the whole rollout. The
     keyword-only arguments are those of `RecurrentOnPolicyAlgorithm`; `critic_learning_rate` must stay `None`.
+
+    The actor runs in evaluation mode, so its dropout is off and its BatchNorm statistics never change. An `action_std`
+    schedule changes the policy outside the KL bound. The update calls the policy's `replay_actor` and `replay_critic`, without
+    cuDNN, and not `evaluate_sequences`.
     """
 
     _step_size_name = "target_kl"

@@ -41,7 +41,11 @@ class MemoryProbe(Shown):
 
     @property
     def horizon(self) -> int | None:
-        """The smallest `k` tried that does as well as the whole memory: 0 if memory is of no use, `None` if none does."""
+        """The smallest `k` tried that does as well as the whole memory: 0 if memory is of no use, `None` if none does.
+
+        That is within two standard errors, or with at most 5% of the worst `k`'s loss. A memory that is worth at most 0.1% of
+        the return is of no use.
+        """
         return min(filter(self._suffices, self.returns), default=None)
 
     def _suffices(self, k: int) -> bool:

@@ -38,7 +38,10 @@ _MOST_FRAMES = 10
 
 @dataclass(frozen=True)
 class Trace(Shown):
-    """`T` steps of one environment. Every array has time on axis 0. A notebook shows the figure."""
+    """`T` steps of one environment. Every array has time on axis 0. A notebook shows the figure.
+
+    There a transformer shows the newest entry of its window, a grid is drawn as pictures, and a list by its length.
+    """
 
     observations: np.ndarray | dict[str, np.ndarray]
     """As the model took them: after any `VecNormalize`, and images with their channels first."""

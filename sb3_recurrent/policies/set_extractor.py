@@ -23,7 +23,11 @@ class SetExtractor(BaseFeaturesExtractor):
     (attention), and the logarithm of the list's length.
 
     In a Dict each list has an encoder of its own. The other keys are read as by SB3's `CombinedExtractor`, and the network
-    sees their features beside each thing, so that it can tell which is near to the agent.
+    sees their features beside each thing, so that it can tell which is near to the agent. A grid beside a list is
+    flattened, and stacked frames make a list a plain array.
+
+    An extractor gets a list as a Box of `max_entities` rows: a 1 and then the thing's numbers, with categories one-hot, or all
+    0 for an empty place.
 
     Args:
         features_dim: The width of that network.
