@@ -102,8 +102,8 @@ def test_an_ablation_stands_under_the_whole_agent_from_whichever_suite_has_it(tm
     Records(tmp_path).add("tuning", record("previous", score=0.9))
     lines = record("previous", "no transformer", score=0.1), record("switch", score=0.8), record("switch", "no gru", score=0.2)
     text = section(tmp_path, "ablation", *lines)
-    assert "| previous | None | **0.90** | 0.90 | 0.00 |\n|  | no transformer | **0.10** |" in text
-    assert "| switch | None | **0.80** | 0.80 | 0.00 |\n|  | no gru | **0.20** |" in text
+    assert "| previous | None | **0.90** | 0.90 |\n|  | no transformer | **0.10** |" in text
+    assert "| switch | None | **0.80** | 0.80 |\n|  | no gru | **0.20** |" in text
 
 
 @pytest.mark.parametrize(("counts_presses", "score"), [(True, 1), (False, 0)])
