@@ -31,7 +31,7 @@ class Terminated(Exception):
 
 
 @contextmanager
-def expect_signal(error, seconds):
+def expect_signal(error):
     """Check that the block ends with `error`, which a real signal's handler raises. Yields a test for 'not yet'."""
     handled = []
 
@@ -42,7 +42,6 @@ def expect_signal(error, seconds):
     before = signal.signal(signal.SIGALRM, handler)
     try:
         with pytest.raises(error):
-            signal.setitimer(signal.ITIMER_REAL, seconds)
             yield lambda: not handled
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
@@ -52,7 +51,8 @@ def expect_signal(error, seconds):
 def interrupt_often(work, error, n_times):
     work()
     for seconds in np.random.default_rng(0).uniform(0.001, 0.003, n_times):
-        with expect_signal(error, seconds) as is_to_come:
+        with expect_signal(error) as is_to_come:
+            signal.setitimer(signal.ITIMER_REAL, seconds)  # Only here, or on a busy machine it may come before the block.
             while is_to_come():
                 work()
 
@@ -104,7 +104,8 @@ def test_a_signal_while_a_kernel_loads_is_no_failure_to_load(tmp_path, monkeypat
     (tmp_path / "slow.py").write_text("from sb3_recurrent.kernels import may_finish\nfinished = may_finish.wait(60)")
     monkeypatch.setattr(kernels, "__path__", [*kernels.__path__, str(tmp_path)])
     monkeypatch.setattr(kernels, "may_finish", may_finish, raising=False)
-    with expect_signal(Terminated, 0.05):
+    with expect_signal(Terminated):
+        signal.setitimer(signal.ITIMER_REAL, 0.05)
         load_compiled("slow")
     may_finish.set()
     assert load_compiled("slow").finished
