@@ -80,7 +80,7 @@ def _read_rows(episode: Any, policy: RecurrentActor) -> dict[str, np.ndarray]:
 
 
 def _require_fit(label: str, values: np.ndarray, dtype: np.dtype) -> None:
-    """Raise an error for finite values that would become others in the buffer, by more than a float's rounding."""
+    """Raise an error for finite values that would become others in this type, by more than a float's rounding."""
     with np.errstate(all="ignore"):
         stored = values.astype(dtype, copy=False)
     is_kept = np.isfinite(stored) if dtype.kind == "f" else stored == values
@@ -142,6 +142,9 @@ def _read_episode(episode: Any, policy: RecurrentActor) -> Demonstration:
     observations = {key: _per_action(_label("observations", key), part, len(actions)) for key, part in observations.items()}
     if fault := adapter.find_fault(adapter.from_parts(observations)):
         raise ValueError(f"At step {fault[0]}, {fault[1]}.")
+    for key, space in parts.items():
+        if np.dtype(space.dtype).kind == "f":
+            _require_fit(_label("observations", key), observations[key], np.dtype(space.dtype))
     masks = None if given_masks is None else _read_masks(given_masks, actions, policy.action_adapter)
     return Demonstration(observations, actions, masks)
 
@@ -191,6 +194,7 @@ def _valid_actions(label: str, values: np.ndarray, space: Any) -> np.ndarray:
     clipped = values.clip(space.low, space.high)
     if not np.allclose(clipped, values, rtol=1e-3):
         warn_user(f"Some of the episodes' {label} lie outside {space}, and are clipped to it.")
+    _require_fit(label, clipped, np.dtype(np.float32))
     return clipped.astype(np.float32)
 
 

@@ -20,6 +20,7 @@ from sb3_recurrent import (
     Agent,
     DecaySchedule,
     EvalCallback,
+    RecurrentPPO,
     RecurrentSAC,
     TrainingWarning,
     evaluate_policy,
@@ -459,6 +460,16 @@ def test_recorded_values_that_the_buffer_would_change_are_refused(dtype, value):
     episode = {"observations": np.array([[0, 0], [1, value]]), "actions": [0], "rewards": [1], "terminations": False}
     with pytest.raises(ValueError, match=f"At step 1, `observations` has .* {dtype.__name__} cannot hold"):
         small_sac(Scripted(observation_space=spaces.Box(0, 255, (2,), dtype))).add_episodes([episode])
+
+
+@pytest.mark.parametrize("field", ["observations", "actions"])
+def test_recorded_numbers_beyond_float32_are_refused_for_cloning_too(field):
+    env = Scripted(action_space=spaces.Box(-np.inf, np.inf, (3,)))
+    episode = {"observations": np.zeros((2, 3)), "actions": np.zeros((2, 3)), "rewards": [0, 0], "terminations": True}
+    episode[field][1, 0] = 1e39
+    for take in small_sac(env).add_episodes, RecurrentPPO("MlpLstmPolicy", env).pretrain:
+        with pytest.raises(ValueError, match=f"At step 1, `{field}` has .* float32 cannot hold"):
+            take([episode])
 
 
 def test_a_saved_buffer_serves_another_network_and_number_of_environments(tmp_path):
