@@ -1,13 +1,27 @@
 """Copies of an environment that are stepped one after another."""
 
+import time
 from copy import deepcopy
 from typing import Any
 
 import numpy as np
+from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
 _IMMUTABLE = frozenset([bool, int, float, str, type(None), np.bool_, np.int32, np.int64, np.float32, np.float64])
+
+
+class EpisodeRecord(Monitor):
+    """A `Monitor` that `Copies` writes to, so that steps need not pass through it."""
+
+    def end_episode(self) -> dict[str, Any]:
+        """Add the episode in progress to the finished ones, and return its `info["episode"]`."""
+        total, length, seconds = sum(self.rewards), len(self.rewards), time.time() - self.t_start
+        self.episode_returns.append(total)
+        self.episode_lengths.append(length)
+        self.episode_times.append(seconds)
+        return {"r": total, "l": length, "t": seconds}
 
 
 class Copies(DummyVecEnv):
@@ -17,14 +31,20 @@ class Copies(DummyVecEnv):
     """
 
     def step_wait(self) -> VecEnvStepReturn:
-        rewards, dones, infos = np.empty(self.num_envs, np.float32), np.empty(self.num_envs, bool), []
+        rewards, dones, infos = np.empty(self.num_envs, np.float32), np.zeros(self.num_envs, bool), []
         for index, env in enumerate(self.envs):
-            obs, rewards[index], terminated, truncated, info = env.step(self.actions[index])
-            dones[index] = is_done = terminated or truncated
-            info = {key: _copy(value) for key, value in info.items()}
+            if type(env) is EpisodeRecord:
+                obs, reward, terminated, truncated, info = env.env.step(self.actions[index])
+                env.rewards.append(float(reward))
+                env.total_steps += 1
+            else:
+                obs, reward, terminated, truncated, info = env.step(self.actions[index])
+            rewards[index], info = reward, {key: _copy(value) for key, value in info.items()}
             info["TimeLimit.truncated"] = truncated and not terminated
-            if is_done:
-                info["terminal_observation"] = _copy(obs)
+            if terminated or truncated:
+                dones[index], info["terminal_observation"] = True, _copy(obs)
+                if type(env) is EpisodeRecord:
+                    info["episode"] = env.end_episode()
                 obs, self.reset_infos[index] = env.reset()
             self._save_obs(index, obs)
             infos.append(info)

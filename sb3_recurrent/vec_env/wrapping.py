@@ -9,7 +9,6 @@ import gymnasium as gym
 from gymnasium import spaces
 from gymnasium.vector.async_vector_env import AsyncState, AsyncVectorEnv
 from stable_baselines3.common.base_class import BaseAlgorithm, maybe_make_env
-from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.utils import check_for_correct_spaces
 from stable_baselines3.common.vec_env import (
     DummyVecEnv,
@@ -24,7 +23,7 @@ from stable_baselines3.common.vec_env.patch_gym import _patch_env
 from sb3_recurrent.checks import suggestion
 from sb3_recurrent.envs.nested import MAX_ENTITIES, Flattening, lists_in
 from sb3_recurrent.envs.paths import flatten, leaves
-from sb3_recurrent.vec_env.copies import Copies
+from sb3_recurrent.vec_env.copies import Copies, EpisodeRecord
 from sb3_recurrent.vec_env.gymnasium_vector import GymnasiumVecEnv
 from sb3_recurrent.vec_env.supersuit import complete_supersuit
 from sb3_recurrent.vec_env.worker_choice import TimedCopies
@@ -86,13 +85,17 @@ def copies_of(
 
     They are spread over `n_workers` processes. With `None` they stay in this one, and time their steps for `learn`'s advice.
     """
+    env: VecEnv
     if n_workers:
         if first is not None:
             first.close()
-        return _copies_in_workers(maker, n_envs, flattening, env_kwargs or {}, n_workers)
-    new = (one_of(maker, env_kwargs or {}, flattening) for _ in itertools.count())
-    copies = itertools.chain([] if first is None else [first], new)
-    return make_vec_env(lambda: next(copies), n_envs, vec_env_cls=TimedCopies if n_workers is None else Copies)
+        env = _copies_in_workers(maker, n_envs, flattening, env_kwargs or {}, n_workers)
+    else:
+        new = (one_of(maker, env_kwargs or {}, flattening) for _ in itertools.count())
+        copies = itertools.chain([] if first is None else [first], new)
+        env = (TimedCopies if n_workers is None else Copies)([lambda: EpisodeRecord(next(copies))] * n_envs)
+    env.seed()
+    return env
 
 
 def n_workers_of(env: VecEnv | None) -> int | None:
@@ -109,9 +112,9 @@ def _copies_in_workers(maker: Any, n_envs: int, flattening: Flattening, env_kwar
     def make() -> gym.Env:
         if spec is not None:  # A worker lacks what a notebook or a function has registered.
             gym.registry.setdefault(spec.id, spec)
-        return one_of(maker, env_kwargs, flattening)
+        return EpisodeRecord(one_of(maker, env_kwargs, flattening))
 
-    return make_vec_env(make, n_envs, vec_env_cls=WorkerVecEnv, vec_env_kwargs={"n_workers": n_workers})  # type: ignore[arg-type]
+    return WorkerVecEnv([make] * n_envs, n_workers)
 
 
 def flat_env(env: Any, flattening: Flattening) -> Any:

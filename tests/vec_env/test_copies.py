@@ -1,10 +1,13 @@
 from functools import partial
 from threading import Lock
+from unittest.mock import patch
 
 import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 from sb3_recurrent import RecurrentPPO
@@ -25,6 +28,35 @@ def test_copies_return_what_a_dummy_vec_env_does(is_dict):
         results.append([env.reset(), *(env.step(np.ones(2, int)) for _ in range(30))])
     np.testing.assert_equal(*results)
     assert {info["TimeLimit.truncated"] for step in results[0][1:] for info in step[3] if len(info) > 1} == {False, True}
+
+
+def test_autos_copies_keep_a_monitors_records_without_stepping_through_it():
+    def play(env):
+        env.seed(0)
+        reports = []
+        for _ in range(2):  # The second reset cuts episodes short.
+            env.reset()
+            infos = [info for _ in range(17) for info in env.step(np.ones((2, 1), np.float32))[3]]
+            reports += [(info["episode"]["r"], info["episode"]["l"]) for info in infos if "episode" in info]
+        records = [env.env_method(f"get_{name}") for name in ("episode_rewards", "episode_lengths", "total_steps")]
+        return reports, [*records, env.get_attr("rewards"), list(map(len, env.env_method("get_episode_times")))]
+
+    make = partial(gym.make, "Pendulum-v1", max_episode_steps=5)
+    expected_reports, expected_records = play(make_vec_env(make, 2))
+    env = RecurrentPPO.auto(make, 2).get_env()
+    with patch.object(Monitor, "step", None):
+        reports, records = play(env)
+    assert len(reports) == 12 and records == expected_records
+    np.testing.assert_allclose(reports, expected_reports, rtol=0, atol=1e-6)  # `Monitor` rounds.
+    assert env.env_is_wrapped(Monitor) == [True, True]
+
+
+def test_a_wrapper_that_is_put_around_a_copy_takes_effect():
+    env = RecurrentPPO.auto("CartPole-v1", 2, env_kwargs={"max_episode_steps": 1}).get_env()
+    env.envs[1] = gym.wrappers.TransformReward(env.envs[1], np.negative)
+    env.reset()
+    _, rewards, _, infos = env.step([0, 0])
+    assert rewards.tolist() == [1, -1] and [info["episode"]["r"] for info in infos] == [1, 1]
 
 
 class Reusing(gym.Env):
