@@ -163,6 +163,8 @@ def sac_policy_options(env: VecEnv, policy: type, policy_kwargs: Any) -> dict[st
     # With many maxima, or any sums, it learns to steer a body more slowly.
     has_maxima = "memory" not in given and not isinstance(env.action_space, spaces.Box)
     options["memory"] = given.get("memory", [cell, "sums"] if has_maxima else cell)
+    # Steps that are replayed many times are learnt by heart from whatever noise tells them apart.
+    options["observation_change"] = options["observation_change"] and "smooth"
     del options["action_history"]
     memory_kwargs = _usual_size(options["memory"], given) | ({"n_sums": 0, "n_maxima": _N_SAC_MAXIMA} if has_maxima else {})
     memory_kwargs |= dictionary("memory_kwargs", given.get("memory_kwargs"))

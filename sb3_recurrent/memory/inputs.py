@@ -14,6 +14,7 @@ from sb3_recurrent.sequences import offsets, step_numbers, take, to_device
 from sb3_recurrent.stock import view
 
 PERIODS = (8, 32, 128, 512)
+_FAINTEST = 1e-3
 
 
 class Change(Memory):
@@ -66,6 +67,25 @@ class Change(Memory):
         """No gradient passes through the change. It would be magnified as much as the change is."""
         change = (x.detach()[:, : self.width] - before[:, :-1]) * before[:, -1:]
         return torch.cat([self.moments.compressed(self.moments(change)), x], dim=1)
+
+
+class SmoothChange(Change):
+    """A `Change` that fades out the columns whose values jump about, since their change is no velocity but more noise.
+
+    A column counts in full if the correlation of its consecutive values is 0.5 or more, and not at all if it is 0.
+    """
+
+    def __init__(self, input_size: int, width: int) -> None:
+        super().__init__(input_size, width)
+        self.input_moments = RunningMoments((width,))
+
+    def take_in(self, x: np.ndarray, is_first: np.ndarray) -> None:
+        if is_first[1:].all():
+            return
+        super().take_in(x, is_first)
+        self.input_moments.update(x[:, : self.width])
+        correlation = 1 - (self.moments.measured_std / self.input_moments.std).square() / 2
+        self.moments.std.div_((2 * correlation).clamp(_FAINTEST, 1))  # Each update sets `std` anew.
 
 
 class Clock(Memory):

@@ -14,17 +14,17 @@ from sb3_recurrent.envs.nested import checked_keys
 from sb3_recurrent.memory import MEMORY_KINDS, Memory
 from sb3_recurrent.memory.action_history import ActionHistory
 from sb3_recurrent.memory.composite import CompositeMemory
-from sb3_recurrent.memory.inputs import Change, Clock, Delay
+from sb3_recurrent.memory.inputs import Change, Clock, Delay, SmoothChange
 from sb3_recurrent.memory.long_init import time_scale_for
 from sb3_recurrent.memory.rewinding import StepCounter
 from sb3_recurrent.memory.stacked import StackedMemory
 
 _CRITIC_MODES = ("separate", "shared", "detached", "none")
 CONTRIB_OPTIONS = ("lstm_hidden_size", "n_lstm_layers", "shared_lstm", "enable_critic_lstm", "lstm_kwargs")
-_SWITCHES = ("previous_action", "observation_change", "action_history", "rewind_memory")
+_SWITCHES = ("previous_action", "action_history", "rewind_memory")
 MEMORY_OPTIONS = (
     *("memory", "memory_kwargs", "critic_memory", "reset_memory", "critic_only_keys"),
-    *("encoder_size", "clock", "action_momentum", *_SWITCHES),
+    *("encoder_size", "clock", "observation_change", "action_momentum", *_SWITCHES),
     *CONTRIB_OPTIONS,
 )
 
@@ -50,7 +50,7 @@ class MemoryOptions:
     previous_action: bool = False
     clock: bool | str = False
     action_momentum: float | None = None
-    observation_change: bool = False
+    observation_change: bool | str = False
     action_history: bool = False
     rewind_memory: bool = False
     passes_input: bool = False
@@ -80,6 +80,7 @@ class MemoryOptions:
             beside=tuple(memories[1:]),
             encoder_size=None if encoder_size is None else count("encoder_size", encoder_size, low=2),
             clock=checked_clock(given.get("clock", False)),
+            observation_change=_flag_or_word("observation_change", given.get("observation_change", False), "smooth"),
             action_momentum=None if momentum is None else fraction("action_momentum", momentum),
             **switches,
         )
@@ -104,7 +105,7 @@ class MemoryOptions:
         if self.rewind_memory:
             stages.append(StepCounter(size))  # First, where `first_stage_part` finds its count.
         if self.observation_change:
-            stages.append(Change(size, int(n_features)))
+            stages.append((SmoothChange if self.observation_change == "smooth" else Change)(size, int(n_features)))
             size = stages[-1].output_size
         if self.clock:
             stages.append(Clock(size, periods=()) if self.clock == "start" else Clock(size))
@@ -153,7 +154,11 @@ def is_memoryless(memory: Any) -> bool:
 
 
 def checked_clock(value: Any) -> bool | str:
-    return "start" if isinstance(value, str) and value == "start" else flag("clock", value)
+    return _flag_or_word("clock", value, "start")
+
+
+def _flag_or_word(name: str, value: Any, word: str) -> bool | str:
+    return word if isinstance(value, str) and value == word else flag(name, value)
 
 
 def _kinds(given: Any) -> list[type[Memory]]:

@@ -44,6 +44,7 @@ class RecurrentActorCriticPolicy(ContribMethods, ActorCriticBase):  # type: igno
       `clock="start"` only marks the first step.
     - `action_momentum`: the share of the previous continuous action that is at first added to the next one's mean.
     - `observation_change`: give the memory the features' standardised change since the last step as a further input.
+      `observation_change="smooth"` fades it out for the features that jump about.
     - `action_history`: keep for each action whether, how often and how lately it was taken, and let that move its logit.
     - `rewind_memory`: in play, wind the memory back whenever it is as old as the longest episode of training.
     - `encoder_size`: the width of a layer before the memory, whose output the heads read too.

@@ -1,5 +1,6 @@
 """Sums, the clock, the delay, and memories side by side."""
 
+import itertools
 import math
 from functools import partial
 
@@ -10,7 +11,7 @@ from torch import nn
 
 from sb3_recurrent.memory import MEMORY_KINDS, Memory
 from sb3_recurrent.memory.composite import CompositeMemory
-from sb3_recurrent.memory.inputs import Change, Clock, Delay
+from sb3_recurrent.memory.inputs import Change, Clock, Delay, SmoothChange
 from tests.memory.oracle import N_INPUTS, assert_equals_plain, assert_same, join, used_state
 
 LENGTHS = [2, 9, 1, 7, 3]
@@ -97,6 +98,17 @@ def test_the_inference_step_and_restored_states_are_those_of_the_plain_step():
         states.append(state)
     restored = memory.restore(states[0], join(map(memory.record, states)), *np.divmod(np.arange(21), 3))
     assert_same(restored, join(states), tolerance=0)
+
+
+def test_a_smooth_change_fades_with_the_correlation_of_consecutive_values():
+    correlations, noise = np.array([0.9, 0.25, 0, -0.5]), np.random.default_rng(0).normal(size=(20_000, 4))
+    walk = np.array(list(itertools.accumulate(noise, lambda x, step: correlations * x + step)))
+    x, change = torch.tensor(100 * walk + 7, dtype=torch.float32), SmoothChange(4, width=4)
+    for part in x.numpy().reshape(4, -1, 4):
+        change.take_in(part, np.arange(len(part)) == 0)
+    change.take_in(x[:1].numpy(), np.array([True]))  # It holds no change.
+    y, _ = change.unroll(x, change.initial_state(1), [len(x)])
+    assert y[:, :4].std(0).tolist() == pytest.approx([1, 0.5, 0, 0], abs=0.04)
 
 
 def test_the_change_is_0_at_first_and_is_scaled_by_the_changes_within_sequences():
