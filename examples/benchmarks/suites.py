@@ -23,7 +23,7 @@ class Cell(NamedTuple):
 
 def on_new_seeds(task: str, learner: str) -> Cell:
     """Return a cell for a task that `auto` was tuned on. CartPole gets ten seeds, to show how often a solved task is lost."""
-    return Cell(task, learner, range(NEW_SEEDS.start, NEW_SEEDS.start + 10) if task == "cartpole" else NEW_SEEDS)
+    return Cell(task, learner, range(30, 40) if task in ("cartpole", "long cartpole") else NEW_SEEDS)
 
 
 def auto_with(**policy_kwargs: Any) -> InPython:
@@ -40,8 +40,9 @@ ABLATIONS = {
     "lasting_noise=0": (InPython({"lasting_noise": 0}), ["mountaincar"]),
     "min_action_std=None": (InPython({"min_action_std": None}), ["mountaincar"]),
     "early_steps=0": (InPython({"early_steps": 0}), ["fetch", "short twoback"]),
-    "average_weights=0": (InPython({"average_weights": 0}), ["hopper", "long cartpole"]),
-    "rewind_memory=False": (auto_with(rewind_memory=False), ["long cartpole", "long twoback"]),
+    "average_weights=0": (InPython({"average_weights": 0}), ["hopper"]),
+    "settle_after=None": (InPython({"settle_after": None}), ["long cartpole"]),
+    "rewind_memory=False": (auto_with(rewind_memory=False), ["long twoback"]),
     "clock=False": (auto_with(clock=False), ["autoencode", "tmaze"]),
     "encoder_size=None": (auto_with(encoder_size=None), ["minigrid", "ConcentrationEasy"]),
     "no gru": (auto_with(memory=["transformer", "sums"]), ["switch"]),

@@ -93,6 +93,7 @@ CHECKS: dict[str, Check] = {
     "batch_size": _optional(count),
     "n_epochs": count,
     "early_steps": partial(count, low=0),
+    "settle_after": _optional(partial(count, low=0)),
     "average_weights": partial(count, low=0),
     "sequence_length": _optional(count),
     "gamma": fraction,

@@ -126,6 +126,8 @@ def auto_arguments(env: gym.Env | VecEnv, given: dict[str, Any]) -> dict[str, An
         "batch_size": max(_BATCH_SIZE, 1 if n_steps == "auto" else n_steps),
         "n_epochs": 4 if any(is_continuous) else 3,
         "early_steps": 0 if given.keys() & {"batch_size", "n_epochs", "learning_rate"} else _EARLY_STEPS,
+        # A body with continuous actions keeps reaching new ranges as it learns, so its statistics must follow.
+        "settle_after": _EARLY_STEPS if _has_sensors(env) and not any(is_continuous) else None,
         "learning_rate": DecaySchedule(_first_rate(env, any(is_continuous)), halved_at=150_000, floor=2e-4),
         "ent_coef": 0.0 if all(is_continuous) else DecaySchedule(0.02, halved_at=50_000, floor=0.01),
         "target_kl": 0.2,  # Ten times a usual update's: it stops only one that runs away.

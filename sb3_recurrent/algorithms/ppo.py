@@ -24,6 +24,8 @@ from sb3_recurrent.training.optimizers import require_trainable
 
 SelfPPO = TypeVar("SelfPPO", bound="RecurrentPPO")
 
+_SETTLED_COUNT = 1_000_000
+
 
 class _Metrics(NamedTuple):
     """What is kept of a minibatch for the log."""
@@ -46,10 +48,12 @@ class RecurrentPPO(RecurrentOnPolicyAlgorithm):
         early_steps: Up to this age the model gets more out of each rollout: three times the epochs, with minibatches of half
             the size. The added epochs have a quarter of `target_kl`, and a rate that is a `DecaySchedule` is halved.
         min_action_std: A number or schedule below which no update lowers the deviation of continuous actions.
+        settle_after: From this age on, the running statistics of the observations count as those of a million steps.
         average_weights: `learn` leaves in the policy the mean weights of about this many updates, and goes on from the latest.
     """
 
     min_action_std: float | Schedule | None = None
+    settle_after: int | None = None
     early_steps = 0
 
     def __init__(
@@ -90,6 +94,7 @@ class RecurrentPPO(RecurrentOnPolicyAlgorithm):
         max_entities: int = MAX_ENTITIES,
         early_steps: int = 0,
         min_action_std: float | Schedule | None = None,
+        settle_after: int | None = None,
         average_weights: int = 0,
         rollout_buffer_class: type[RecurrentRolloutBuffer] | None = None,
         rollout_buffer_kwargs: dict[str, Any] | None = None,
@@ -98,6 +103,7 @@ class RecurrentPPO(RecurrentOnPolicyAlgorithm):
         self.n_epochs = n_epochs
         self.early_steps = early_steps
         self.min_action_std = min_action_std
+        self.settle_after = settle_after
         self.average_weights = average_weights
         self.clip_range = clip_range
         self.clip_range_vf = clip_range_vf
@@ -167,6 +173,8 @@ class RecurrentPPO(RecurrentOnPolicyAlgorithm):
         """Run one `update`, and take its weights into the mean of `average_weights`."""
         with self._averaging(1, n_in_life=self.age / (self.n_steps * self.n_envs * self._ranks.size)):
             super().train()
+        if self.settle_after is not None and self.age >= self.settle_after:
+            self.policy.settle_statistics(_SETTLED_COUNT)
         self._leave_mean_if_done()
 
     def _run_update(self) -> None:

@@ -89,20 +89,17 @@ class Cloner:
 
     def _take_statistics(self, episodes: list[Demonstration]) -> None:
         adapter = self.policy.observation_adapter
-        for key, moments in adapter.running_moments().items():
+        for key in adapter.running_moments():
             if key in episodes[0].observations:
                 adapter.take_in(key, np.concatenate([episode.observations[key] for episode in episodes]))
-                # Or one rollout would outweigh a few demonstrations, and shift the clone's inputs faster than it can follow.
-                moments.count.clamp_(min=_LEAST_COUNT)
         counter = self.policy.stage(StepCounter)
         if counter is not None:
             counter.longest.clamp_(min=max(len(episode.actions) for episode in episodes))
-        change = self.policy.stage(Change)
-        if change is not None:
+        if self.policy.stage(Change) is not None:
             parts = {key: np.concatenate([it.observations[key] for it in episodes]) for key in episodes[0].observations}
             is_first = np.concatenate([np.arange(len(episode.actions)) == 0 for episode in episodes])
             self.policy.take_in_changes(adapter.from_parts(parts), is_first)
-            change.moments.count.clamp_(min=_LEAST_COUNT)
+        self.policy.settle_statistics(_LEAST_COUNT)  # Or one rollout would outweigh a few demonstrations.
 
     def _train_epoch(self, episodes: list[Demonstration]) -> float:
         total = 0.0

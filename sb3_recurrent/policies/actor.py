@@ -183,6 +183,16 @@ class RecurrentActor(Trunk, BasePolicy):
             if change is not None:
                 change.take_in(features.cpu().numpy(), is_first)
 
+    def settle_statistics(self, least_count: int) -> None:
+        """Let the statistics of the observations and their changes count as those of at least this many steps.
+
+        They then move slowly. Each move changes what the policy does, and no gradient has asked for it.
+        """
+        changes = [self.stage(Change, index) for index in range(len(self.memories))]
+        for moments in *self.observation_adapter.running_moments().values(), *(it.moments for it in changes if it):
+            if moments.count > 0:
+                moments.count.clamp_(min=least_count)
+
     @torch.no_grad()
     def _features_of_arrays(self, obs: Any) -> tuple[Tensor, ...]:
         """Return the actor's features, and the critic's unless the observations lack its keys."""

@@ -9,6 +9,7 @@ import torch
 from stable_baselines3.common.env_util import make_vec_env
 
 from sb3_recurrent import DecaySchedule, RecurrentACKTR, RecurrentPPO
+from sb3_recurrent.memory.inputs import Change
 from tests.scripted import ORDERS, Scripted, scripted_envs, small_auto, small_model, weights
 from tests.toy_tasks import reloaded
 
@@ -81,6 +82,22 @@ def test_the_added_epochs_end_at_a_quarter_of_the_kl_limit(monkeypatch, kl, n_st
     monkeypatch.setattr("sb3_recurrent.algorithms.ppo.approximate_kl", lambda _: torch.tensor(kl))
     model = small_model(early_steps=36, n_epochs=1, batch_size=18, target_kl=0.2).learn(36)  # The limit is 0.3.
     assert model.policy.optimizer.state[model.policy.action_net.bias].get("step", 0) == n_steps
+
+
+def test_settled_statistics_weigh_a_rollout_against_a_million_steps():
+    model = RecurrentPPO.auto("CartPole-v1", 2, n_steps=16, n_epochs=1, settle_after=64, seed=0).learn(32)
+    (moments,), changes = model.policy.observation_adapter.running_moments().values(), model.policy.stage(Change).moments
+    assert moments.count == 32
+    model.learn(32)
+    assert moments.count == changes.count == 1_000_000
+    before = moments.mean.clone()
+    seen = torch.from_numpy(model.learn(32).rollout_buffer.observations).reshape(32, 4)
+    torch.testing.assert_close(moments.mean - before, (seen - before).sum(0) / 1_000_032, rtol=0.05, atol=1e-7)
+
+
+@pytest.mark.parametrize(("env", "age"), [("CartPole-v1", 16_384), ("Pendulum-v1", None), ("FrozenLake-v1", None)])
+def test_auto_settles_the_statistics_of_sensors_under_discrete_actions(env, age):
+    assert RecurrentPPO.auto(env, 1).settle_after == age
 
 
 def test_automatic_n_steps_follows_the_number_of_environments():
