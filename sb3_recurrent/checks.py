@@ -7,11 +7,13 @@ import math
 import re
 import traceback
 import warnings
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
+
+Check = Callable[[str, Any], Any]
 
 NUMBER_TEXT = re.compile(r"[-+]?(\d+(_\d+)*\.?\d*|\.\d+)([eE][-+]?\d+)?")
 """A number as people write it: `64`, `100_000`, `.5`, `3e-4`."""
@@ -77,6 +79,20 @@ def flag(name: str, value: Any) -> bool:
     if isinstance(value, int | np.integer | np.bool_) and value in (0, 1):
         return bool(value)
     raise TypeError(f"`{name}` must be True or False, got {value!r}.")
+
+
+def or_word(word: str, check: Check) -> Check:
+    """Return a check that also takes this word."""
+
+    def check_or_word(name: str, value: Any) -> Any:
+        if isinstance(value, str) and value == word:
+            return word
+        try:
+            return check(name, value)
+        except TypeError as error:
+            raise TypeError(f"{error} It may also be {word!r}.") from None
+
+    return check_or_word
 
 
 def choice(name: str, value: Any, choices: Collection[str]) -> str:

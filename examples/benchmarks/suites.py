@@ -64,6 +64,7 @@ SAC_ABLATIONS = {
     "SAC, refresh_states=False": (sac(refresh_states=False), ["pendulum_v"]),
     "SAC, Adam for Soap": (sac(policy_kwargs={"optimizer_class": torch.optim.Adam}), ["pendulum_v"]),
     "SAC, observation_change=False": (sac(policy_kwargs={"observation_change": False}), ["pendulum"]),
+    "SAC, observation_change=True": (sac(policy_kwargs={"observation_change": True}), ["short cue20"]),
     "SAC, normalize_observations=False": (sac(policy_kwargs={"normalize_observations": False}), ["inventory"]),
     "SAC, previous_action=False": (sac(policy_kwargs={"previous_action": False}), ["inventory"]),
     "SAC, average_weights=0": (sac(average_weights=0), ["inventory"]),

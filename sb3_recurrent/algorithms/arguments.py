@@ -2,17 +2,14 @@
 
 import math
 import os
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from stable_baselines3.common.utils import LinearSchedule
 
-from sb3_recurrent.checks import choice, count, flag, fraction, number, positive
+from sb3_recurrent.checks import Check, choice, count, flag, fraction, number, or_word, positive
 from sb3_recurrent.envs.nested import checked_keys
 from sb3_recurrent.rollouts.buffer import RecurrentRolloutBuffer
-
-Check = Callable[[str, Any], Any]
 
 AUTO_ROLLOUT_SIZE, _FEWEST_AUTO_STEPS = 2048, 128
 _non_negative: Check = partial(number, low=0)
@@ -20,18 +17,6 @@ _non_negative: Check = partial(number, low=0)
 
 def _optional(check: Check) -> Check:
     return lambda name, value: None if value is None else check(name, value)
-
-
-def _or_word(word: str, check: Check) -> Check:
-    def check_or_word(name: str, value: Any) -> Any:
-        if isinstance(value, str) and value == word:
-            return word
-        try:
-            return check(name, value)
-        except TypeError as error:
-            raise TypeError(f"{error} It may also be {word!r}.") from None
-
-    return check_or_word
 
 
 def _schedule(check: Check) -> Check:
@@ -89,7 +74,7 @@ SCHEDULES = (
 CHECKS: dict[str, Check] = {
     "learning_rate": _schedule(_non_negative),
     "critic_learning_rate": _optional(_schedule(_non_negative)),
-    "n_steps": _or_word("auto", count),
+    "n_steps": or_word("auto", count),
     "batch_size": _optional(count),
     "n_epochs": count,
     "early_steps": partial(count, low=0),
@@ -97,7 +82,7 @@ CHECKS: dict[str, Check] = {
     "average_weights": partial(count, low=0),
     "sequence_length": _optional(count),
     "gamma": fraction,
-    "gae_lambda": _or_word("auto", fraction),
+    "gae_lambda": or_word("auto", fraction),
     "clip_range": _schedule(_limit(_non_negative)),
     "clip_range_vf": _optional(_schedule(_limit(positive))),
     "ent_coef": _schedule(number),
@@ -117,10 +102,10 @@ CHECKS: dict[str, Check] = {
     "line_search_max_iter": count,
     "n_critic_updates": count,
     "sub_sampling_factor": count,
-    "normalize_advantage": _or_word("rollout", flag),
-    "normalize_value": _or_word("balanced", flag),
+    "normalize_advantage": or_word("rollout", flag),
+    "normalize_value": or_word("balanced", flag),
     "refresh_states": flag,
-    "bootstrap_time_limits": _or_word("auto", flag),
+    "bootstrap_time_limits": or_word("auto", flag),
     "lasting_noise": fraction,
     "ignore_keys": checked_keys,
     "max_entities": count,
@@ -134,16 +119,16 @@ CHECKS: dict[str, Check] = {
     "rollout_buffer_kwargs": _instance(dict, "a dict"),
 }
 OFF_POLICY_CHECKS: dict[str, Check] = CHECKS | {
-    "buffer_size": _or_word("auto", _up_to(2**31 - 1)),
+    "buffer_size": or_word("auto", _up_to(2**31 - 1)),
     "learning_starts": partial(count, low=0),
     "batch_size": count,
     "tau": fraction,
     "td_lambda": fraction,
     "train_freq": _train_freq,
-    "gradient_steps": _or_word("auto", partial(count, low=-1)),
-    "ent_coef": _or_word("auto", _non_negative),
+    "gradient_steps": or_word("auto", partial(count, low=-1)),
+    "ent_coef": or_word("auto", _non_negative),
     "target_update_interval": count,
-    "target_entropy": _or_word("auto", number),
+    "target_entropy": or_word("auto", number),
     "sequence_length": count,
     "context_length": partial(count, low=0),
 }

@@ -48,7 +48,7 @@ class RecurrentPPO(RecurrentOnPolicyAlgorithm):
         early_steps: Up to this age the model gets more out of each rollout: three times the epochs, with minibatches of half
             the size. The added epochs have a quarter of `target_kl`, and a rate that is a `DecaySchedule` is halved.
         min_action_std: A number or schedule below which no update lowers the deviation of continuous actions.
-        settle_after: From this age on, the running statistics of the observations count as those of a million steps.
+        settle_after: From this age on the observations' statistics move slowly, as if they had seen at least a million steps.
         average_weights: `learn` leaves in the policy the mean weights of about this many updates, and goes on from the latest.
     """
 

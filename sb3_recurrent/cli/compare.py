@@ -20,7 +20,7 @@ from huggingface_sb3 import EnvironmentName
 from sb3_recurrent.algorithms.auto import clock_for
 from sb3_recurrent.analysis import plot_learning_curves
 from sb3_recurrent.analysis.logs import read_episodes
-from sb3_recurrent.checks import flag
+from sb3_recurrent.checks import flag, or_word
 from sb3_recurrent.cli import evaluate, train
 from sb3_recurrent.cli.arguments import Parser, add_allow_code, add_max_steps, command_parser, whole_above_0, whole_number
 from sb3_recurrent.cli.entries import Entry
@@ -33,7 +33,7 @@ from sb3_recurrent.envs.lists import PaddedList
 from sb3_recurrent.envs.nested import Flattening, FlattenNestedObservation
 from sb3_recurrent.envs.paths import leaves
 from sb3_recurrent.extras import require
-from sb3_recurrent.policies.options import checked_clock, is_memoryless
+from sb3_recurrent.policies.options import is_memoryless
 from sb3_recurrent.spaces.grids import is_surely_grid
 from sb3_recurrent.vec_env.step_limit import COMMANDS_MAX_STEPS
 
@@ -187,7 +187,7 @@ def _small_memories(plan: Plan) -> dict[str, Any]:
             options = {"previous_action": True, "clock": clock} | options
     settings = {
         "previous_action": flag("previous_action", options.get("previous_action", False)),
-        "clock": checked_clock(options.get("clock", False)),
+        "clock": or_word("start", flag)("clock", options.get("clock", False)),
     }
     return {name: value for name, value in settings.items() if value}
 

@@ -72,7 +72,7 @@ class Change(Memory):
 class SmoothChange(Change):
     """A `Change` that fades out the columns whose values jump about, since their change is no velocity but more noise.
 
-    A column counts in full if the correlation of its consecutive values is 0.5 or more, and not at all if it is 0.
+    A column counts in full if the correlation of its consecutive values is 0.5 or more, and not at all if it is 0 or less.
     """
 
     def __init__(self, input_size: int, width: int) -> None:

@@ -189,7 +189,8 @@ class RecurrentActor(Trunk, BasePolicy):
         They then move slowly. Each move changes what the policy does, and no gradient has asked for it.
         """
         changes = [self.stage(Change, index) for index in range(len(self.memories))]
-        for moments in *self.observation_adapter.running_moments().values(), *(it.moments for it in changes if it):
+        of_changes: list[Any] = [moments for change in changes if change for moments in change.children()]
+        for moments in *self.observation_adapter.running_moments().values(), *of_changes:
             if moments.count > 0:
                 moments.count.clamp_(min=least_count)
 

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from sb3_recurrent.capacity import require_capacity
-from sb3_recurrent.checks import choice, count, dictionary, flag, fraction, known_names
+from sb3_recurrent.checks import choice, count, dictionary, flag, fraction, known_names, or_word
 from sb3_recurrent.envs.nested import checked_keys
 from sb3_recurrent.memory import MEMORY_KINDS, Memory
 from sb3_recurrent.memory.action_history import ActionHistory
@@ -79,8 +79,8 @@ class MemoryOptions:
             critic_only_keys=tuple(checked_keys("critic_only_keys", keys)),
             beside=tuple(memories[1:]),
             encoder_size=None if encoder_size is None else count("encoder_size", encoder_size, low=2),
-            clock=checked_clock(given.get("clock", False)),
-            observation_change=_flag_or_word("observation_change", given.get("observation_change", False), "smooth"),
+            clock=or_word("start", flag)("clock", given.get("clock", False)),
+            observation_change=or_word("smooth", flag)("observation_change", given.get("observation_change", False)),
             action_momentum=None if momentum is None else fraction("action_momentum", momentum),
             **switches,
         )
@@ -151,14 +151,6 @@ def is_memoryless(memory: Any) -> bool:
     """Return whether a value of the option `memory` means no memory."""
     kinds = memory if isinstance(memory, list | tuple) else [memory]
     return any(kind in ("none", MEMORY_KINDS["none"]) for kind in kinds)
-
-
-def checked_clock(value: Any) -> bool | str:
-    return _flag_or_word("clock", value, "start")
-
-
-def _flag_or_word(name: str, value: Any, word: str) -> bool | str:
-    return word if isinstance(value, str) and value == word else flag(name, value)
 
 
 def _kinds(given: Any) -> list[type[Memory]]:

@@ -25,7 +25,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from sb3_recurrent.batches import ReplayBatch, SequenceBatch
-from sb3_recurrent.checks import count, flag, known_names
+from sb3_recurrent.checks import count, flag, known_names, or_word
 from sb3_recurrent.kernels import load_compiled
 from sb3_recurrent.kernels.layers import Layers
 from sb3_recurrent.memory import State
@@ -251,8 +251,8 @@ def _widths(net_arch: Any, head: str) -> list[int]:
 
 
 def _is_logarithmic(kwargs: dict[str, Any]) -> bool:
-    scale = kwargs.get("scale_actions", True)
-    if scale != "log" and not flag("scale_actions", scale):
+    scale = or_word("log", flag)("scale_actions", kwargs.get("scale_actions", True))
+    if not scale:
         raise ValueError(
             'RecurrentSAC always scales continuous actions to their bounds. Set `scale_actions` to True or "log".'
         )

@@ -15,7 +15,7 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, Flatten
 from stable_baselines3.common.type_aliases import Schedule
 from torch import Tensor, nn
 
-from sb3_recurrent.checks import flag, known_names
+from sb3_recurrent.checks import flag, known_names, or_word
 from sb3_recurrent.kernels.layers import FirstColumns
 from sb3_recurrent.memory import Memory
 from sb3_recurrent.memory.action_history import N_FEATURES
@@ -77,8 +77,8 @@ class ActorCriticBase(RecurrentActor, ActorCriticPolicy):
         extractor = default_extractor(self._default_extractor, observation_space)
         sb3_kwargs = checked_sb3_kwargs({"features_extractor_class": extractor} | kwargs, options)
         observations = observation_adapter(observation_space, sb3_kwargs, kwargs.get("normalize_observations", False))
-        scale = kwargs.get("scale_actions", False)
-        is_scaled = scale == "log" or flag("scale_actions", scale) or sb3_kwargs.get("squash_output", False)
+        scale = or_word("log", flag)("scale_actions", kwargs.get("scale_actions", False))
+        is_scaled = bool(scale) or sb3_kwargs.get("squash_output", False)
         actions = ActionAdapter(action_space, is_scaled, is_logarithmic=scale == "log", is_joint=options.action_history)
         self._n_deviations = sum(actions.continuous_widths) if actions.is_mixed else None
 

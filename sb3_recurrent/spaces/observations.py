@@ -12,7 +12,7 @@ from stable_baselines3.common.vec_env import VecTransposeImage
 from torch import Tensor, nn
 
 from sb3_recurrent.capacity import require_capacity
-from sb3_recurrent.checks import all_finite, flag
+from sb3_recurrent.checks import all_finite, flag, or_word
 from sb3_recurrent.envs.lists import ARRAY_SPACES, PaddedList
 from sb3_recurrent.envs.nested import Flattening, unreadable
 from sb3_recurrent.envs.paths import flatten, is_nested, leaves
@@ -195,7 +195,7 @@ class ObservationAdapter(nn.Module):
         grids: Mapping[str, Grid] | None = None,
     ) -> None:
         super().__init__()
-        standardize = standardize if standardize == "floats" else flag("normalize_observations", standardize)
+        standardize = or_word("floats", flag)("normalize_observations", standardize)
         self.user_space, self.space = space, flat_space(space)
         self.normalize_images = normalize_images
         self.is_dict = isinstance(self.space, spaces.Dict)

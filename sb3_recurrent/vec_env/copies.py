@@ -13,7 +13,7 @@ _IMMUTABLE = frozenset([bool, int, float, str, type(None), np.bool_, np.int32, n
 
 
 class EpisodeRecord(Monitor):
-    """A `Monitor` that `Copies` writes to, so that steps need not pass through it."""
+    """A `Monitor` that `Copies` writes to, so that steps need not pass through it. It keeps no file."""
 
     def end_episode(self) -> dict[str, Any]:
         """Add the episode in progress to the finished ones, and return its `info["episode"]`."""

@@ -95,6 +95,13 @@ def test_settled_statistics_weigh_a_rollout_against_a_million_steps():
     torch.testing.assert_close(moments.mean - before, (seen - before).sum(0) / 1_000_032, rtol=0.05, atol=1e-7)
 
 
+def test_both_statistics_of_a_smooth_change_settle():
+    options = {"observation_change": "smooth"}
+    model = RecurrentPPO.auto("CartPole-v1", 2, n_steps=16, n_epochs=1, settle_after=0, policy_kwargs=options).learn(32)
+    change = model.policy.stage(Change)
+    assert change.moments.count == change.input_moments.count == 1_000_000
+
+
 @pytest.mark.parametrize(("env", "age"), [("CartPole-v1", 16_384), ("Pendulum-v1", None), ("FrozenLake-v1", None)])
 def test_auto_settles_the_statistics_of_sensors_under_discrete_actions(env, age):
     assert RecurrentPPO.auto(env, 1).settle_after == age

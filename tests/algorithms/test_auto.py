@@ -473,3 +473,12 @@ def test_a_reward_is_predicted_for_each_option_and_whatever_a_continuous_action_
         predictor.linear.bias.copy_(torch.tensor([1.0, 2, 10, 20]))
     codes, batch = torch.tensor([[1, 0, -0.5, 0.1], [0, 1, 0, 0]]), SimpleNamespace(rewards=torch.tensor([31.0, 32]))
     assert predictor(torch.zeros(2, 8), codes, batch) == 0
+
+
+@pytest.mark.parametrize(
+    ("option", "word"),
+    [("clock", "start"), ("observation_change", "smooth"), ("scale_actions", "log"), ("normalize_observations", "floats")],
+)
+def test_the_error_for_a_mistyped_word_names_the_right_one(option, word):
+    with pytest.raises(TypeError, match=f"`{option}` must be True or False.*may also be '{word}'"):
+        RecurrentPPO.auto("Pendulum-v1", 1, policy_kwargs={option: word[:-1]})
