@@ -23,7 +23,8 @@ class Cell(NamedTuple):
 
 def on_new_seeds(task: str, learner: str) -> Cell:
     """Return a cell for a task that `auto` was tuned on. CartPole gets ten seeds, to show how often a solved task is lost."""
-    return Cell(task, learner, range(30, 40) if task in ("cartpole", "long cartpole") else NEW_SEEDS)
+    n_seeds = 10 if task in ("cartpole", "long cartpole") else len(NEW_SEEDS)
+    return Cell(task, learner, range(NEW_SEEDS.start, NEW_SEEDS.start + n_seeds))
 
 
 def auto_with(**policy_kwargs: Any) -> InPython:
