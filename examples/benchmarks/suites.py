@@ -6,7 +6,17 @@ from typing import Any, NamedTuple
 import sb3_contrib
 import torch
 
-from examples.benchmarks.tasks import MINATAR, POPGYM_EASY, POPGYM_MEDIUM, PYBULLET, REAL, SAC_BUDGETS, SHAPES, TUNING
+from examples.benchmarks.tasks import (
+    LONG_CARTPOLES,
+    MINATAR,
+    POPGYM_EASY,
+    POPGYM_MEDIUM,
+    PYBULLET,
+    REAL,
+    SAC_BUDGETS,
+    SHAPES,
+    TUNING,
+)
 from examples.benchmarks.training import Command, InPython, RandomPlay
 from sb3_recurrent import RecurrentSAC
 
@@ -23,7 +33,7 @@ class Cell(NamedTuple):
 
 def on_new_seeds(task: str, learner: str) -> Cell:
     """Return a cell for a task that `auto` was tuned on. CartPole gets ten seeds, to show how often a solved task is lost."""
-    n_seeds = 10 if task in ("cartpole", "long cartpole") else len(NEW_SEEDS)
+    n_seeds = 10 if task in ("cartpole", *LONG_CARTPOLES) else len(NEW_SEEDS)
     return Cell(task, learner, range(NEW_SEEDS.start, NEW_SEEDS.start + n_seeds))
 
 
@@ -42,7 +52,8 @@ ABLATIONS = {
     "min_action_std=None": (InPython({"min_action_std": None}), ["mountaincar"]),
     "early_steps=0": (InPython({"early_steps": 0}), ["fetch", "short twoback"]),
     "average_weights=0": (InPython({"average_weights": 0}), ["hopper"]),
-    "settle_after=None": (InPython({"settle_after": None}), ["long cartpole"]),
+    "settle_after=None": (InPython({"settle_after": None}), [*LONG_CARTPOLES]),
+    "n_sums=32": (auto_with(memory_kwargs={"n_sums": 32}), ["long cartpole, continuous"]),
     "rewind_memory=False": (auto_with(rewind_memory=False), ["long twoback"]),
     "clock=False": (auto_with(clock=False), ["autoencode", "tmaze"]),
     "encoder_size=None": (auto_with(encoder_size=None), ["minigrid", "ConcentrationEasy"]),
@@ -154,7 +165,7 @@ SUITES = {
         *(on_new_seeds(task, name) for name, (_, tasks) in ABLATIONS.items() for task in tasks),
         *(
             on_new_seeds(task, "auto")
-            for task in ("switch", "long cartpole", "long twoback", "short twoback", "short pendulum", "short inventory")
+            for task in ("switch", *LONG_CARTPOLES, "long twoback", "short twoback", "short pendulum", "short inventory")
         ),
     ],
     "sac_ablation": [

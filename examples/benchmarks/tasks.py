@@ -129,6 +129,23 @@ class NearestThing(gym.Env):
         return self.things, float(action == self.things[nearest, 2]), True, False, {}
 
 
+class GradedForce(gym.ActionWrapper):
+    """Gives CartPole a continuous action: the share of its full force, from -1 to 1."""
+
+    def __init__(self, env: gym.Env) -> None:
+        super().__init__(env)
+        self.action_space, self.full_force = spaces.Box(-1, 1, (1,)), env.get_wrapper_attr("force_mag")
+
+    def action(self, action: np.ndarray) -> int:
+        self.env.set_wrapper_attr("force_mag", self.full_force * abs(action.item()))
+        return int(action.item() > 0)
+
+
+def cartpole(is_continuous: bool = False, n_steps: int = 500) -> gym.Env:
+    env = gym.make("CartPole-v1", max_episode_steps=n_steps, disable_env_checker=True)
+    return GradedForce(env) if is_continuous else env
+
+
 def showing(env_id: str, entries: list[int]) -> gym.Env:
     """Return a Gymnasium task of whose observation only these entries are shown."""
     space = spaces.Box(-np.inf, np.inf, (len(entries),))
@@ -271,7 +288,11 @@ CUES = {
     "delay 200, no flag": Task(partial(unflagged_cue, 200), 200_000),
 }
 
-_CARTPOLE = partial(gym.make, "CartPole-v1", disable_env_checker=True)
+LONG_CARTPOLES = {
+    name: Task(partial(cartpole, is_continuous), 100_000, 0, 1, 10, make_test_env=partial(cartpole, is_continuous, 10_000))
+    for name, is_continuous in (("long cartpole", False), ("long cartpole, continuous", True))
+}
+
 TASKS = {
     **TUNING,
     **DELAYED,
@@ -279,7 +300,7 @@ TASKS = {
     **SHAPES,
     "pendulum_v": Task(partial(showing, "Pendulum-v1", [2]), n_test_episodes=100),
     "switch": Task(Switch, low=5 / 6),
-    "long cartpole": Task(_CARTPOLE, 100_000, n_test_episodes=10, make_test_env=partial(_CARTPOLE, max_episode_steps=10_000)),
+    **LONG_CARTPOLES,
     "short twoback": TUNING["twoback"]._replace(n_steps=20_000),
     "short cue20": TUNING["cue20"]._replace(n_steps=20_000),
     "short pendulum": TUNING["pendulum"]._replace(n_steps=40_000),

@@ -126,8 +126,7 @@ def auto_arguments(env: gym.Env | VecEnv, given: dict[str, Any]) -> dict[str, An
         "batch_size": max(_BATCH_SIZE, 1 if n_steps == "auto" else n_steps),
         "n_epochs": 4 if any(is_continuous) else 3,
         "early_steps": 0 if given.keys() & {"batch_size", "n_epochs", "learning_rate"} else _EARLY_STEPS,
-        # A body with continuous actions keeps reaching new ranges as it learns, so its statistics must follow.
-        "settle_after": _EARLY_STEPS if _has_sensors(env) and not any(is_continuous) else None,
+        "settle_after": _EARLY_STEPS if _has_sensors(env) else None,
         "learning_rate": DecaySchedule(_first_rate(env, any(is_continuous)), halved_at=150_000, floor=2e-4),
         "ent_coef": 0.0 if all(is_continuous) else DecaySchedule(0.02, halved_at=50_000, floor=0.01),
         "target_kl": 0.2,  # Ten times a usual update's: it stops only one that runs away.
@@ -142,7 +141,7 @@ def auto_arguments(env: gym.Env | VecEnv, given: dict[str, Any]) -> dict[str, An
     }
     policy = POLICY_NAMES.get(given["policy"]) if isinstance(given["policy"], str) else given["policy"]
     options = _head_options(any(is_continuous), use_sde) | _input_options(env, policy, policy_kwargs)
-    options |= _memory_options(_is_wide(env), policy, policy_kwargs)
+    options |= _memory_options(_is_wide(env), any(is_continuous), policy, policy_kwargs)
     options["memory_kwargs"] |= dictionary("memory_kwargs", policy_kwargs.pop("memory_kwargs", None))
     options |= policy_kwargs
     ours["bootstrap_time_limits"] = False if _plays_to_the_limit(env, options) else "auto"
@@ -259,7 +258,7 @@ def _input_options(env: gym.Env | VecEnv, policy: Any, given: dict[str, Any]) ->
     }
 
 
-def _memory_options(is_wide: bool, policy: Any, given: dict[str, Any]) -> dict[str, Any]:
+def _memory_options(is_wide: bool, is_continuous: bool, policy: Any, given: dict[str, Any]) -> dict[str, Any]:
     options: dict[str, Any] = {}
     if getattr(policy, "_default_memory", "lstm") == "lstm":  # Other policies' names say which memory they have.
         options["memory"] = ["lstm" if given.get("lstm_kwargs") else "gru", "transformer", "sums"]
@@ -272,6 +271,9 @@ def _memory_options(is_wide: bool, policy: Any, given: dict[str, Any]) -> dict[s
     options["encoder_size"] = None if "transformer" in kinds and not is_wide else _WIDTH
     options["memory_kwargs"] = {"window": _WINDOW} if "transformer" in kinds else {}
     options["memory_kwargs"] |= _usual_size(kinds, given)
+    if is_continuous and "sums" in kinds and "memory" not in given:
+        # A sum that feeds a force is an integrator. It can make a drift grow too slowly for training to see.
+        options["memory_kwargs"]["n_sums"] = 0
     return options
 
 

@@ -102,8 +102,8 @@ def test_both_statistics_of_a_smooth_change_settle():
     assert change.moments.count == change.input_moments.count == 1_000_000
 
 
-@pytest.mark.parametrize(("env", "age"), [("CartPole-v1", 16_384), ("Pendulum-v1", None), ("FrozenLake-v1", None)])
-def test_auto_settles_the_statistics_of_sensors_under_discrete_actions(env, age):
+@pytest.mark.parametrize(("env", "age"), [("CartPole-v1", 16_384), ("Pendulum-v1", 16_384), ("FrozenLake-v1", None)])
+def test_auto_settles_the_statistics_of_sensors(env, age):
     assert RecurrentPPO.auto(env, 1).settle_after == age
 
 

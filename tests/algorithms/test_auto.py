@@ -129,6 +129,20 @@ def test_arguments_override_and_policy_kwargs_are_merged():
 
 
 @pytest.mark.parametrize(
+    ("env", "policy_kwargs", "n_sums"),
+    [
+        ("CartPole-v1", {}, 32),
+        ("Pendulum-v1", {}, 0),
+        ("Pendulum-v1", {"memory_kwargs": {"n_sums": 5}}, 5),
+        ("Pendulum-v1", {"memory": ["gru", "sums"]}, 32),
+    ],
+)
+def test_continuous_actions_get_running_sums_only_on_request(env, policy_kwargs, n_sums):
+    sums = RecurrentPPO.auto(env, 1, policy_kwargs=policy_kwargs).policy.actor_memory.memories[-1]
+    assert (sums.n_sums, sums.output_size) == (n_sums, n_sums + 32)
+
+
+@pytest.mark.parametrize(
     ("policy_kwargs", "settings"),
     [
         ({"memory": "lstm", "lstm_hidden_size": 8, "enable_critic_lstm": False}, {}),
