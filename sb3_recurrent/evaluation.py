@@ -73,12 +73,13 @@ def evaluate_policy(
 
     def after_step(variables: dict[str, Any], names: dict[str, Any]) -> None:
         index, info = variables["i"], variables["info"]
-        warn_if_endless(variables["current_lengths"][index], max_steps)
         if variables["done"]:
             restore_small_return(env, index, info)
             episode = reported_episode(info, index, env.num_envs, is_done=True)
             if episode is not None:
                 info["episode"] = episode
+        else:
+            warn_if_endless(variables["current_lengths"][index], max_steps)
         if callback is not None:
             callback(variables, names)
 

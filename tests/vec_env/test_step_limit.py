@@ -88,6 +88,12 @@ def test_an_evaluation_without_a_limit_says_what_to_do(monkeypatch):
         assert played([Counting([25])], 1, None) == [(50, 25)]
 
 
+@pytest.mark.filterwarnings("error:An episode of the evaluation")
+def test_an_episode_that_ends_just_in_time_is_not_called_endless(monkeypatch):
+    monkeypatch.setattr("sb3_recurrent.vec_env.step_limit._PATIENCE", 20)
+    assert played([Counting([20])], 1, None) == [(40, 20)]
+
+
 class Dumps(KVWriter):
     def __init__(self):
         self.rows = []
