@@ -271,7 +271,8 @@ def _memory_options(is_wide: bool, is_continuous: bool, policy: Any, given: dict
     options["encoder_size"] = None if "transformer" in kinds and not is_wide else _WIDTH
     options["memory_kwargs"] = {"window": _WINDOW} if "transformer" in kinds else {}
     options["memory_kwargs"] |= _usual_size(kinds, given)
-    if is_continuous and "sums" in kinds and "memory" not in given:
+    has_maxima = dictionary("memory_kwargs", given.get("memory_kwargs")).get("n_maxima") != 0
+    if is_continuous and "sums" in kinds and "memory" not in given and has_maxima:
         # A sum that feeds a force is an integrator. It can make a drift grow too slowly for training to see.
         options["memory_kwargs"]["n_sums"] = 0
     return options

@@ -54,6 +54,7 @@ class RecurrentPPO(RecurrentOnPolicyAlgorithm):
 
     min_action_std: float | Schedule | None = None
     settle_after: int | None = None
+    _is_settled = False
     early_steps = 0
 
     def __init__(
@@ -173,9 +174,16 @@ class RecurrentPPO(RecurrentOnPolicyAlgorithm):
         """Run one `update`, and take its weights into the mean of `average_weights`."""
         with self._averaging(1, n_in_life=self.age / (self.n_steps * self.n_envs * self._ranks.size)):
             super().train()
-        if self.settle_after is not None and self.age >= self.settle_after:
-            self.policy.settle_statistics(_SETTLED_COUNT)
+        self._settle_statistics()
         self._leave_mean_if_done()
+
+    def _settle_statistics(self) -> None:
+        """Slow the statistics from the age `settle_after`. Undo that if the user has changed either of the two since."""
+        was_settled, self._is_settled = self._is_settled, self.settle_after is not None and self.age >= self.settle_after
+        if self._is_settled:
+            self.policy.weigh_statistics(least=_SETTLED_COUNT)
+        elif was_settled:
+            self.policy.weigh_statistics(most=self.age)
 
     def _run_update(self) -> None:
         """Run `update`, and undo what it takes off the deviation below `min_action_std`. One that is below already is free."""

@@ -99,7 +99,7 @@ class Cloner:
             parts = {key: np.concatenate([it.observations[key] for it in episodes]) for key in episodes[0].observations}
             is_first = np.concatenate([np.arange(len(episode.actions)) == 0 for episode in episodes])
             self.policy.take_in_changes(adapter.from_parts(parts), is_first)
-        self.policy.settle_statistics(_LEAST_COUNT)  # Or one rollout would outweigh a few demonstrations.
+        self.policy.weigh_statistics(least=_LEAST_COUNT)  # Or one rollout would outweigh a few demonstrations.
 
     def _train_epoch(self, episodes: list[Demonstration]) -> float:
         total = 0.0

@@ -183,16 +183,16 @@ class RecurrentActor(Trunk, BasePolicy):
             if change is not None:
                 change.take_in(features.cpu().numpy(), is_first)
 
-    def settle_statistics(self, least_count: int) -> None:
-        """Let the statistics of the observations and their changes count as those of at least this many steps.
+    def weigh_statistics(self, least: int | None = None, most: int | None = None) -> None:
+        """Bound the number of steps that the statistics of the observations and their changes count as.
 
-        They then move slowly. Each move changes what the policy does, and no gradient has asked for it.
+        The more steps, the more slowly they move. Each move changes what the policy does, which no gradient has asked for.
         """
         changes = [self.stage(Change, index) for index in range(len(self.memories))]
         of_changes: list[Any] = [moments for change in changes if change for moments in change.children()]
         for moments in *self.observation_adapter.running_moments().values(), *of_changes:
             if moments.count > 0:
-                moments.count.clamp_(min=least_count)
+                moments.count.clamp_(least, most)
 
     @torch.no_grad()
     def _features_of_arrays(self, obs: Any) -> tuple[Tensor, ...]:

@@ -95,6 +95,16 @@ def test_settled_statistics_weigh_a_rollout_against_a_million_steps():
     torch.testing.assert_close(moments.mean - before, (seen - before).sum(0) / 1_000_032, rtol=0.05, atol=1e-7)
 
 
+@pytest.mark.parametrize(("changed", "count"), [({}, 1_000_064), ({"age": 0}, 64), ({"settle_after": None}, 192)])
+def test_statistics_move_freely_again_in_a_model_that_is_no_longer_settled(changed, count):
+    RecurrentPPO.auto("CartPole-v1", 2, n_steps=16, n_epochs=1, settle_after=128).learn(128).save(file := io.BytesIO())
+    model = RecurrentPPO.load(file, make_vec_env("CartPole-v1", 2))
+    for name, value in changed.items():
+        setattr(model, name, value)
+    (moments,) = model.learn(64).policy.observation_adapter.running_moments().values()
+    assert moments.count == count
+
+
 def test_both_statistics_of_a_smooth_change_settle():
     options = {"observation_change": "smooth"}
     model = RecurrentPPO.auto("CartPole-v1", 2, n_steps=16, n_epochs=1, settle_after=0, policy_kwargs=options).learn(32)

@@ -129,17 +129,18 @@ def test_arguments_override_and_policy_kwargs_are_merged():
 
 
 @pytest.mark.parametrize(
-    ("env", "policy_kwargs", "n_sums"),
+    ("env", "policy_kwargs", "n_sums", "n_maxima"),
     [
-        ("CartPole-v1", {}, 32),
-        ("Pendulum-v1", {}, 0),
-        ("Pendulum-v1", {"memory_kwargs": {"n_sums": 5}}, 5),
-        ("Pendulum-v1", {"memory": ["gru", "sums"]}, 32),
+        ("CartPole-v1", {}, 32, 32),
+        ("Pendulum-v1", {}, 0, 32),
+        ("Pendulum-v1", {"memory_kwargs": {"n_sums": 5}}, 5, 32),
+        ("Pendulum-v1", {"memory_kwargs": {"n_maxima": 0}}, 32, 0),
+        ("Pendulum-v1", {"memory": ["gru", "sums"]}, 32, 32),
     ],
 )
-def test_continuous_actions_get_running_sums_only_on_request(env, policy_kwargs, n_sums):
+def test_continuous_actions_get_running_sums_only_on_request(env, policy_kwargs, n_sums, n_maxima):
     sums = RecurrentPPO.auto(env, 1, policy_kwargs=policy_kwargs).policy.actor_memory.memories[-1]
-    assert (sums.n_sums, sums.output_size) == (n_sums, n_sums + 32)
+    assert (sums.n_sums, sums.output_size) == (n_sums, n_sums + n_maxima)
 
 
 @pytest.mark.parametrize(
