@@ -32,8 +32,8 @@ class Cell(NamedTuple):
 
 
 def on_new_seeds(task: str, learner: str) -> Cell:
-    """Return a cell for a task that `auto` was tuned on. CartPole gets ten seeds, to show how often a solved task is lost."""
-    n_seeds = 10 if task in ("cartpole", *LONG_CARTPOLES) else len(NEW_SEEDS)
+    """Return a cell for a task that `auto` was tuned on. Where a run either fails or succeeds, it gets ten seeds."""
+    n_seeds = 10 if task in ("cartpole", "mountaincar", *LONG_CARTPOLES) else len(NEW_SEEDS)
     return Cell(task, learner, range(NEW_SEEDS.start, NEW_SEEDS.start + n_seeds))
 
 
