@@ -76,7 +76,8 @@ def gpu(options: Options) -> Iterator[Record]:
     """Steps a second on CUDA, beside the same machine's CPU and beside sb3-contrib on CUDA."""
     if not torch.cuda.is_available():
         sys.exit("The suite `gpu` needs a GPU and a CUDA build of torch.")
-    for name, workload in chosen_workloads(options).items():
+    wide = replace(WORKLOADS["default"], policy_kwargs={"lstm_hidden_size": 1024})  # The least that counts as large.
+    for name, workload in chosen_workloads(options, WORKLOADS | {"auto": AUTO, "default, 1,024 units": wide}).items():
         on_gpu = replace(workload, settings=workload.settings | {"device": "cuda"})
         contestants = {"GPU": (OURS, on_gpu), "CPU": (OURS, workload)}
         contestants |= {"sb3-contrib, GPU": ("sb3-contrib", on_gpu)} if name in WORKLOADS else {}
