@@ -75,7 +75,7 @@ class SumsMemory(StackedMemory):
             for members, rows in groups:
                 padded = torch.cat([take(first, members)[None], pad(take(features, rows), lengths[members])])
                 terms, candidates = self._split(padded)
-                results.append(unpad(torch.cat([terms.cumsum(0), candidates.cummax(0).values], dim=2)[1:], lengths[members]))
+                results.append(unpad(torch.cat([terms.cumsum(0), _running_maxima(candidates)], dim=2)[1:], lengths[members]))
             running = take(torch.cat(results), in_given_order)
             finals.append(take(running, lengths.cumsum() - 1))
             x = self._output(running)
@@ -90,3 +90,12 @@ class SumsMemory(StackedMemory):
     def _output(self, running: Tensor) -> Tensor:
         sums, maxima = self._split(running)
         return torch.cat([(SUM_SCALE * sums).asinh(), maxima], dim=1)
+
+
+def _running_maxima(candidates: Tensor) -> Tensor:
+    """Return the maxima along the first axis, with a gradient that adds up in a fixed order, so that a seed repeats."""
+    maxima, times = candidates.cummax(0)
+    if candidates.is_cpu:  # Here the gradient of `cummax` does so. On CUDA only that of indexing does.
+        return maxima
+    columns = candidates.flatten(1)
+    return columns[times.flatten(1), torch.arange(columns.shape[1], device=times.device)].view_as(maxima)
