@@ -139,7 +139,7 @@ def test_cloning_learns_to_remember():
         assert [agent.act(obs) for obs in episode["observations"]] == episode["actions"]
 
 
-@pytest.mark.parametrize(("algorithm", "n_steps"), [(RecurrentPPO, 20_000), (RecurrentSAC, 1_500)])
+@pytest.mark.parametrize(("algorithm", "n_steps"), [(RecurrentPPO, 10_000), (RecurrentSAC, 1_500)])
 def test_auto_learns_to_remember(algorithm, n_steps):
     model = algorithm.auto(partial(CueRecall, 3), seed=0, device="cuda").learn(n_steps)
     assert evaluate_policy(model, CueRecall(3), 50)[0] > 0.9

@@ -14,6 +14,8 @@ from sb3_recurrent.training.weight_average import WeightAverage
 
 # A long mean would lag behind an agent that improves fast, as a young one does, and one that has met a new task.
 _SHARE_OF_LIFE, _SHARE_IN_THIS_ENV = 1 / 8, 1 / 2
+# But one update can undo an easy task, which the next learns again. So from the fourth on, a mean spans at least two.
+_LEAST_SPAN = 2
 
 
 class AveragingModel(RecurrentModel):
@@ -42,7 +44,8 @@ class AveragingModel(RecurrentModel):
             yield
         finally:
             self._n_averaged += n_updates
-            span = min(self.average_weights, _SHARE_OF_LIFE * n_in_life, _SHARE_IN_THIS_ENV * self._n_averaged)
+            span = max(_SHARE_OF_LIFE * n_in_life, min(n_in_life / 2, _LEAST_SPAN))
+            span = min(span, _SHARE_IN_THIS_ENV * self._n_averaged, self.average_weights)
             self._weight_average.add(self.policy, span / n_updates)
 
     def _leave_mean_if_done(self) -> None:

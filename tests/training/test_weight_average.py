@@ -30,14 +30,16 @@ class Watcher(BaseCallback):
     _on_training_end = _on_rollout_start
 
 
-def test_training_is_unchanged_and_ends_with_the_running_mean():
+@pytest.mark.parametrize("n_updates", [3, 5, 26])
+def test_training_is_unchanged_and_ends_with_the_running_mean(n_updates):
     plain, averaged = Watcher(), Watcher()
-    averaging(span=0).learn(18 * ROLLOUT, plain)
-    model = averaging().learn(18 * ROLLOUT, averaged)
+    averaging(span=0).learn(n_updates * ROLLOUT, plain)
+    model = averaging(span=3).learn(n_updates * ROLLOUT, averaged)
     assert torch.equal(torch.stack(averaged.seen[:-1]), torch.stack(plain.seen[:-1]))
 
-    mean = plain.seen[8]  # Until then an eighth of all updates is at most one.
-    for latest, span in zip(plain.seen[9:], [9 / 8, 10 / 8, 11 / 8, 12 / 8, 13 / 8, 14 / 8, 15 / 8, 2, 2, 2], strict=True):
+    # Half of all updates up to a span of 2, and then an eighth of them up to the given 3.
+    mean, spans = plain.seen[2], [3 / 2, *[2] * 13, *(n / 8 for n in range(17, 24)), 3, 3, 3]
+    for latest, span in zip(plain.seen[3:], spans, strict=False):
         mean = mean + (latest - mean) / span
     torch.testing.assert_close(weights(model), mean)
     assert torch.equal(averaged.seen[-1], weights(model)) and not torch.allclose(mean, plain.seen[-1])
