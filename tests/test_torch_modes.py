@@ -5,9 +5,10 @@ import pytest
 import torch
 from torch.backends import cudnn
 
-from sb3_recurrent import torch_modes
+from sb3_recurrent import probe_memory, torch_modes, trace
 from sb3_recurrent.torch_modes import evaluation_mode, without_tf32
-from tests.scripted import small_model
+from tests.algorithms.test_sac import small_sac
+from tests.scripted import Scripted, small_model
 
 GPU = torch.device("cuda")
 
@@ -57,4 +58,9 @@ def test_on_a_gpu_no_pass_forwards_or_backwards_has_tf32(monkeypatch):
     model.learn(1).train()
     model.pretrain([(np.zeros((2, 3)), [0, 1])] * 2, n_epochs=1)
     model.predict(np.zeros(3))
+    trace(model, Scripted())
+    probe_memory(model, Scripted(), horizons=[1], n_episodes=2)
+    sac = small_sac()
+    sac.policy.action_net.register_forward_hook(lambda *_: forwards.append(switches.allow_tf32))
+    sac.learn(48).train(1, 16)
     assert set(forwards) == set(backwards) == {False} and switches.allow_tf32

@@ -29,6 +29,7 @@ from sb3_recurrent.policies.sac_policy import (
     RecurrentSACMultiInputPolicy,
     RecurrentSACPolicy,
 )
+from sb3_recurrent.torch_modes import without_tf32
 from sb3_recurrent.training.gradient_steps import GradientSteps
 
 SelfSAC = TypeVar("SelfSAC", bound="RecurrentSAC")
@@ -227,7 +228,8 @@ class RecurrentSAC(RecurrentOffPolicyAlgorithm):
         )
 
     def train(self, gradient_steps: int, batch_size: int) -> None:
-        with self._gradient_steps.checking_once(), self._averaging(gradient_steps, self._n_updates + gradient_steps):
+        averaging = self._averaging(gradient_steps, self._n_updates + gradient_steps)
+        with without_tf32(self.device), self._gradient_steps.checking_once(), averaging:
             super().train(gradient_steps, batch_size)
 
     def _build_policy(self) -> RecurrentSACPolicy:

@@ -14,7 +14,7 @@ from sb3_recurrent.checks import flag, warn_user
 from sb3_recurrent.deploy.models import policy_of
 from sb3_recurrent.envs.nested import Flattening
 from sb3_recurrent.spaces.distributions import ActionDistribution
-from sb3_recurrent.torch_modes import evaluation_mode
+from sb3_recurrent.torch_modes import evaluation_mode, without_tf32
 from sb3_recurrent.vec_env.episodes import Outcome, play
 from sb3_recurrent.vec_env.gymnasium_vector import check_autoreset
 from sb3_recurrent.vec_env.masks import offers_masks, read_masks
@@ -88,4 +88,5 @@ def playing(model: Any, env: Any, deterministic: bool, n_copies: int = 1) -> Ite
             model.set_env(model.env)  # Its episodes are about to be lost, so the next `learn` must reset it.
         stack.enter_context(evaluation_mode(policy))
         stack.enter_context(torch.no_grad())
+        stack.enter_context(without_tf32(policy.device))
         yield Player(model, env, deterministic)
