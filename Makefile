@@ -17,7 +17,7 @@ WANTED := $(or $(KEPT),$(call version_of,$(PYTHON)),missing)
 WRONG_PYTHON = The pinned versions need Python $(firstword $(PYTHONS)) to $(lastword $(PYTHONS)), and $(PYTHON) is $(WANTED). \
 	Name another, as in `make test PYTHON=python3.12`. On 3.10, `make test-oldest` runs the tests
 
-.PHONY: install format lint type test test-quick test-oldest test-installs demo benchmark docs other-python
+.PHONY: install format lint type test test-cuda test-quick test-oldest test-installs demo benchmark docs other-python
 
 install: $(READY)
 
@@ -44,6 +44,10 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses auto --maxproce
 
 test: $(READY)
 	$(PYTEST)
+
+test-cuda: $(READY)
+	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('This needs a GPU and a CUDA build of torch.')"
+	TEST_CUDA=1 $(PYTEST) -k "cuda or tf32"
 
 # The path from `env.step` to the loss, and the files that releases have saved.
 test-quick: $(READY)

@@ -1,4 +1,5 @@
 import gc
+import os
 import pkgutil
 import warnings
 from contextlib import nullcontext
@@ -9,6 +10,10 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from sb3_recurrent import checks, kernels
+
+# Most tests take the default device, and compare exactly. So only `make test-cuda` lets them, and their children, see a GPU.
+if "TEST_CUDA" not in os.environ:
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
