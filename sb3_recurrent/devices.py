@@ -1,4 +1,4 @@
-"""Which device a network is likely to train faster on. The rule is an estimate: no GPU has been measured."""
+"""Which device a network is likely to train faster on."""
 
 import math
 from typing import Any

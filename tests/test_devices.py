@@ -1,4 +1,4 @@
-"""The choice between CPU and GPU. The GPU is only claimed to exist: nothing here runs on one."""
+"""The choice between CPU and GPU. The GPU is only claimed to exist: test_cuda.py runs on a real one."""
 
 import warnings
 
