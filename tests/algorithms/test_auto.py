@@ -204,7 +204,7 @@ def test_an_update_that_leaves_out_the_reward_loss_is_pointed_out():
 def test_the_settings_are_ordinary_arguments():
     model = RecurrentPPO.auto(CueRecall(), n_steps=16, seed=0)
     names = "learning_rate n_steps batch_size n_epochs ent_coef gae_lambda normalize_advantage normalize_value policy_kwargs"
-    names += " gamma early_steps settle_after min_action_std target_kl bootstrap_time_limits"
+    names += " gamma early_steps settle_after min_action_std target_kl average_weights bootstrap_time_limits"
     plain = RecurrentPPO("MlpLstmPolicy", CueRecall(), seed=0, **{name: getattr(model, name) for name in names.split()})
     assert torch.equal(weights(model.learn(48)), weights(plain.learn(48)))
 
