@@ -180,8 +180,8 @@ def _read_actions(given: Any, adapter: ActionAdapter) -> np.ndarray:
     if len(set(lengths.values())) > 1:
         raise ValueError(f"The parts of `actions` have different numbers of steps: {lengths}.")
     valid = {key: _valid_actions(_label("actions", key), values, parts[key]) for key, values in arrays.items()}
-    device = next(adapter.buffers(), torch.empty(0)).device
-    return adapter.encode({key: torch.tensor(values, device=device) for key, values in valid.items()}).float().cpu().numpy()
+    tensors = {key: torch.tensor(values, device=adapter.device) for key, values in valid.items()}
+    return adapter.encode(tensors).float().cpu().numpy()
 
 
 def _valid_actions(label: str, values: np.ndarray, space: Any) -> np.ndarray:

@@ -75,7 +75,7 @@ def _action_scale(actions: ActionAdapter) -> np.ndarray:
         stored = torch.tensor([[0], [1]]) * (torch.tensor(actions.choices) - 1)
     else:
         stored = torch.tensor([[-1.0], [0.5], [1.0]]).repeat(1, actions.code_size)
-    return np.asarray(actions.to_env(stored.to(next(actions.buffers()).device)), float)
+    return np.asarray(actions.to_env(stored.to(actions.device)), float)
 
 
 def _arrays(stream: IO[bytes]) -> dict[str, np.ndarray]:

@@ -293,6 +293,11 @@ class ActionAdapter(nn.Module):
         return spaces.MultiBinary(self.widths[0]) if isinstance(self.space, spaces.MultiBinary) else self.space
 
     @property
+    def device(self) -> torch.device:
+        """Where the tensors that it is given must be."""
+        return next(self.buffers(), torch.empty(0)).device
+
+    @property
     def code_size(self) -> int:
         return sum(part.n_outputs for part in self.parts.values())
 
