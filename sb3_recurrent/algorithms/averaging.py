@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import VecEnv
@@ -12,8 +12,8 @@ from sb3_recurrent.algorithms.model import RecurrentModel
 from sb3_recurrent.checkpoints.savable import RunState
 from sb3_recurrent.training.weight_average import WeightAverage
 
-# A long mean would lag behind an agent that improves fast, as a young one does, and one that has met a new task.
-_SHARE_OF_LIFE, _SHARE_IN_THIS_ENV = 1 / 8, 1 / 2
+# A long mean would lag behind an agent that improves fast, as one does that has met a new task.
+_SHARE_IN_THIS_ENV = 1 / 2
 # But one update can undo an easy task, which the next learns again. So from the fourth on, a mean spans at least two.
 _LEAST_SPAN = 2
 
@@ -25,6 +25,8 @@ class AveragingModel(RecurrentModel):
     """
 
     _of_this_process = (*RecurrentModel._of_this_process, "_weight_average")
+    _averaged_share: ClassVar[float] = 1 / 8
+    """The most of the model's life that the mean spans, since a young agent improves fast too."""
     average_weights = 0
     _n_averaged = 0
     """The updates since the model got its environment."""
@@ -44,7 +46,7 @@ class AveragingModel(RecurrentModel):
             yield
         finally:
             self._n_averaged += n_updates
-            span = max(_SHARE_OF_LIFE * n_in_life, min(n_in_life / 2, _LEAST_SPAN))
+            span = max(self._averaged_share * n_in_life, min(n_in_life / 2, _LEAST_SPAN))
             span = min(span, _SHARE_IN_THIS_ENV * self._n_averaged, self.average_weights)
             self._weight_average.add(self.policy, span / n_updates)
 

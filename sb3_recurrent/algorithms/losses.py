@@ -60,8 +60,9 @@ def soft_policy_loss(values: Tensor, entropy: Tensor, temperature: float) -> Ten
 
 
 def soft_choice_loss(log_probs: Tensor, option_values: Tensor, temperature: float) -> Tensor:
-    """Return the cross-entropy from `softmax(Q / alpha)` to a discrete policy. Both tensors are `[N, options]`.
+    """Return `alpha` times the cross-entropy from `softmax(Q / alpha)` to a discrete policy. Both tensors are `[N, options]`.
 
-    That softmax minimises `soft_policy_loss` too. But there a policy that is sure of a wrong option has next to no gradient.
+    That softmax minimises `soft_policy_loss` too, but there a policy that is sure of a wrong option has next to no gradient.
+    This loss is not enough alone: it counts how often an option is the best, and not how much it loses when it is not.
     """
-    return -((option_values / max(temperature, 1e-8)).softmax(1) * log_probs).sum(1).mean()
+    return -temperature * ((option_values / max(temperature, 1e-8)).softmax(1) * log_probs).sum(1).mean()

@@ -52,7 +52,7 @@ class RecurrentSAC(RecurrentOffPolicyAlgorithm):
         sequence_length: How many consecutive transitions of a batch come from one place in the buffer.
         context_length: The most steps that the memory reads before those, apart from the steps back to a stored state.
         refresh_states: Keep the buffer's stored states up to date with the weights.
-        average_weights: `learn` leaves in the policy the mean weights of about this many updates, and goes on from the latest.
+        average_weights: `learn` leaves in the policy the mean weights of up to this many updates, and goes on from the latest.
         ignore_keys: The parts of a Dict or Tuple observation to leave out.
         max_entities: The most things that a `Sequence` in the observation may list.
     """
@@ -61,6 +61,7 @@ class RecurrentSAC(RecurrentOffPolicyAlgorithm):
         f"{kind}{ending}": policy for ending in ("LstmPolicy", "Policy") for kind, policy in _POLICIES.items()
     }
     _checks = OFF_POLICY_CHECKS
+    _averaged_share = 1 / 16
     _of_this_process = (*RecurrentOffPolicyAlgorithm._of_this_process, "_gradient_steps")
 
     def __init__(
@@ -84,7 +85,7 @@ class RecurrentSAC(RecurrentOffPolicyAlgorithm):
         context_length: int = 64,
         refresh_states: bool = True,
         max_grad_norm: float = 10.0,
-        average_weights: int = 256,
+        average_weights: int = 4096,
         ignore_keys: Sequence[str] = (),
         max_entities: int = MAX_ENTITIES,
         stats_window_size: int = 100,
@@ -164,10 +165,9 @@ class RecurrentSAC(RecurrentOffPolicyAlgorithm):
 
         # One pass of the target critics serves twice: it judges the actor, and it values what each transition led to.
         values, entropy, log_probs, option_values = policy.values_of_policy(latent.detach(), batch.action_masks)
-        if log_probs is None:
-            actor_loss = soft_policy_loss(values.mean(0), entropy, temperature)
-        else:
-            actor_loss = soft_choice_loss(log_probs, option_values, temperature)
+        actor_loss = soft_policy_loss(values.mean(0), entropy, temperature)
+        if log_probs is not None:
+            actor_loss = actor_loss + soft_choice_loss(log_probs, option_values, temperature)
 
         latent = latent.index_select(0, batch.before)
         taken_values = policy.values_of_actions(latent, batch.actions)

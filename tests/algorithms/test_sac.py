@@ -226,14 +226,14 @@ def test_the_prediction_loss_is_the_error_in_the_standardised_reward_and_change(
 
 def test_training_ends_with_the_running_mean_and_goes_on_from_the_latest_weights():
     def trained(span):
-        model, seen = small_sac(Scripted([100]), average_weights=span, learning_starts=8, gradient_steps=2), []
+        model, seen = small_sac(Scripted([100]), average_weights=span, learning_starts=8, gradient_steps=2, train_freq=4), []
         train = model.train
         model.train = lambda *args: (train(*args), seen.append(model.policy.action_net.weight.detach().clone()))
         return model.learn(80).learn(40, reset_num_timesteps=False).policy.action_net.weight, torch.stack(seen)
 
     (last, plain), (left, averaged) = trained(0), trained(3)
-    mean = plain[7]  # Until then an eighth of all updates is at most one round of two.
-    for latest, span in zip(plain[8:], [18 / 8, 20 / 8, 22 / 8, 3, 3, 3, 3], strict=True):
+    mean = plain[15]  # Until then a sixteenth of all updates is at most one round of two.
+    for latest, span in zip(plain[16:], [n_updates / 16 for n_updates in range(34, 48, 2)] + [3] * 6, strict=True):
         mean = mean + (latest - mean) * 2 / span
     assert torch.equal(averaged, plain) and torch.equal(last, plain[-1]) and not torch.allclose(mean, last)
     torch.testing.assert_close(left, mean)
@@ -246,6 +246,29 @@ def test_the_actors_loss_trains_only_the_actor():
     (values.sum() + entropy.sum()).backward()
     trained = {name.partition(".")[0] for name, weight in model.policy.named_parameters() if weight.grad is not None}
     assert trained == {"mlp_extractor", "action_net"}
+
+
+@pytest.mark.parametrize(
+    ("logit", "gains", "rise"),
+    [
+        # Option 1 wins a little at three steps, and loses much at the fourth. Its probability is 0.5, and alpha is 0.01.
+        (0, [1, 1, 1, -11], 0.5 * 0.5 * (3 - 11) / 4 + 0.01 * (3 / 4 - 0.5)),
+        (-30, [1, 1, 1, 1], 0.01 * (1 - 0)),  # The actor is sure of the worse option.
+    ],
+)
+def test_a_discrete_actor_weighs_what_an_option_gains_and_leaves_one_that_it_is_wrongly_sure_of(logit, gains, rise):
+    model = small_sac(Scripted(action_space=spaces.Discrete(2)), learning_starts=100, max_grad_norm=1e9).learn(24)
+    model.train(0, 16)
+    policy, batch, gradients = model.policy, batch_of(model), []
+    policy.log_temperature.fill_(math.log(0.01))
+    policy.action_net.bias.data[1] = logit
+    policy.optimizer.register_step_pre_hook(lambda *_: gradients.append(policy.action_net.bias.grad[1].item()))
+    values = torch.tensor([[0.0, gain] for gain in gains])
+    policy.values_of_policy = lambda latent, _: policy.action_values.of_policy(
+        lambda _: [values.repeat(len(latent), 1)] * 2, None, policy.action_distribution(latent.repeat(4, 1), None)
+    )
+    model.update(batch)
+    assert gradients == pytest.approx([-rise], rel=1e-4)
 
 
 def test_the_entropy_of_a_squashed_gaussian_is_estimated_without_bias():
