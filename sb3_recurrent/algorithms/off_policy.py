@@ -24,7 +24,7 @@ from sb3_recurrent.distributed.connection import connection
 from sb3_recurrent.files import File
 from sb3_recurrent.policies.sac_policy import RecurrentSACPolicy
 from sb3_recurrent.rollouts.replay import STATE_EVERY, RecurrentReplayBuffer
-from sb3_recurrent.rollouts.replay_files import read_experience_file, write_experience_file
+from sb3_recurrent.rollouts.replay_files import fill_experience, read_experience_file, write_experience_file
 from sb3_recurrent.torch_modes import draw_seed, evaluation_mode, global_torch_seed, without_tf32
 from sb3_recurrent.training.acting import ActorActing
 from sb3_recurrent.training.collector import Transition
@@ -62,7 +62,7 @@ class RecurrentOffPolicyAlgorithm(AveragingModel, OffPolicyAlgorithm):
             rollout = self.collect_rollouts(self.env, callback, self._train_freq(), self.replay_buffer, log_interval)
             if not rollout.continue_training:
                 break
-            if self.replay_buffer.size() >= self._steps_to_start() or self.replay_buffer.full:
+            if self._has_enough_steps():
                 self.train(self._n_gradient_steps(age), self.batch_size)
         else:
             self._leave_mean_if_done()
@@ -78,6 +78,9 @@ class RecurrentOffPolicyAlgorithm(AveragingModel, OffPolicyAlgorithm):
         if self.gradient_steps == "auto":
             return _updates_by(self.age) - _updates_by(age_before)
         return self.age - age_before if self.gradient_steps == -1 else self.gradient_steps
+
+    def _has_enough_steps(self) -> bool:
+        return self.replay_buffer.size() >= self._steps_to_start() or self.replay_buffer.full
 
     def _steps_to_start(self) -> int:
         """A trained model without its buffer waits for longer. On a handful of steps it would forget all others."""
@@ -185,8 +188,10 @@ class RecurrentOffPolicyAlgorithm(AveragingModel, OffPolicyAlgorithm):
         A trained model keeps its running statistics, since they have mostly seen these steps already.
         `truncate_last_traj` is SB3's, and changes nothing: an episode in progress always ends where it was saved.
         """
-        buffer = self._new_buffer()
-        read_experience_file(path, buffer.experience, self.policy.observation_adapter, self.policy.action_adapter)
+        saved = read_experience_file(path)
+        buffer = self._new_buffer(least_auto_size=saved.n_rows)  # The file may come from a machine with more memory.
+        fill_experience(buffer.experience, saved, self.policy.observation_adapter, self.policy.action_adapter)
+        del saved
         self._use_buffer(buffer)
         self._adopt_rows(first_row=0, keeps_moments=self._n_updates > 0)
 
@@ -240,12 +245,12 @@ class RecurrentOffPolicyAlgorithm(AveragingModel, OffPolicyAlgorithm):
     def _use_buffer(self, buffer: RecurrentReplayBuffer) -> None:
         self.replay_buffer, self._replay_statistics = buffer, ReplayStatistics(buffer)
 
-    def _new_buffer(self) -> RecurrentReplayBuffer:
+    def _new_buffer(self, least_auto_size: int = 0) -> RecurrentReplayBuffer:
         policy = self.policy
         parts = policy.observation_adapter, policy.action_adapter, policy.initial_states(1).pi
         step_bytes, size = RecurrentReplayBuffer.bytes_per_step(*parts), self.buffer_size
         if size == "auto":
-            size = min(_LARGEST_DEFAULT_SIZE, int(_DEFAULT_SHARE_OF_RAM * host_capacity()) // step_bytes)
+            size = max(least_auto_size, min(_LARGEST_DEFAULT_SIZE, int(_DEFAULT_SHARE_OF_RAM * host_capacity()) // step_bytes))
         require_capacity(size * step_bytes, torch.device("cpu"), f"A replay buffer of {size:,} steps", "Lower `buffer_size`.")
         return RecurrentReplayBuffer(size, *parts, policy.reset_memory)
 
@@ -269,11 +274,13 @@ class RecurrentOffPolicyAlgorithm(AveragingModel, OffPolicyAlgorithm):
             raise ValueError(
                 f"`buffer_size` must be at least {least_size:,} for {self.n_envs} environment(s) and this `sequence_length`."
             )
-        if self._n_updates and not self.replay_buffer.size():
+        if self.action_noise is not None:
+            raise ValueError(f"{type(self).__name__} takes no `action_noise`. To explore more, raise `target_entropy`.")
+        if self._n_updates and not self._has_enough_steps():
             warn_user(
-                "The model has been trained, but its replay buffer is empty, since `save` leaves that out. It will collect "
-                f"at least {self._steps_to_start():,} steps before it learns again. To go on with its experience, call "
-                "`save_replay_buffer` beside `save`, and `load_replay_buffer` after `load`."
+                "The model has been trained, but its replay buffer holds few steps or none, since `save` leaves it out. It "
+                f"learns again once that holds a quarter of its age, or {_LONGEST_REFILL:,} steps if fewer. To go on with its "
+                "experience, call `save_replay_buffer` beside `save`, and `load_replay_buffer` after `load`."
             )
 
     def _start_new_episodes(self) -> None:

@@ -41,7 +41,7 @@ _TEMPERATURE_RATE, _LOG_TEMPERATURES = 0.01, (math.log(1e-4), math.log(10))
 class RecurrentSAC(RecurrentOffPolicyAlgorithm):
     """SAC with a memory, for continuous and discrete actions. It learns from every step many times, and so needs few.
 
-    The arguments have the meanings of SB3's `SAC`, but for these:
+    The arguments that it shares with SB3's `SAC` have the same meanings, but for these:
 
     Args:
         buffer_size: `"auto"` is a million steps, or as many as fit in a quarter of the machine's memory.
@@ -52,7 +52,7 @@ class RecurrentSAC(RecurrentOffPolicyAlgorithm):
         sequence_length: How many consecutive transitions of a batch come from one place in the buffer.
         context_length: The most steps that the memory reads before those, apart from the steps back to a stored state.
         refresh_states: Keep the buffer's stored states up to date with the weights.
-        average_weights: `learn` leaves in the policy the mean weights of up to this many updates, and goes on from the latest.
+        average_weights: `learn` leaves a running mean of the weights in the policy. It spans at most about this many updates.
         ignore_keys: The parts of a Dict or Tuple observation to leave out.
         max_entities: The most things that a `Sequence` in the observation may list.
     """
@@ -194,6 +194,7 @@ class RecurrentSAC(RecurrentOffPolicyAlgorithm):
         """Return the entropy's weight in the critics' units. A given `ent_coef` is in those of the rewards."""
         std = self.policy.value_scale.std.item()
         temperature = self.policy.log_temperature.exp().item() if self.ent_coef == "auto" else float(self.ent_coef) / std
+        temperature = min(temperature, math.exp(_LOG_TEMPERATURES[1]))  # Before the first reward, `std` is next to 0.
         self.logger.record("train/ent_coef", temperature * std)
         return temperature
 
@@ -227,10 +228,12 @@ class RecurrentSAC(RecurrentOffPolicyAlgorithm):
             "the weights of the last good step. Lower the learning rate, or check any custom extractor or memory."
         )
 
-    def train(self, gradient_steps: int, batch_size: int) -> None:
+    def train(self, gradient_steps: int, batch_size: int | None = None) -> None:
+        """Go on from the latest weights with `gradient_steps` updates, by default on batches of the model's size."""
+        self._weight_average.swap_to_latest(self.policy)
         averaging = self._averaging(gradient_steps, self._n_updates + gradient_steps)
         with without_tf32(self.device), self._gradient_steps.checking_once(), averaging:
-            super().train(gradient_steps, batch_size)
+            super().train(gradient_steps, batch_size or self.batch_size)
 
     def _build_policy(self) -> RecurrentSACPolicy:
         arguments = self.observation_space, self.action_space, self.lr_schedule

@@ -50,7 +50,7 @@ def read_experience(episodes: Iterable[Any], policy: RecurrentActor) -> list[dic
 
 def _read_each(episodes: Iterable[Any], read_one: Callable[[Any, RecurrentActor], T], policy: RecurrentActor) -> list[T]:
     if not isinstance(episodes, Iterable) or isinstance(episodes, Mapping | str):
-        raise TypeError(f"`episodes` must be a list of episodes, each {_FORMS}; got {type(episodes).__name__}.")
+        raise TypeError(f"`episodes` must be a list of episodes; got {type(episodes).__name__}. Put a single one in a list.")
     read = []
     for index, episode in enumerate(episodes):
         try:

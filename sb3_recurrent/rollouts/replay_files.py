@@ -2,7 +2,7 @@
 
 import zipfile
 from collections.abc import Mapping
-from typing import IO
+from typing import IO, NamedTuple
 
 import numpy as np
 import torch
@@ -15,7 +15,8 @@ from sb3_recurrent.rollouts.experience import Experience
 from sb3_recurrent.spaces.actions import ActionAdapter
 from sb3_recurrent.spaces.observations import ObservationAdapter
 
-_FORMAT_VERSION, _SUFFIX = 1, ".npz"
+_FORMAT_VERSION = 1
+_SUFFIX = ".pkl"  # SB3's callbacks, the zoo and users' scripts all name a buffer's file so.
 _HEADER = ("format", "oldest", "reset_memory", "action_scale")
 
 
@@ -36,22 +37,40 @@ def write_experience_file(file: File, experience: Experience, actions: ActionAda
     write_file(file, write, _SUFFIX)
 
 
-def read_experience_file(file: File, experience: Experience, observations: ObservationAdapter, actions: ActionAdapter) -> None:
-    """Fill an empty `experience` from a file, which must fit it."""
+class SavedExperience(NamedTuple):
+    """A file's name and its arrays."""
+
+    name: str
+    arrays: dict[str, np.ndarray]
+
+    @property
+    def n_rows(self) -> int:
+        return self.arrays["rewards"].size
+
+
+def read_experience_file(file: File) -> SavedExperience:
     with open_file(file, _SUFFIX) as stream:
         name, arrays = name_of(stream), _arrays(stream)
     if arrays.get("format", 0) != _FORMAT_VERSION or not arrays.keys() >= {*_HEADER, "rewards"}:
         raise ValueError(f"{name} was not written by `save_replay_buffer`, or by a later release of sb3_recurrent.")
+    return SavedExperience(name, arrays)
+
+
+def fill_experience(
+    experience: Experience, saved: SavedExperience, observations: ObservationAdapter, actions: ActionAdapter
+) -> None:
+    """Fill an empty `experience` with saved rows, which must fit it."""
+    name, arrays = saved
     if arrays["reset_memory"] != experience.reset_memory:
         raise ValueError(f"{name} is from a model with `reset_memory={arrays['reset_memory']}`. Give this model the same.")
-    oldest, n_rows = int(arrays["oldest"]), arrays["rewards"].size
+    oldest, n_rows = int(arrays["oldest"]), saved.n_rows
     if n_rows > experience.capacity:
         raise ValueError(f"{name} holds {n_rows:,} observations, but `buffer_size` is {experience.capacity:,}. Raise it.")
     fields = {key: array for key, array in arrays.items() if key not in _HEADER}
     for key, space in lists_in(observations.space).items():  # `max_entities` may have been raised since.
-        saved = fields.get(f"observations/{key}", np.empty(0))
-        if saved.ndim == 3 and saved.shape[1] < space.max_entities:
-            fields[f"observations/{key}"] = np.pad(saved, [(0, 0), (0, space.max_entities - saved.shape[1]), (0, 0)])
+        lists = fields.get(f"observations/{key}", np.empty(0))
+        if lists.ndim == 3 and lists.shape[1] < space.max_entities:
+            fields[f"observations/{key}"] = np.pad(lists, [(0, 0), (0, space.max_entities - lists.shape[1]), (0, 0)])
     expected = {key: (field.shape[1:], field.dtype) for key, field in experience.fields().items()}
     expected |= {"masks": ((sum(actions.choices),), np.dtype(bool))} if "masks" in fields else {}
     for key in sorted(fields.keys() | expected.keys()):

@@ -12,6 +12,7 @@ import torch
 from gymnasium import spaces
 from sb3_contrib.common.wrappers import ActionMasker
 from stable_baselines3.common.callbacks import CheckpointCallback
+from stable_baselines3.common.noise import NormalActionNoise
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
 
@@ -95,12 +96,24 @@ def test_only_the_default_memory_for_discrete_actions_has_a_few_maxima_and_no_su
 
 
 def test_refreshed_states_are_those_of_the_present_weights():
-    model = small_sac(scripted_envs(LONG_SCRIPTS), learning_rate=0.05).learn(200)
+    def trained(refresh_states):
+        settings = {"learning_rate": 0.05, "refresh_states": refresh_states, "average_weights": 0, "buffer_size": 2000}
+        without_statistics = {"normalize_observations": False, "observation_change": False}
+        model = small_sac(scripted_envs(LONG_SCRIPTS), without_statistics, **settings).learn(200)
+        model.gradient_steps = 0
+        return model.learn(800)  # Each of three refreshes carries the present weights' states 16 steps further.
+
+    assert_replays(trained(True))
     with pytest.raises(AssertionError):
-        assert_replays(model)
-    for _ in range(3):
-        model.replay_buffer.refresh_states(100, model.policy.final_state, model._scaler().apply)
-    assert_replays(model)
+        assert_replays(trained(False))
+
+
+@pytest.mark.parametrize("context_length", [0, 40])
+def test_a_sequence_has_a_context_of_up_to_context_length_and_the_steps_back_to_a_stored_state(context_length):
+    model, lengths = small_sac(Scripted([200]), context_length=context_length, sequence_length=1, gradient_steps=8), []
+    model.update = lambda batch: lengths.extend(batch.sequences.lengths)
+    model.learn(160)
+    assert context_length < max(lengths) <= context_length + 15 + 2  # A transition takes two rows.
 
 
 @pytest.mark.parametrize("name", OBSERVATION_SPACES)
@@ -239,13 +252,49 @@ def test_training_ends_with_the_running_mean_and_goes_on_from_the_latest_weights
     torch.testing.assert_close(left, mean)
 
 
-def test_the_actors_loss_trains_only_the_actor():
+def test_train_after_learn_goes_on_from_the_latest_weights():
+    plain, averaged = (small_sac(average_weights=span, train_freq=2).learn(144) for span in (0, 4096))
+    assert not torch.equal(weights(averaged), weights(plain))
+    plain.train(1), averaged.train(1)
+    assert torch.equal(weights(averaged), weights(plain))
+
+
+def gradients_of_update(model):
+    """The gradient of each weight that has one in an update, by its name."""
+    model.update(batch_of(model))
+    return {name: weight.grad for name, weight in model.policy.named_parameters() if weight.grad is not None}
+
+
+@pytest.mark.parametrize(
+    ("kept", "trained"),
+    [
+        ("soft_policy_loss", {"mlp_extractor", "action_net"}),
+        ("bellman_loss", {"actor_memory", "critics"}),
+        ("prediction_loss", {"actor_memory", "predictor"}),
+    ],
+)
+def test_each_loss_trains_its_own_parts(kept, trained, monkeypatch):
     model = small_sac(scripted_envs(action_space=ORDERS), learning_rate=0.05).learn(120)
-    model.policy.zero_grad()
-    values, entropy, *_ = model.policy.values_of_policy(model.policy.replay(batch_of(model))[1].detach(), None)
-    (values.sum() + entropy.sum()).backward()
-    trained = {name.partition(".")[0] for name, weight in model.policy.named_parameters() if weight.grad is not None}
-    assert trained == {"mlp_extractor", "action_net"}
+    for owner, loss in (sac, "soft_policy_loss"), (sac, "bellman_loss"), (RecurrentSACPolicy, "prediction_loss"):
+        if loss != kept:
+            monkeypatch.setattr(owner, loss, lambda *_: 0.0)
+    assert {name.partition(".")[0] for name, gradient in gradients_of_update(model).items() if gradient.any()} == trained
+
+
+def test_the_gradient_is_clipped_to_max_grad_norm():
+    options = {"optimizer_class": torch.optim.SGD, "optimizer_kwargs": {}}
+    model = small_sac(policy_kwargs=options, learning_rate=0.5, max_grad_norm=0.01).learn(120)
+    before = [weight.detach().clone() for weight in model.policy.predictor.parameters()]
+    gradients = gradients_of_update(model)
+    norm = torch.cat([gradient.flatten() for gradient in gradients.values()]).norm()
+    for old, weight in zip(before, model.policy.predictor.parameters(), strict=True):
+        torch.testing.assert_close(weight, old - 0.5 * 0.01 * weight.grad / norm, atol=1e-6, rtol=1e-5)
+
+
+def test_a_given_ent_coef_counts_for_at_most_ten_deviations_of_the_values():
+    model = small_sac(gym.wrappers.TransformReward(Scripted(), lambda _: 0), ent_coef=0.1).learn(48)
+    assert model.logger.name_to_value["train/ent_coef"] == pytest.approx(10 * model.policy.value_scale.std.item())
+    assert model.policy.value_scale.std < 1e-6
 
 
 @pytest.mark.parametrize(
@@ -513,7 +562,8 @@ def test_a_loaded_model_without_its_buffer_says_so_and_first_collects_anew():
     before = weights(model)
     with pytest.warns(UserWarning, match="load_replay_buffer"):
         assert torch.equal(weights(model.learn(96)), before)
-    assert not torch.equal(weights(model.learn(48)), before)
+    with pytest.warns(UserWarning, match="few steps or none"):
+        assert not torch.equal(weights(model.learn(48)), before)
 
 
 def recorded(env):
@@ -567,6 +617,24 @@ def test_the_default_size_fits_the_machine_and_a_larger_one_is_refused(monkeypat
     assert 0.2 < images.nbytes / 2**28 < 0.25
     with pytest.raises(ValueError, match="Lower `buffer_size`"):
         small_sac(env, buffer_size=100_000)
+
+
+def test_the_default_size_grows_for_a_buffer_from_a_machine_with_more_memory(tmp_path, monkeypatch):
+    monkeypatch.setattr("sb3_recurrent.algorithms.off_policy.host_capacity", lambda: 100_000)
+    model = small_sac(Scripted(), buffer_size="auto", gradient_steps=0).learn(800)
+    assert model.replay_buffer.full
+    model.save_replay_buffer(tmp_path / "buffer")
+    monkeypatch.setattr("sb3_recurrent.algorithms.off_policy.host_capacity", lambda: 80_000)
+    loaded = reloaded(model)
+    loaded.load_replay_buffer(tmp_path / "buffer.pkl")  # SB3's name for it.
+    assert loaded.replay_buffer.size() == model.replay_buffer.size()
+
+
+def test_action_noise_is_refused():
+    model = small_sac()
+    model.action_noise = NormalActionNoise(np.zeros(1), np.ones(1))
+    with pytest.raises(ValueError, match="no `action_noise`"):
+        model.learn(1)
 
 
 def test_a_model_plays_on_a_machine_that_is_too_small_for_its_buffer(monkeypatch):

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from sb3_recurrent.rollouts.experience import Step, episode_rows
 from sb3_recurrent.rollouts.replay import STATE_EVERY, RecurrentReplayBuffer
-from sb3_recurrent.rollouts.replay_files import read_experience_file, write_experience_file
+from sb3_recurrent.rollouts.replay_files import fill_experience, read_experience_file, write_experience_file
 from sb3_recurrent.spaces.actions import ActionAdapter
 from sb3_recurrent.spaces.observations import ObservationAdapter
 
@@ -144,7 +144,7 @@ def saved(buffer):
 
 def loaded(file, size=400):
     buffer = empty(size)
-    read_experience_file(file, buffer.experience, OBSERVATIONS, ACTIONS)
+    fill_experience(buffer.experience, read_experience_file(file), OBSERVATIONS, ACTIONS)
     buffer.compute_states(0, sums_after, lambda time: (torch.zeros(1, 1, 1),), unscaled)
     return buffer
 
