@@ -8,8 +8,8 @@ import sb3_contrib
 from stable_baselines3 import PPO
 
 from examples.benchmarks import __main__ as command
-from examples.benchmarks import breakdown, report, suites, tasks, timing, training, workloads
-from examples.benchmarks.records import Records
+from examples.benchmarks import report, suites, tasks, timing, training, workloads
+from examples.benchmarks.records import Records, origin
 from sb3_recurrent import RecurrentPPO
 from sb3_recurrent.envs import ActionSequence
 
@@ -53,7 +53,7 @@ def test_a_run_is_scaled_recorded_with_its_origin_and_made_once(monkeypatch, tmp
     (made,) = Records(tmp_path).read("tuning")
     assert made["score"] in (0, 1) and 0.4 < made["training_score"] < 0.6  # One rollout of coin tosses.
     assert (made["seed"], made["settings"]["n_steps"], made["settings"]["gae_lambda"]) == (7, 200, "auto")
-    assert f"at commit {made['commit']}" in capsys.readouterr().out
+    assert made.items() >= origin().items() and "| sequence | **" in capsys.readouterr().out
     monkeypatch.setattr(command, "run", lambda *_: pytest.fail("The run was made again."))
     run_command(monkeypatch, *line)
 
@@ -71,6 +71,10 @@ def test_a_curve_puts_each_episode_where_it_ended():
         "curve": [2, *[None] * 18, 8],
         "curve_seconds": [2, *[None] * 18, 3],
     }
+
+
+def test_of_many_seeds_a_table_counts_those_with_one_score():
+    assert report.scores([{"score": score} for score in (1, -0.001, 1, 0.5, 1)]) == "**0.70** (3 at 1.00, 0.00, 0.50)"
 
 
 def test_a_table_shows_seeds_beyond_the_suites(tmp_path):
@@ -102,8 +106,8 @@ def test_an_ablation_stands_under_the_whole_agent_from_whichever_suite_has_it(tm
     Records(tmp_path).add("tuning", record("previous", score=0.9))
     lines = record("previous", "no transformer", score=0.1), record("switch", score=0.8), record("switch", "no gru", score=0.2)
     text = section(tmp_path, "ablation", *lines)
-    assert "| previous | None | **0.90** | 0.90 |\n|  | no transformer | **0.10** |" in text
-    assert "| switch | None | **0.80** | 0.80 |\n|  | no gru | **0.20** |" in text
+    assert "| previous | Default | **0.90** | 0.90 |\n|  | no transformer | **0.10** |" in text
+    assert "| switch | Default | **0.80** | 0.80 |\n|  | no gru | **0.20** |" in text
 
 
 @pytest.mark.parametrize(("counts_presses", "score"), [(True, 1), (False, 0)])
@@ -126,7 +130,7 @@ def test_a_lead_is_taken_within_each_round(tmp_path):
         for name, pair in rates.items()
         for learner, value in zip((timing.OURS, "sb3-contrib"), pair, strict=True)
     ]
-    assert "| sb3-contrib | 10.00 | **10.00** (2.0 to 12.0) |" in section(tmp_path, "speed", *samples)
+    assert "| sb3-contrib | 10.00 | **10.00** (2.00 to 12.00) |" in section(tmp_path, "speed", *samples)
 
 
 @pytest.mark.parametrize(
@@ -136,10 +140,3 @@ def test_every_library_is_timed_on_the_same_work(library, algorithm):
     model = workloads.learner(library, workloads.WORKLOADS["pendulum"]).func.__self__
     assert type(model) is algorithm
     assert (model.n_envs, model.n_steps, model.batch_size, model.n_epochs, model.use_sde) == (4, 1024, 128, 10, True)
-
-
-def test_the_breakdown_finds_each_part_within_the_whole():
-    model = RecurrentPPO("MlpLstmPolicy", "CartPole-v1", n_steps=16, batch_size=16, policy_kwargs={"lstm_hidden_size": 8})
-    spent = breakdown.time_parts(model, seconds=1e-9)
-    assert len(spent) == 5 and min(spent.values()) > 0
-    assert spent["network and loss"] + spent["optimizer"] < spent["update"] < spent["total"] - spent["environment"]

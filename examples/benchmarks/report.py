@@ -1,7 +1,7 @@
 """The manual's tables and pictures. Every record is in a table: one that fits none is an error."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from statistics import geometric_mean, mean, median
 
@@ -40,7 +40,7 @@ def table(heading: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 
 def number(value: float) -> str:
-    return f"{value:,.0f}" if abs(value) >= 20 else f"{value:.2f}"
+    return f"{value:,.0f}" if abs(value) >= 20 else f"{round(value, 2) + 0:.2f}"  # Adding 0 takes the sign off -0.
 
 
 def scores(runs: list[Record], field: str = "score") -> str:
@@ -49,8 +49,11 @@ def scores(runs: list[Record], field: str = "score") -> str:
         return "Not run"
     values = [run[field] for run in runs]
     figures = [number(value) for value in values]
-    each = ", ".join(figures) if len(set(figures)) > 1 else f"all {len(figures)}"
-    return f"**{number(mean(values))}**" + (f" ({each})" if len(values) > 1 else "")
+    if len(set(figures)) == 1:
+        figures = [f"all {len(figures)}"]
+    elif len(figures) > len(NEW_SEEDS):
+        figures = [figure if n == 1 else f"{n} at {figure}" for figure, n in Counter(figures).most_common()]
+    return f"**{number(mean(values))}**" + (f" ({', '.join(figures)})" if len(values) > 1 else "")
 
 
 def mean_score(runs: list[Record]) -> float:
@@ -115,7 +118,7 @@ def sac(cells: Cells, _: Records) -> str:
         ours, ppo = cells[task, "SAC"], cells[task, "auto, with SAC's budget"]
         rows.append([task, f"{n_steps // 1000}k", scores(ours), seconds(ours), scores(ppo), seconds(ppo)])
     longer = cells["cartpole", "SAC, for longer"]
-    rows.append(["cartpole", budget(longer), scores(longer), seconds(longer), "", ""])
+    rows.append(["cartpole, for longer", budget(longer), scores(longer), seconds(longer), "", ""])
     return table(["Task", "Steps", "SAC", "Seconds", "PPO's `auto`", "Seconds"], rows)
 
 
@@ -127,7 +130,7 @@ def tuning(cells: Cells, _: Records) -> str:
     n_lost = sum(run["score"] < max(point for point in run["curve"] if point is not None) - LOST for run in runs)
     return (
         f"{text}\n\nThe mean over the tasks is **{number(mean(ours.values()))}**. "
-        f"Of the {len(runs)} runs, {n_lost} ended more than {LOST} below the best point of its curve."
+        f"Of the {len(runs)} runs, {n_lost} ended more than {LOST} below their curve's best point."
     )
 
 
@@ -145,9 +148,9 @@ def changes(cells: Cells, whole: dict[str, list[Record]]) -> str:
     rows = []
     for task in dict.fromkeys(task for task, _ in cells):
         changed = {it: runs for (theirs, it), runs in cells.items() if theirs == task and it in ABLATIONS | SAC_ABLATIONS}
-        for change, runs in {"None": whole[task], **changed}.items():
+        for change, runs in {"Default": whole[task], **changed}.items():
             curves = [mean(point for point in run["curve"] if point is not None) for run in runs]
-            names = task if change == "None" else "", change.removeprefix("SAC, ")
+            names = task if change == "Default" else "", change.removeprefix("SAC, ")
             rows.append([*names, scores(runs), number(mean(curves)) if runs else ""])
     return table(["Task", "Change", "Score", "Curve's mean"], rows)
 
@@ -170,7 +173,7 @@ def rates(cells: Cells, _: Records) -> str:
     rows, seen = [], set()
     for (task, learner), samples in cells.items():
         ratios = leads(cells, task, learner)
-        lead = f"**{median(ratios):.2f}** ({min(ratios):.1f} to {max(ratios):.1f})" if task in seen else ""
+        lead = f"**{median(ratios):.2f}** ({min(ratios):.2f} to {max(ratios):.2f})" if task in seen else ""
         peaks = [sample["peak_mib"] for sample in samples if "peak_mib" in sample]
         peak = [f"{max(peaks):,.0f}"] if peaks else []
         rows.append(["" if task in seen else task, learner, number(median(it["value"] for it in samples)), lead, *peak])
@@ -218,12 +221,12 @@ def section(suite: str, records: Records) -> str:
     cells = cells_of(suite, records)
     if not (runs := [run for cell in cells.values() for run in cell]):
         return f"The suite `{suite}` has not been run."
-    commits = ", ".join(dict.fromkeys(run["commit"] for run in runs))
     machines = " or ".join(dict.fromkeys(re.sub(r"\(R\)| Processor| @ \S+", "", run["machine"]) for run in runs))
     n_warned = sum(bool(run.get("warnings")) for run in runs)
     warned = f" `learn` gave a warning in {n_warned} of {len(runs)} runs." if n_warned else ""
     mark = "†" if any(cell.seeds[0] == NEW_SEEDS.start for cell in SUITES.get(suite, [])) else ""
-    return f"{LAYOUTS[suite](cells, records)}\n\n*Suite `{suite}`{mark}, at commit {commits}, on {machines}.{warned}*"
+    origin = f", on {machines}" if suite in TIMINGS else mark
+    return f"{LAYOUTS[suite](cells, records)}\n\n*Suite `{suite}`{origin}.{warned}*"
 
 
 def with_tables(page: str, records: Records) -> str:

@@ -16,13 +16,10 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-import gymnasium as gym
 import numpy as np
 import torch
-from stable_baselines3.common.env_util import make_vec_env
 
 from examples.benchmarks.beside_pufferlib import pufferlib, race
-from examples.benchmarks.breakdown import breakdown
 from examples.benchmarks.records import ROOT, Record
 from examples.benchmarks.rounds import CHECKOUT, OURS, Options, chosen_workloads, in_turn, training
 from examples.benchmarks.workloads import (
@@ -168,29 +165,6 @@ def inference(options: Options) -> Iterator[Record]:
             yield from in_turn(f"LSTM of {size}", contestants, options.repeats)
 
 
-def vector(options: Options) -> Iterator[Record]:
-    """Steps a second on CartPole, whose vector entry point steps all environments in one NumPy call."""
-    settings = {"n_steps": 32, "batch_size": 512, "n_epochs": 4, "policy_kwargs": {"lstm_hidden_size": 64}}
-
-    def steps_per_second(make: Callable[[str, int], Any], n_envs: int) -> Record:
-        model, counts = RecurrentPPO("MlpLstmPolicy", make("CartPole-v1", n_envs), seed=0, device="cpu", **settings), []
-
-        def count_real_steps(names: dict[str, Any], _: Any) -> bool:
-            counts.append(np.count_nonzero(names["rewards"]))  # CartPole pays for every step that does not only reset.
-            return True
-
-        model.learn(1)
-        start = time.process_time()
-        model.learn(32_768, count_real_steps)
-        return {"value": sum(counts) / (time.process_time() - start), "settings": settings}
-
-    torch.set_num_threads(1)
-    for n_envs in 16, 256:
-        makers = {"make_vec_env": make_vec_env, "gym.make_vec": gym.make_vec}
-        contestants = {name: partial(steps_per_second, make, n_envs) for name, make in makers.items()}
-        yield from in_turn(f"{n_envs} environments", contestants, options.repeats)
-
-
 def scaling(options: Options) -> Iterator[Record]:
     """Steps a second of two ranks under `torchrun`, beside one rank and two processes that share nothing."""
     launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
@@ -219,8 +193,7 @@ def scaling_on_this_rank(repeats: int) -> None:
 
 
 TIMINGS = {
-    suite.__name__: suite
-    for suite in (speed, simulators, pufferlib, race, gpu, growth, replay, breakdown, startup, inference, vector, scaling)
+    suite.__name__: suite for suite in (speed, simulators, pufferlib, race, gpu, growth, replay, startup, inference, scaling)
 }
 
 if __name__ == "__main__":

@@ -278,9 +278,9 @@ class RecurrentOffPolicyAlgorithm(AveragingModel, OffPolicyAlgorithm):
             raise ValueError(f"{type(self).__name__} takes no `action_noise`. To explore more, raise `target_entropy`.")
         if self._n_updates and not self._has_enough_steps():
             warn_user(
-                "The model has been trained, but its replay buffer holds few steps or none, since `save` leaves it out. It "
-                f"learns again once that holds a quarter of its age, or {_LONGEST_REFILL:,} steps if fewer. To go on with its "
-                "experience, call `save_replay_buffer` beside `save`, and `load_replay_buffer` after `load`."
+                "The model has been trained, but its replay buffer holds few steps or none. It learns again once that holds a "
+                f"quarter of its age, at most {_LONGEST_REFILL:,} steps and at least `learning_starts`. `save` leaves the "
+                "buffer out. To keep it, call `save_replay_buffer` beside `save`, and `load_replay_buffer` after `load`."
             )
 
     def _start_new_episodes(self) -> None:
