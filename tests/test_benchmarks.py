@@ -59,8 +59,8 @@ def test_a_run_is_scaled_recorded_with_its_origin_and_made_once(monkeypatch, tmp
 
 
 def test_a_choice_of_nothing_is_an_error(monkeypatch, tmp_path):
-    with pytest.raises(SystemExit, match=r"select nothing in `one_env`.*twoback"):
-        run_command(monkeypatch, "one_env", "--tasks", "cartpole", "--results", tmp_path)
+    with pytest.raises(SystemExit, match=r"select nothing in `in_use`.*twoback"):
+        run_command(monkeypatch, "in_use", "--tasks", "pendulum", "--results", tmp_path)
 
 
 def test_a_curve_puts_each_episode_where_it_ended():
@@ -79,7 +79,7 @@ def test_of_many_seeds_a_table_counts_those_with_one_score():
 
 def test_a_table_shows_seeds_beyond_the_suites(tmp_path):
     runs = [record("twoback", "auto, one environment", seed, score) for seed, score in ((50, 0.1), (0, 0.5))]
-    assert "| twoback | auto, one environment | **0.30** (0.50, 0.10) |" in section(tmp_path, "one_env", *runs)
+    assert "| twoback | auto, one environment | **0.30** (0.50, 0.10) |" in section(tmp_path, "in_use", *runs)
 
 
 @pytest.mark.parametrize(

@@ -135,9 +135,12 @@ SUITES = {
     "real": [on_new_seeds(task, "auto") for task in REAL],
     "shapes": [on_new_seeds(task, "auto") for task in SHAPES],
     "in_use": [
-        on_new_seeds(task, learner)
-        for task in ("hopper", "cartpole")
-        for learner in ("auto, in calls of 10,000 steps", "auto, then loaded for 10,000 steps in one environment")
+        *(
+            on_new_seeds(task, learner)
+            for task in ("hopper", "cartpole")
+            for learner in ("auto, in calls of 10,000 steps", "auto, then loaded for 10,000 steps in one environment")
+        ),
+        *(on_new_seeds(task, "auto, one environment") for task in ("twoback", "sequence")),
     ],
     "sac": [
         *(Cell(task, learner, NEW_SEEDS) for task in SAC_BUDGETS for learner in ("SAC", "auto, with SAC's budget")),
@@ -160,7 +163,6 @@ SUITES = {
         *(on_new_seeds(task, "auto") for task in ("mountaincar", "tmaze", "minigrid")),
         on_new_seeds("cue500", "auto, n_steps=1024"),
     ],
-    "one_env": [on_new_seeds(task, "auto, one environment") for task in ("twoback", "sequence")],
     "ablation": [
         *(on_new_seeds(task, name) for name, (_, tasks) in ABLATIONS.items() for task in tasks),
         *(
