@@ -131,7 +131,7 @@ class Watch:
         self.add_values(vars(module), vars(module).keys() - BOOKKEEPING)
         for table in module._modules, module._parameters, module._buffers:
             if table or table is module._modules:
-                self.add_values(table, table)
+                self.add_values(table, table.keys())
         for tensor in filter(_has_address, [*module._parameters.values(), *module._buffers.values()]):
             self._tensors.append(tensor)  # type: ignore[arg-type]
             self._aliases.append(tensor.detach())  # type: ignore[union-attr]  # It keeps the address from being used again.

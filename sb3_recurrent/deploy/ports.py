@@ -75,4 +75,4 @@ def action_form(space: spaces.Space, name: str = "action") -> Any:
 
 
 def torch_dtype(space: spaces.Space) -> torch.dtype:
-    return torch.from_numpy(np.zeros(1, space.dtype)).dtype
+    return getattr(torch, np.dtype(space.dtype).name)  # Without a tensor, on which torch 2.8's exporter would fail.

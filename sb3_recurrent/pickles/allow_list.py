@@ -215,9 +215,9 @@ class _Builder:
         if issubclass(kind, tuple):
             return tuple.__new__(kind, self.build(recipe.arguments))
         restorer = getattr(kind, "__setstate__", None)
-        is_restorer_known = restorer is None or restorer.__module__.startswith(
-            ("torch.nn.", "stable_baselines3.", "gymnasium.")
-        )
+        # By its class, since exporting or compiling a network replaces the method of `nn.Module`.
+        owner = next((parent for parent in kind.__mro__ if "__setstate__" in vars(parent)), None)
+        is_restorer_known = owner is None or owner.__module__.startswith(("torch.nn.", "stable_baselines3.", "gymnasium."))
         if recipe.arguments or recipe.items or not isinstance(recipe.state, Call | None) or not is_restorer_known:
             raise NeedsCode(f"a `{kind.__name__}`, which restores itself in its own way")
         record = kind.__new__(kind)

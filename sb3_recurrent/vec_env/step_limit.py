@@ -42,6 +42,8 @@ def give_up_games(env: VecEnv) -> None:
     """Make the next `reset` start new games. Under SB3's `EpisodicLifeEnv` it would go on with those in progress."""
     if isinstance(env.unwrapped, DummyVecEnv | SubprocVecEnv | WorkerVecEnv) and env.has_attr("was_real_done"):
         env.env_method("set_wrapper_attr", "was_real_done", True)
+        if not all(env.get_attr("was_real_done")):  # Gymnasium 1.0 passes over the outermost wrapper.
+            env.set_attr("was_real_done", True)
 
 
 def return_so_far(env: VecEnv, index: int, total: float) -> float:

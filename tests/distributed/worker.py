@@ -252,7 +252,7 @@ def save_to_own_path(folder):
     model, path = build(), folder / f"own_{rank()}"
     model.save(path)
     with (
-        patch("sb3_recurrent.distributed.connection._LONGEST_SAVE", timedelta(seconds=0.1)),
+        patch.object(sys.modules["sb3_recurrent.distributed.connection"], "_LONGEST_SAVE", timedelta(seconds=0.1)),
         warnings.catch_warnings(record=True) as caught,
     ):
         warnings.simplefilter("always")

@@ -115,7 +115,9 @@ def test_a_range_counts_as_all_its_numbers():
         read_pickle(pickle.dumps(range(10**12)))
 
 
-def test_a_module_keeps_its_weights_and_what_they_share():
+def test_a_module_keeps_its_weights_and_what_they_share(monkeypatch):
+    restore = nn.Module.__setstate__
+    monkeypatch.setattr(nn.Module, "__setstate__", lambda *args: restore(*args))  # As torch's compiler replaces it.
     module, x = nn.Sequential(nn.Linear(2, 2), nn.LSTM(2, 2)), torch.ones(1, 2)
     copy, shared = read_pickle(pickle.dumps((module, module[0].weight)))
     assert torch.equal(copy(x)[0], module(x)[0])

@@ -184,7 +184,9 @@ def test_gymnasiums_vector_wrapper_is_kept():
     model = make_model(env).learn(16)
     agent = Agent(RecurrentPPO.load(saved(model)))
     np.testing.assert_allclose(agent.act(RAW), action_for(model, scaled_by(env.obs_rms)), atol=1e-6)
-    RecurrentPPO.load(saved(model), new := normalized_noise())
+    new = normalized_noise()
+    new.observation_space = env.single_observation_space  # In Gymnasium 1.0 the vector wrapper keeps the raw bounds.
+    RecurrentPPO.load(saved(model), new)
     np.testing.assert_array_equal(new.obs_rms.mean, env.obs_rms.mean)
 
 
