@@ -212,7 +212,7 @@ LAYOUTS = {
     **dict.fromkeys(TIMINGS, grid),
     **{layout.__name__: layout for layout in (popgym, popgym_medium, pybullet, minatar, sac, tuning)},
     **{layout.__name__: layout for layout in (ablation, sac_ablation, speed, race)},
-    **dict.fromkeys(["simulators", "pufferlib", "gpu", "growth", "scaling"], rates),
+    **dict.fromkeys(["simulators", "pufferlib", "gpu", "scaling"], rates),
 }
 
 

@@ -24,7 +24,6 @@ from examples.benchmarks.records import ROOT, Record
 from examples.benchmarks.rounds import CHECKOUT, OURS, Options, chosen_workloads, in_turn, training
 from examples.benchmarks.workloads import (
     AUTO,
-    EPISODE_PATTERNS,
     RECIPE,
     REPLAY,
     SIMULATORS,
@@ -33,7 +32,6 @@ from examples.benchmarks.workloads import (
     replay_memory,
 )
 from sb3_recurrent import Agent, RecurrentPPO, distributed, export_onnx
-from sb3_recurrent.memory import MEMORY_KINDS
 
 PEER_WORKLOADS = {"sb3-contrib": list(WORKLOADS), "ppo": ["cartpole", "pendulum"], "skrl": ["pendulum", "popgym"]}
 # The suite `inference`'s timing of `predict`, for another checkout to run in its own process.
@@ -79,25 +77,6 @@ def gpu(options: Options) -> Iterator[Record]:
         contestants = {"GPU": (OURS, on_gpu), "CPU": (OURS, workload)}
         contestants |= {"sb3-contrib, GPU": ("sb3-contrib", on_gpu)} if name in WORKLOADS else {}
         yield from training(name, contestants, options, with_memory=False)  # It would leave out the GPU's.
-
-
-def growth(options: Options) -> Iterator[Record]:
-    """The same, as the rollout grows, with uneven episodes, and for each kind of memory."""
-    base, small = replace(WORKLOADS["popgym"], n_envs=16), WORKLOADS["cartpole"]
-    comparisons = {
-        "popgym": {
-            "16 environments, 128 steps": base,
-            "160 environments": replace(base, n_envs=160),
-            "1,280 steps": replace(base, settings=base.settings | {"n_steps": 1280}),
-        },
-        "pixels": EPISODE_PATTERNS,
-        "cartpole": {kind: replace(small, policy_kwargs=small.policy_kwargs | {"memory": kind}) for kind in MEMORY_KINDS},
-    }
-    for task, workloads in comparisons.items():
-        contestants = {name: (OURS, workload) for name, workload in workloads.items()}
-        if options.checkout and task == "popgym":
-            contestants |= {f"{CHECKOUT}, {name}": (str(options.checkout), workload) for name, workload in workloads.items()}
-        yield from training(task, contestants, options)
 
 
 def replay(options: Options) -> Iterator[Record]:
@@ -192,9 +171,7 @@ def scaling_on_this_rank(repeats: int) -> None:
         print(json.dumps(records))
 
 
-TIMINGS = {
-    suite.__name__: suite for suite in (speed, simulators, pufferlib, race, gpu, growth, replay, startup, inference, scaling)
-}
+TIMINGS = {suite.__name__: suite for suite in (speed, simulators, pufferlib, race, gpu, replay, startup, inference, scaling)}
 
 if __name__ == "__main__":
     scaling_on_this_rank(int(sys.argv[1]))

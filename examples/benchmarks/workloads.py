@@ -25,34 +25,20 @@ SMALL = {"ortho_init": False, "activation_fn": nn.ReLU, "lstm_hidden_size": 64, 
 
 
 class Frames(gym.Env):
-    """64x64 colour frames that cost nothing to make, in episodes whose lengths `next_length` gives."""
+    """64x64 colour frames that cost nothing to make, in episodes of 2 to 128 steps."""
 
-    def __init__(self, next_length: Callable[[np.random.Generator, int], int]) -> None:
+    def __init__(self) -> None:
         self.observation_space, self.action_space = spaces.Box(0, 255, (64, 64, 3), np.uint8), spaces.Discrete(4)
         self.frames = np.random.default_rng(0).integers(0, 256, (16, 64, 64, 3), np.uint8)
-        self.next_length, self.steps_taken = next_length, 0
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[np.ndarray, dict[str, Any]]:
         super().reset(seed=seed)
-        self.steps_left = self.next_length(self.np_random, self.steps_taken)
+        self.steps_left = round(2 ** self.np_random.uniform(1, 7))
         return self.frames[0], {}
 
     def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
-        self.steps_left, self.steps_taken = self.steps_left - 1, self.steps_taken + 1
+        self.steps_left -= 1
         return self.frames[self.steps_left % 16], float(action == self.steps_left % 4), self.steps_left == 0, False, {}
-
-
-def log_uniform(rng: np.random.Generator, steps_taken: int) -> int:
-    return round(2 ** rng.uniform(1, 7))
-
-
-def even(rng: np.random.Generator, steps_taken: int) -> int:
-    return 16
-
-
-def skewed(rng: np.random.Generator, steps_taken: int) -> int:
-    """Each rollout of 256 steps is one episode of 128, and then episodes of 1 or 2."""
-    return 128 if steps_taken % 256 == 0 else min(int(rng.integers(1, 3)), -steps_taken % 256)
 
 
 class Slow(gym.Wrapper):
@@ -115,13 +101,6 @@ class Workload:
         return VecNormalize(env, gamma=self.settings.get("gamma", 0.99)) if self.normalize else env
 
 
-def _pixels(next_length: Callable[[np.random.Generator, int], int], n_envs: int, n_steps: int) -> Workload:
-    settings = {"n_steps": n_steps, "batch_size": 256, "n_epochs": 4}
-    return Workload(
-        partial(Frames, next_length), n_envs, settings, {"lstm_hidden_size": 128, "enable_critic_lstm": False}, "CnnLstmPolicy"
-    )
-
-
 WORKLOADS = {
     "default": Workload(partial(gym.make, "CartPole-v1"), 1),
     "cartpole": Workload(
@@ -139,7 +118,13 @@ WORKLOADS = {
         normalize=True,
     ),
     "popgym": Workload(popgym_task, 64, {"batch_size": 2048, "n_epochs": 4}, {"lstm_hidden_size": 128}),
-    "pixels": _pixels(log_uniform, n_envs=8, n_steps=128),
+    "pixels": Workload(
+        Frames,
+        8,
+        {"n_steps": 128, "batch_size": 256, "n_epochs": 4},
+        {"lstm_hidden_size": 128, "enable_critic_lstm": False},
+        "CnnLstmPolicy",
+    ),
 }
 
 AUTO = Workload(partial(popgym_task, "RepeatPreviousMedium"), 16, policy="auto")
@@ -163,14 +148,7 @@ SIMULATORS = {
 }
 
 # Few updates, which only make the buffer fill sooner.
-REPLAY = Workload(
-    partial(Frames, log_uniform), 16, {"buffer_size": 100_000, "train_freq": 64, "gradient_steps": 1}, policy="CnnLstmPolicy"
-)
-
-EPISODE_PATTERNS = {
-    "episodes of 16 steps": _pixels(even, n_envs=1, n_steps=256),
-    "episodes of 1, 2 and 128": _pixels(skewed, n_envs=1, n_steps=256),
-}
+REPLAY = Workload(Frames, 16, {"buffer_size": 100_000, "train_freq": 64, "gradient_steps": 1}, policy="CnnLstmPolicy")
 
 
 def build(algorithm: Any, workload: Workload) -> Any:
