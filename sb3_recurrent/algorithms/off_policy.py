@@ -29,7 +29,7 @@ from sb3_recurrent.torch_modes import draw_seed, evaluation_mode, global_torch_s
 from sb3_recurrent.training.acting import ActorActing
 from sb3_recurrent.training.collector import Transition
 from sb3_recurrent.training.diagnosis import Diagnosis
-from sb3_recurrent.training.recorder import Recorder
+from sb3_recurrent.training.recorder import Recorder, require_rescalable
 from sb3_recurrent.training.replay_statistics import ReplayStatistics
 from sb3_recurrent.vec_env.gymnasium_vector import check_autoreset, was_resetting
 from sb3_recurrent.vec_env.normalization import ObservationScaler, frozen_normalizer, kept_statistics
@@ -269,6 +269,7 @@ class RecurrentOffPolicyAlgorithm(AveragingModel, OffPolicyAlgorithm):
         if self._replay_statistics.buffer is not self.replay_buffer:  # A script has assigned one.
             self._use_buffer(self.replay_buffer)
         check_autoreset(self.env, self.policy)
+        require_rescalable(self._scaler(), self.policy.observation_adapter)
         least_size = max(4 * STATE_EVERY, 2 * min(self.sequence_length, self.batch_size)) * self.n_envs
         if self.replay_buffer.buffer_size < least_size:
             raise ValueError(

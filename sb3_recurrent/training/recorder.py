@@ -42,12 +42,6 @@ class Recorder:
         self._normalizer = unwrap_vec_normalize(collector.env)
         self._before = self._after = _Unscaling(self._normalizer, adapter)
         collector.after_step = self._note_scaling
-        if any(mean.shape != adapter.parts[key].shape for key, (mean, _) in self._before.scaler.moments.items()):
-            raise ValueError(
-                "A wrapper around `VecNormalize` changes the observations' shape, so the replay buffer cannot scale them "
-                "anew. Make it the outermost wrapper, as in `VecNormalize(VecFrameStack(env, 4))`, or leave it out: SAC "
-                "standardises observations itself. In a YAML entry, set `normalize: false`."
-            )
 
     def store(self, step: Transition, endings: Endings) -> None:
         obs, next_obs = self._before.observations(step.obs), self._after.observations(step.new_obs)
@@ -65,3 +59,13 @@ class Recorder:
 
     def _note_scaling(self) -> None:
         self._after = _Unscaling(self._normalizer, self._adapter)
+
+
+def require_rescalable(scaler: ObservationScaler, adapter: ObservationAdapter) -> None:
+    """Raise an error unless stored observations have the shapes that the `scaler`'s statistics have."""
+    if any(mean.shape != adapter.parts[key].shape for key, (mean, _) in scaler.moments.items()):
+        raise ValueError(
+            "A wrapper around `VecNormalize` changes the observations' shape, so the replay buffer cannot scale them "
+            "anew. Make it the outermost wrapper, as in `VecNormalize(VecFrameStack(env, 4))`, or leave it out: SAC "
+            "standardises observations itself. In a YAML entry, set `normalize: false`."
+        )

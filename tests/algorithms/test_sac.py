@@ -386,7 +386,11 @@ def test_under_vec_normalize_the_buffer_holds_raw_steps_and_serves_scaled_ones()
     assert_holds_all_steps(model, env.venv.envs)
     assert batch_of(model).sequences.observations.abs().max() < 3
     with pytest.raises(ValueError, match="outermost wrapper"):
-        small_sac(VecFrameStack(VecNormalize(scripted_envs()), 2)).learn(1)
+        small_sac(VecFrameStack(VecNormalize(scripted_envs()), 2))
+    model = small_sac(VecFrameStack(scripted_envs(), 2))
+    model.set_env(VecFrameStack(VecNormalize(scripted_envs()), 2))
+    with pytest.raises(ValueError, match="outermost wrapper"):
+        model.learn(1)
 
 
 def test_steps_that_only_reset_a_vector_environment_are_left_out():

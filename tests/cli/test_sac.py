@@ -226,3 +226,8 @@ def test_a_zip_names_its_own_algorithm(command):
     assert "Stopped" not in command(START)
     shutil.copy(FINAL, "moved.zip")
     assert "Mean reward" in command("enjoy moved.zip --env CueRecall-v0 --no-render -n 40")
+
+
+def test_frames_of_normalised_observations_are_refused_and_leave_no_run(command):
+    assert "normalize: false" in command(f"{START} -params normalize:True frame_stack:2", exit_code=1)
+    assert not RUN.exists()
