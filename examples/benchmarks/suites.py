@@ -143,7 +143,11 @@ SUITES = {
         *(on_new_seeds(task, "auto, one environment") for task in ("twoback", "sequence")),
     ],
     "sac": [
-        *(Cell(task, learner, NEW_SEEDS) for task in SAC_BUDGETS for learner in ("SAC", "auto, with SAC's budget")),
+        *(
+            Cell(task, learner, range(30, 36) if task == "lunar" else NEW_SEEDS)  # The lander's seeds differ widely.
+            for task in SAC_BUDGETS
+            for learner in ("SAC", "auto, with SAC's budget")
+        ),
         on_new_seeds("cartpole", "SAC, for longer"),
     ],
     "popgym": [on_new_seeds(task, "auto") for task in POPGYM_EASY],

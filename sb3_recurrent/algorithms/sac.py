@@ -37,6 +37,8 @@ SelfSAC = TypeVar("SelfSAC", bound="RecurrentSAC")
 
 _POLICIES = {"Mlp": RecurrentSACPolicy, "Cnn": RecurrentSACCnnPolicy, "MultiInput": RecurrentSACMultiInputPolicy}
 _TEMPERATURE_RATE, _LOG_TEMPERATURES = 0.01, (math.log(1e-4), math.log(10))
+# With less, a discrete actor neglects the many small gains of slow progress. With far more, it neglects rare large losses.
+_CHOICE_WEIGHT = 16
 
 
 class RecurrentSAC(RecurrentOffPolicyAlgorithm):
@@ -169,7 +171,7 @@ class RecurrentSAC(RecurrentOffPolicyAlgorithm):
         values, entropy, log_probs, option_values = policy.values_of_policy(latent.detach(), batch.action_masks)
         actor_loss = soft_policy_loss(values.mean(0), entropy, temperature)
         if log_probs is not None:
-            actor_loss = actor_loss + soft_choice_loss(log_probs, option_values, temperature)
+            actor_loss = actor_loss + _CHOICE_WEIGHT * soft_choice_loss(log_probs, option_values, temperature)
 
         latent = latent.index_select(0, batch.before)
         taken_values = policy.values_of_actions(latent, batch.actions)

@@ -301,8 +301,8 @@ def test_a_given_ent_coef_counts_for_at_most_ten_deviations_of_the_values():
     ("logit", "gains", "rise"),
     [
         # Option 1 wins a little at three steps, and loses much at the fourth. Its probability is 0.5, and alpha is 0.01.
-        (0, [1, 1, 1, -11], 0.5 * 0.5 * (3 - 11) / 4 + 0.01 * (3 / 4 - 0.5)),
-        (-30, [1, 1, 1, 1], 0.01 * (1 - 0)),  # The actor is sure of the worse option.
+        (0, [1, 1, 1, -11], 0.5 * 0.5 * (3 - 11) / 4 + 16 * 0.01 * (3 / 4 - 0.5)),
+        (-30, [1, 1, 1, 1], 16 * 0.01 * (1 - 0)),  # The actor is sure of the worse option.
     ],
 )
 def test_a_discrete_actor_weighs_what_an_option_gains_and_leaves_one_that_it_is_wrongly_sure_of(logit, gains, rise):
