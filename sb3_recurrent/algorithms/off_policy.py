@@ -254,6 +254,15 @@ class RecurrentOffPolicyAlgorithm(AveragingModel, OffPolicyAlgorithm):
         require_capacity(size * step_bytes, torch.device("cpu"), f"A replay buffer of {size:,} steps", "Lower `buffer_size`.")
         return RecurrentReplayBuffer(size, *parts, policy.reset_memory)
 
+    def _check_buffer(self) -> None:
+        """Raise an error unless the buffer can serve the environments' steps as sequences."""
+        require_rescalable(self._scaler(), self.policy.observation_adapter)
+        least_size = max(4 * STATE_EVERY, 2 * min(self.sequence_length, self.batch_size)) * self.n_envs
+        if self.replay_buffer.buffer_size < least_size:
+            raise ValueError(
+                f"`buffer_size` must be at least {least_size:,} for {self.n_envs} environment(s) and this `sequence_length`."
+            )
+
     def _setup_learn(self, total_timesteps: int, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
         total_timesteps, callback = super()._setup_learn(total_timesteps, *args, **kwargs)
         if self.num_timesteps < total_timesteps < math.inf:
@@ -269,12 +278,7 @@ class RecurrentOffPolicyAlgorithm(AveragingModel, OffPolicyAlgorithm):
         if self._replay_statistics.buffer is not self.replay_buffer:  # A script has assigned one.
             self._use_buffer(self.replay_buffer)
         check_autoreset(self.env, self.policy)
-        require_rescalable(self._scaler(), self.policy.observation_adapter)
-        least_size = max(4 * STATE_EVERY, 2 * min(self.sequence_length, self.batch_size)) * self.n_envs
-        if self.replay_buffer.buffer_size < least_size:
-            raise ValueError(
-                f"`buffer_size` must be at least {least_size:,} for {self.n_envs} environment(s) and this `sequence_length`."
-            )
+        self._check_buffer()
         if self.action_noise is not None:
             raise ValueError(f"{type(self).__name__} takes no `action_noise`. To explore more, raise `target_entropy`.")
         if self._n_updates and not self._has_enough_steps():

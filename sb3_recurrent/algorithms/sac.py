@@ -31,7 +31,6 @@ from sb3_recurrent.policies.sac_policy import (
 )
 from sb3_recurrent.torch_modes import without_tf32
 from sb3_recurrent.training.gradient_steps import GradientSteps
-from sb3_recurrent.training.recorder import require_rescalable
 
 SelfSAC = TypeVar("SelfSAC", bound="RecurrentSAC")
 
@@ -137,8 +136,8 @@ class RecurrentSAC(RecurrentOffPolicyAlgorithm):
                 if device == "auto":
                     self.device = torch.device(faster_device(self.observation_space, self.policy_kwargs, policy_class))
             self._setup_model()
-            require_rescalable(self._scaler(), self.policy.observation_adapter)
             self._use_buffer(self._new_buffer())  # At once, to refuse a size that does not fit.
+            self._check_buffer()
             recommend_cpu(self.device, self.observation_space, self.policy_kwargs, self.policy_class)
 
     @classmethod

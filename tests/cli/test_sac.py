@@ -228,6 +228,9 @@ def test_a_zip_names_its_own_algorithm(command):
     assert "Mean reward" in command("enjoy moved.zip --env CueRecall-v0 --no-render -n 40")
 
 
-def test_frames_of_normalised_observations_are_refused_and_leave_no_run(command):
-    assert "normalize: false" in command(f"{START} -params normalize:True frame_stack:2", exit_code=1)
+@pytest.mark.parametrize(
+    ("settings", "advice"), [("normalize:True frame_stack:2", "normalize: false"), ("buffer_size:20", "must be at least")]
+)
+def test_settings_that_the_buffer_cannot_serve_are_refused_and_leave_no_run(command, settings, advice):
+    assert advice in command(f"{START} -params {settings}", exit_code=1)
     assert not RUN.exists()
