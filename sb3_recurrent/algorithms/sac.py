@@ -179,6 +179,7 @@ class RecurrentSAC(RecurrentOffPolicyAlgorithm):
             guesses, next_values = scale(taken_values.mean(0)), scale(values.amin(0))[batch.after]
             discounts, traces = self.gamma * ~batch.is_terminal, self.td_lambda * batch.goes_on
             # Only the excess over the mean entropy is paid, or the bonus would be a reward for staying alive.
+            # It steers away from risky states. A larger one keeps a cart on its track, but also a lander off the ground.
             bonus = discounts * temperature * scale.std * (entropy - entropy.mean())[batch.after]
             # The values' scale follows the targets without the bonus, which grows with the scale and would inflate it.
             rewards = torch.stack([batch.rewards + bonus, batch.rewards])
