@@ -254,7 +254,7 @@ class RecurrentOffPolicyAlgorithm(AveragingModel, OffPolicyAlgorithm):
         require_capacity(size * step_bytes, torch.device("cpu"), f"A replay buffer of {size:,} steps", "Lower `buffer_size`.")
         return RecurrentReplayBuffer(size, *parts, policy.reset_memory)
 
-    def _check_buffer(self) -> None:
+    def check_buffer(self) -> None:
         """Raise an error unless the buffer can serve the environments' steps as sequences."""
         require_rescalable(self._scaler(), self.policy.observation_adapter)
         least_size = max(4 * STATE_EVERY, 2 * min(self.sequence_length, self.batch_size)) * self.n_envs
@@ -278,7 +278,7 @@ class RecurrentOffPolicyAlgorithm(AveragingModel, OffPolicyAlgorithm):
         if self._replay_statistics.buffer is not self.replay_buffer:  # A script has assigned one.
             self._use_buffer(self.replay_buffer)
         check_autoreset(self.env, self.policy)
-        self._check_buffer()
+        self.check_buffer()
         if self.action_noise is not None:
             raise ValueError(f"{type(self).__name__} takes no `action_noise`. To explore more, raise `target_entropy`.")
         if self._n_updates and not self._has_enough_steps():

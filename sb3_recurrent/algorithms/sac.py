@@ -137,7 +137,7 @@ class RecurrentSAC(RecurrentOffPolicyAlgorithm):
                     self.device = torch.device(faster_device(self.observation_space, self.policy_kwargs, policy_class))
             self._setup_model()
             self._use_buffer(self._new_buffer())  # At once, to refuse a size that does not fit.
-            self._check_buffer()
+            self.check_buffer()
             recommend_cpu(self.device, self.observation_space, self.policy_kwargs, self.policy_class)
 
     @classmethod

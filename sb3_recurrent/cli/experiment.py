@@ -114,6 +114,7 @@ class Experiment(ExperimentManager):
         try:
             built = super().setup_experiment()
             if built and isinstance(built[0], RecurrentOffPolicyAlgorithm):
+                built[0].check_buffer()  # A loaded model would wait until `learn`, and leave a run that cannot go on.
                 self._load_buffer(built[0])
             result = built
         finally:

@@ -234,3 +234,11 @@ def test_a_zip_names_its_own_algorithm(command):
 def test_settings_that_the_buffer_cannot_serve_are_refused_and_leave_no_run(command, settings, advice):
     assert advice in command(f"{START} -params {settings}", exit_code=1)
     assert not RUN.exists()
+
+
+@pytest.mark.parametrize(("size", "advice"), [(20, "must be at least"), (2 * 10**9, "Lower `buffer_size`")])
+def test_a_trained_agent_with_a_buffer_of_the_wrong_size_leaves_no_run(command, monkeypatch, size, advice):
+    command(START)
+    monkeypatch.setattr("sb3_recurrent.capacity.host_capacity", lambda: 2**30)
+    assert advice in command(f"{START} --trained-agent {FINAL} -params buffer_size:{size}", exit_code=1)
+    assert list(RUN.parent.iterdir()) == [RUN]
