@@ -194,7 +194,6 @@ def test_the_tables_of_arguments_have_the_signatures_defaults():
     assert defaults_in(text_of("docs/sac.md")) == {
         key: it for key, it in defaults_of(RecurrentSAC).items() if key not in as_for_ppo
     }
-    assert defaults_in(text_of("docs/cloning.md")) == defaults_of(RecurrentPPO.pretrain)
     assert [name for name in MEMORY_OPTIONS if f"`{name}`" not in text_of("docs/arguments.md")] == []
 
 

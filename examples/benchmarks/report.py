@@ -50,7 +50,7 @@ def scores(runs: list[Record], field: str = "score") -> str:
     values = [run[field] for run in runs]
     figures = [number(value) for value in values]
     if len(set(figures)) == 1:
-        figures = [f"all {len(figures)}"]
+        figures = ["both" if len(figures) == 2 else f"all {len(figures)}"]
     elif len(figures) > len(NEW_SEEDS):
         figures = [figure if n == 1 else f"{n} at {figure}" for figure, n in Counter(figures).most_common()]
     return f"**{number(mean(values))}**" + (f" ({', '.join(figures)})" if len(values) > 1 else "")
