@@ -43,8 +43,9 @@ IMPORT_BENCHMARKS = """
 import importlib, pkgutil, sys
 import minigrid, popgym, scipy
 sys.path.append(sys.argv[1])  # Last, so that the installed package comes before the clone's.
-for name in {module.name for module in pkgutil.iter_modules([f"{sys.argv[1]}/examples/benchmarks"])} - {"skrl_peer"}:
-    importlib.import_module(f"examples.benchmarks.{name}")  # skrl is in no extra.
+for module in pkgutil.iter_modules([f"{sys.argv[1]}/examples/benchmarks"]):
+    if not module.name.endswith("_peer"):  # skrl and PufferLib are in no extra.
+        importlib.import_module(f"examples.benchmarks.{module.name}")
 """
 # A shipped entry, so that the YAML is needed; and a task that pygame draws.
 TASK = "--env CartPoleHiddenVelocity-v0"

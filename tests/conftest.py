@@ -1,6 +1,7 @@
 import gc
 import os
 import pkgutil
+import signal
 import warnings
 from contextlib import nullcontext
 from types import SimpleNamespace
@@ -22,6 +23,8 @@ settings.load_profile("seeded")
 torch.set_num_threads(1)
 # Imports and ONNX exports make millions of objects, and the default would spend a tenth of their time on collecting.
 gc.set_threshold(50_000)
+# A shell's background job ignores Ctrl-C, which some tests send.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection(session):

@@ -298,11 +298,7 @@ def test_ctrl_c_on_windows_reaches_each_seed_that_still_runs_as_a_ctrl_break(com
     monkeypatch.setattr(side_by_side, "sys", mock.Mock(platform="win32", path=[]))
     monkeypatch.setattr(side_by_side, "subprocess", mock.Mock(Popen=popen, CREATE_NEW_PROCESS_GROUP=512))
     monkeypatch.setattr(signal, "CTRL_BREAK_EVENT", 1, raising=False)
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job would ignore it.
-    try:
-        assert main(f"{START} --seed 0 1 2 --n-jobs 3".split()) == 130
-    finally:
-        signal.signal(signal.SIGINT, before)
+    assert main(f"{START} --seed 0 1 2 --n-jobs 3".split()) == 130
     assert popen.call_args.kwargs["creationflags"] == 512
     stopped = [mock.call.send_signal(1), mock.call.wait()]
     assert [process.method_calls for process in processes] == [stopped, stopped, [mock.call.wait()]]
