@@ -80,7 +80,7 @@ SAC_ABLATIONS = {
     "SAC, normalize_observations=False": (sac(policy_kwargs={"normalize_observations": False}), ["inventory"]),
     "SAC, previous_action=False": (sac(policy_kwargs={"previous_action": False}), ["inventory"]),
     "SAC, average_weights=0": (sac(average_weights=0), ["inventory"]),
-    "SAC, td_lambda=0": (sac(td_lambda=0), ["short cue20"]),
+    "SAC, td_lambda=0": (sac(td_lambda=0), ["short cue20", "inventory"]),
     "SAC, context_length=0": (sac(context_length=0), ["short cue20"]),
     "SAC, no maxima": (sac(policy_kwargs={"memory": "gru"}), ["short cue20"]),
 }
