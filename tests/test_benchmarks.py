@@ -1,10 +1,13 @@
 """The benchmark tool: its learners are what they are called, and its tables say what the records hold."""
 
+import os
 import sys
 
 import numpy as np
+import psutil
 import pytest
 import sb3_contrib
+import torch
 from stable_baselines3 import PPO
 
 from examples.benchmarks import __main__ as command
@@ -56,6 +59,19 @@ def test_a_run_is_scaled_recorded_with_its_origin_and_made_once(monkeypatch, tmp
     assert made.items() >= origin().items() and "| sequence | **" in capsys.readouterr().out
     monkeypatch.setattr(command, "run", lambda *_: pytest.fail("The run was made again."))
     run_command(monkeypatch, *line)
+
+
+def test_a_timing_has_a_thread_for_each_core_whatever_was_set_before(monkeypatch, tmp_path, set_threads):
+    def threads(options):
+        yield {"threads": [torch.get_num_threads(), os.environ["OMP_NUM_THREADS"], os.environ["MKL_NUM_THREADS"]]}
+
+    set_threads(1)
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    monkeypatch.setattr(psutil, "cpu_count", lambda logical=True: 6 if logical else 3)
+    monkeypatch.setitem(timing.TIMINGS, "speed", threads)
+    command.measure("speed", Records(tmp_path), command.parser().parse_args(["speed"]))
+    assert Records(tmp_path).read("speed")[0]["threads"] == [3, "3", "3"]
+    assert os.environ["OMP_NUM_THREADS"] == "1"
 
 
 def test_a_choice_of_nothing_is_an_error(monkeypatch, tmp_path):

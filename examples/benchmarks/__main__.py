@@ -1,10 +1,15 @@
 """Run the manual's benchmarks, and print their tables. A learning run that is already recorded is skipped."""
 
 import argparse
+import os
 import sys
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from multiprocessing import get_context
 from pathlib import Path
+from unittest.mock import patch
+
+import psutil
+import torch
 
 from examples.benchmarks import report
 from examples.benchmarks.records import RESULTS, Records, origin
@@ -58,6 +63,16 @@ def learn(suite: str, records: Records, args: argparse.Namespace) -> None:
         pool.shutdown(cancel_futures=True)  # Or an error would wait for every run in the queue.
 
 
+def measure(suite: str, records: Records, args: argparse.Namespace) -> None:
+    """Run a suite of timings with a thread for each core, whatever the shell or an earlier suite has set."""
+    made_by, n_threads = origin(), psutil.cpu_count(logical=False) or 1
+    options = Options(args.repeats, args.seconds, args.tasks, args.also, args.checkout, args.pufferlib)
+    torch.set_num_threads(n_threads)
+    with patch.dict(os.environ, OMP_NUM_THREADS=str(n_threads), MKL_NUM_THREADS=str(n_threads)):  # For new processes.
+        for record in TIMINGS[suite](options):
+            records.add(suite, record | made_by)
+
+
 def main() -> None:
     args = parser().parse_args()
     if args.checkout and not (args.checkout / "sb3_recurrent").is_dir():
@@ -70,11 +85,7 @@ def main() -> None:
         if suite in SUITES:
             learn(suite, records, args)
         else:
-            made_by = origin()
-            for record in TIMINGS[suite](
-                Options(args.repeats, args.seconds, args.tasks, args.also, args.checkout, args.pufferlib)
-            ):
-                records.add(suite, record | made_by)
+            measure(suite, records, args)
         print(f"{suite}\n\n{report.section(suite, records)}\n", flush=True)
 
 

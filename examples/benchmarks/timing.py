@@ -124,6 +124,7 @@ def inference(options: Options) -> Iterator[Record]:
         return {"value": float(output.split()[-1]), "settings": settings}
 
     torch.set_num_threads(1)
+    RecurrentPPO("MlpLstmPolicy", "CartPoleHiddenVelocity-v0", device="cpu").learn(1)  # `predict` compiles no kernels itself.
     obs, start = np.array([[0.1, -0.02]], np.float32), np.array([False])
     for size in 64, 256:
         arguments = {"policy_kwargs": {"lstm_hidden_size": size}, "seed": 0, "device": "cpu"}
